@@ -1,0 +1,104 @@
+"""Running a user's Pyro program exactly, and without a trace left on global state."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+from torch import distributions as dist
+from torch.overrides import TorchFunctionMode
+
+# Pyro's handler stack, its parameter store and torch's default dtype and generator are all global.
+_LOCK = threading.RLock()
+
+
+class _InFloat64(TorchFunctionMode):
+    """Widen the float32 tensors that a program closes over, wherever it reads them."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "float":
+            return args[0].double()
+        # Attribute access and in-place writes must reach the tensor itself, not a wider copy.
+        kept = int(name in ("__get__", "__set__", "__setitem__", "__hash__") or (name[-1:] == "_" != name[-2:-1]))
+        return func(*args[:kept], *_widened(args[kept:]), **{k: _widened(v) for k, v in (kwargs or {}).items()})
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype == torch.float32 else value
+    if type(value) in (list, tuple):
+        return type(value)(map(_widened, value))
+    return torch.float64 if value is torch.float32 else value
+
+
+@contextmanager
+def isolated(seed: int | None = None) -> Iterator[None]:
+    """Run Pyro code alone and in float64, then put back the generator, default dtype and parameter store."""
+    store = pyro.get_param_store()
+    with _LOCK, torch.random.fork_rng(devices=[]), store.scope(store.get_state()), poutine.block():
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+        dtype = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            with _InFloat64():
+                yield
+        finally:
+            torch.set_default_dtype(dtype)
+
+
+def safe_log(probs: Tensor) -> Tensor:
+    """log, with a gradient of zero rather than NaN at zero."""
+    positive = probs > 0
+    return torch.where(positive, torch.where(positive, probs, 1.0).log(), -torch.inf)
+
+
+def exact_logits(distribution: dist.Categorical) -> Tensor:
+    """A Categorical's log-probabilities. torch's own are clamped at machine epsilon."""
+    return safe_log(distribution.probs) if _given_as_probs(distribution) else distribution.logits
+
+
+def _given_as_probs(distribution: dist.Distribution) -> bool:
+    return "probs" in vars(distribution) and distribution._param is distribution.probs
+
+
+def exact_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
+    """`distribution.log_prob(value)`, but a probability of 0 stays 0 and one of 1e-30 stays 1e-30."""
+    if isinstance(distribution, dist.Independent):
+        inside = exact_log_prob(distribution.base_dist, value)
+        count = distribution.reinterpreted_batch_ndims
+        return inside.sum(tuple(range(-count, 0))) if count else inside
+    if isinstance(distribution, pyro.distributions.MaskedDistribution) and distribution._mask is not False:
+        return torch.where(torch.as_tensor(distribution._mask), exact_log_prob(distribution.base_dist, value), 0.0)
+    if isinstance(distribution, dist.Categorical | dist.OneHotCategorical | dist.Multinomial):
+        return _category_log_prob(distribution, value)
+    if isinstance(distribution, dist.Bernoulli | dist.Binomial) and _given_as_probs(distribution):
+        _validate(distribution, value)
+        trials = torch.as_tensor(getattr(distribution, "total_count", 1.0), dtype=distribution.probs.dtype)
+        counts = torch.stack(torch.broadcast_tensors(value.to(trials.dtype), trials - value), -1)
+        return _counts_log_prob(safe_log(torch.stack([distribution.probs, 1 - distribution.probs], -1)), counts)
+    return distribution.log_prob(value)
+
+
+def _validate(distribution: dist.Distribution, value: Tensor) -> None:
+    if distribution._validate_args:
+        distribution._validate_sample(value)
+
+
+def _category_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
+    _validate(distribution, value)
+    if not isinstance(distribution, dist.Categorical):
+        logits = exact_logits(distribution._categorical)
+        return _counts_log_prob(logits, value.to(logits.dtype))
+    index, logits = torch.broadcast_tensors(value.long().unsqueeze(-1), exact_logits(distribution))
+    return logits.gather(-1, index[..., :1]).squeeze(-1)
+
+
+def _counts_log_prob(logits: Tensor, counts: Tensor) -> Tensor:
+    orders = (counts.sum(-1) + 1).lgamma() - (counts + 1).lgamma().sum(-1)
+    return orders + (counts * torch.where(counts > 0, logits, 0.0)).sum(-1)
