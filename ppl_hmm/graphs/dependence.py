@@ -1,0 +1,94 @@
+"""Watch a program's tensor operations to learn which hidden sites each tensor was computed from."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+Sites = frozenset[str]
+NO_SITES: Sites = frozenset()
+
+# No table over this many sites can be made. A set stops growing here, or a running total would take quadratic time.
+TOO_MANY_SITES = 64
+# These tell Python nothing about a tensor's values. Validation (`_is_all_true`) can only raise.
+BLIND = {"__get__", "__len__", "__hash__", "dim", "ndimension", "size", "numel", "stride", "is_contiguous"}
+BLIND |= {"is_floating_point", "is_complex", "_is_all_true", "_is_any_true", "result_type"}
+# These give away values through the shape of their result.
+SHAPED_BY_VALUES = {"arange", "argwhere", "bincount", "empty", "masked_select", "nonzero", "ones", "repeat", "zeros"}
+SHAPED_BY_VALUES |= {"repeat_interleave", "unique", "unique_consecutive"}
+
+
+class Dependence(TorchFunctionMode):
+    """While active, results inherit the marks of their arguments.
+
+    `escaped` holds the sites whose values have reached Python (`if z:`, `z.item()`, `table[z]` on a list), where they
+    cannot be followed: anything later may depend on them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.escaped = NO_SITES
+        # A write shows through every view of a tensor, so it marks the storage. Holding that keeps its address unique.
+        self._written: dict[int, tuple[Sites, torch.UntypedStorage]] = {}
+
+    def mark(self, tensor: torch.Tensor, sites: Sites) -> None:
+        tensor.__dict__["_hidden_sites"] = sites
+
+    def sites(self, value: Any) -> Sites:
+        """Return the hidden sites behind a tensor, or behind those in nested lists."""
+        found = NO_SITES
+        for tensor in _tensors((value,)):
+            found = _join(found, tensor.__dict__.get("_hidden_sites", NO_SITES))
+            if self._written:
+                with torch._C.DisableTorchFunction():
+                    found = _join(found, self._written.get(tensor.untyped_storage().data_ptr(), (NO_SITES,))[0])
+        return found
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if name in BLIND:
+            result = func(*args, **kwargs)
+            if name == "__get__" and isinstance(result, torch.Tensor) and result is not args[0]:  # .T, .data
+                self.mark(result, self.sites(args[0]))
+            return result
+        inputs = _tensors((args, *kwargs.values()))
+        sites = self.sites(inputs)
+        if not sites:
+            return func(*args, **kwargs)
+
+        versions = [tensor._version for tensor in inputs]
+        result = func(*args, **kwargs)
+        written = [tensor for tensor, version in zip(inputs, versions) if tensor._version != version]
+        for tensor in written:
+            storage = tensor.untyped_storage()
+            self._written[storage.data_ptr()] = (sites, storage)
+        outputs = _tensors((result,))
+        for output in outputs:
+            if not any(output is tensor for tensor in inputs):  # `constant.type_as(z)` hands back the constant itself
+                self.mark(output, sites)
+        if name in SHAPED_BY_VALUES or not (outputs or written):
+            self.escaped = _join(self.escaped, sites)
+        elif name == "__getitem__":
+            for index in args[1] if isinstance(args[1], tuple) else args[1:]:
+                if isinstance(index, slice) or getattr(index, "dtype", None) == torch.bool:
+                    self.escaped = _join(self.escaped, self.sites(index))
+        return result
+
+
+def _join(first: Sites, second: Sites) -> Sites:
+    if not first or len(second) >= TOO_MANY_SITES:
+        return second
+    return first if len(first) >= TOO_MANY_SITES or second <= first else first | second
+
+
+def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+        elif isinstance(value, slice):
+            found += _tensors((value.start, value.stop, value.step))
+    return found
