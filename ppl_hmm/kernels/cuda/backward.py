@@ -1,0 +1,150 @@
+"""The backward recursion: smoothed probabilities and expected moves, from the forward beliefs alone.
+
+The state at a step, given the next state, has probability ``belief[i] * A[i, j] / prediction[j]`` whatever the
+later data are. So this pass reads no scores, needs no scaling, and is linear in the posterior it starts from.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .chain import Problem
+from .forward import Forward, Sweep, passes
+from .moves import columns, finite, load_matrix, matrix_cells, matrix_number, predict, predict_by_blocks
+from .tiles import LOG, PER_STEP, SCALED, SHARED, choose_tile, claim, extent, kernel, launch
+
+
+def normalised(log_weights: Tensor) -> Tensor:
+    """Turn each row into probabilities, or into zeros if it is impossible."""
+    return log_weights.softmax(1).nan_to_num_(0.0)
+
+
+def backward(
+    problem: Problem, run: Forward, last: Tensor, moves: Tensor | None = None, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Carry the posterior of each ``last`` state back: that of every step, and in float64 that of each first step.
+
+    Expected moves, times their sequence's weight, are added to ``moves``, which is laid out like the chain's ``A``.
+    """
+    if problem.chunks is None or run.seams is None:
+        return _sweep_back(run.steps, last, moves, weights)
+    at_entries, first = _sweep_back(run.seams, last, None, None)
+    return _sweep_back(run.steps, problem.chunks.at_exits(at_entries, last), moves, weights)[0], first
+
+
+def _sweep_back(sweep: Sweep, exits: Tensor, moves: Tensor | None, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    chain, items = sweep.chain, sweep.chain.lanes.size
+    probs, firsts = torch.empty_like(chain.scores), torch.empty_like(exits)
+    for each in passes(LOG.value if chain.logged else SCALED.value):
+        tile = choose_tile(chain.states, items, each, chain.sharing)
+        launch(
+            _backward_kernel, tile, items, sweep.beliefs, chain.A, *chain.lanes, sweep.in_logs, exits, weights,
+            probs, firsts, moves, K=chain.states, ARITHMETIC=each, SHARING=chain.sharing, LOGGED=chain.logged,
+            BLOCK=tile.block, DOT=tile.dot, STAGES=tile.stages,
+        )  # fmt: skip
+    return probs, firsts
+
+
+@triton.jit
+def _retrodict(
+    belief: tl.tensor, matrix: tl.tensor, prediction: tl.tensor, later: tl.tensor,
+    weight: tl.tensor, counts: tl.tensor, counting: tl.tensor, ARITHMETIC: tl.constexpr, DOT: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Share the ``later`` posterior of some states among their sources: (the sources' shares, the new counts).
+
+    With DOT the counts still lack their factor ``matrix``, which is the same at every step.
+    """
+    if ARITHMETIC == SCALED:
+        later *= 1.0 / tl.where(prediction > 0, prediction, 1.0)
+    if DOT:
+        earlier = belief * tl.dot(later, tl.trans(matrix), out_dtype=tl.float64)
+        if counting:  # Outside a branch, Triton would force this product's layout on the others, at 8x the work.
+            counts = tl.dot(tl.trans(belief), later * weight[:, None], counts, out_dtype=tl.float64)
+    else:
+        if ARITHMETIC == SCALED:
+            joint = tl.trans(belief)[:, :, None] * matrix * later[None, :, :]
+        else:
+            joint = tl.exp(tl.trans(belief)[:, :, None] + matrix - finite(prediction)[None, :, :])
+            # At huge magnitudes the prediction is rounded coarsely, and the shares would not sum to one.
+            joint *= (later / tl.maximum(tl.sum(joint, 0), 0.5))[None, :, :]
+        earlier = tl.trans(tl.sum(joint, 2))
+        counts += joint * weight[None, :, None]
+    return earlier, counts
+
+
+@triton.jit
+def _add_counts(
+    moves: tl.tensor, counts: tl.tensor, matrices: tl.tensor, cells: tl.tensor, mask: tl.tensor,
+    SHARING: tl.constexpr, DOT: tl.constexpr,
+) -> None:  # fmt: skip
+    if moves is not None:
+        if DOT:
+            counts *= tl.load(matrices + cells, mask, 0.0).to(tl.float64)
+        elif SHARING == SHARED:  # Lanes would queue for the same cells.
+            counts, cells, mask = tl.sum(counts, 1), tl.max(cells, 1), tl.max(mask.to(tl.int32), 1) != 0
+        tl.atomic_add(moves + cells, counts, mask, sem="relaxed")
+
+
+@kernel
+def _backward_kernel(
+    beliefs: tl.tensor, matrices: tl.tensor, bounds: tl.tensor, ends: tl.tensor, owners: tl.tensor, order: tl.tensor,
+    in_logs: tl.tensor, exits: tl.tensor, weights: tl.tensor, probs: tl.tensor, firsts: tl.tensor, moves: tl.tensor,
+    items: tl.tensor,
+    K: tl.constexpr, ARITHMETIC: tl.constexpr, SHARING: tl.constexpr, LOGGED: tl.constexpr,
+    LANES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DOT: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    lane, _copy, live = claim(order, items, 1, LANES)
+    live &= (tl.load(in_logs + lane, live, 0) != 0) == (ARITHMETIC == LOG)
+    if tl.max(live.to(tl.int32)) == 0:
+        return
+    start, length, move_count = extent(bounds, ends, lane, live)
+    owner = tl.load(owners + lane, live, 0)
+    weight = tl.full((LANES,), 1.0, tl.float64) if weights is None else tl.load(weights + owner, live, 0.0)
+    states = tl.arange(0, WIDTH)
+    real = live[:, None] & (states[None, :] < K)
+
+    posterior = tl.load(exits + lane[:, None] * K + states[None, :], real, 0.0)
+    no_counts = tl.zeros((WIDTH, BLOCK) if DOT else (WIDTH, LANES, BLOCK), tl.float64)
+    RESIDENT: tl.constexpr = SHARING != PER_STEP and BLOCK == WIDTH
+    if RESIDENT:
+        cells, mask = matrix_cells(matrix_number(owner, start, SHARING), live, states, states, K, DOT)
+        matrix = load_matrix(matrices + cells, mask, ARITHMETIC, LOGGED)
+        counts = no_counts
+
+    first_row, longest = start[:, None] * K + states[None, :], tl.max(length)
+    most_moves = 0 if moves is None else tl.max(move_count)
+    for done in tl.range(longest, num_stages=STAGES):
+        step = longest - 1 - done
+        row, present, moving = first_row + step.to(tl.int64) * K, real & (step < length)[:, None], step < move_count
+        # Triton prefetches a load only if it is padded with zeros and does not feed matrix products directly.
+        belief = tl.where(moving[:, None], tl.load(beliefs + row, present, 0.0), 0.0)
+        later = tl.where(moving[:, None], posterior, 0.0)
+
+        number, counting = matrix_number(owner, start + step, SHARING), step < most_moves
+        if BLOCK < WIDTH:
+            prediction, _ = predict_by_blocks(belief, matrices, number, moving, K, ARITHMETIC, LOGGED, BLOCK, DOT)
+            earlier = tl.zeros((LANES, WIDTH), tl.float64)
+            for first in range(0, K, BLOCK):
+                block = first + tl.arange(0, BLOCK)
+                cells, mask = matrix_cells(number, moving, states, block, K, DOT)
+                part, counts = _retrodict(
+                    belief, load_matrix(matrices + cells, mask, ARITHMETIC, LOGGED), columns(prediction, block),
+                    columns(later, block), weight, no_counts, counting, ARITHMETIC, DOT,
+                )  # fmt: skip
+                earlier += part
+                _add_counts(moves, counts, matrices, cells, mask, SHARING, DOT)
+        else:
+            if not RESIDENT:
+                cells, mask = matrix_cells(number, moving, states, states, K, DOT)
+                matrix, counts = load_matrix(matrices + cells, mask, ARITHMETIC, LOGGED), no_counts
+            prediction, _ = predict(belief, matrix, ARITHMETIC, DOT)
+            earlier, counts = _retrodict(belief, matrix, prediction, later, weight, counts, counting, ARITHMETIC, DOT)
+            if not RESIDENT:
+                _add_counts(moves, counts, matrices, cells, mask, SHARING, DOT)
+        posterior = tl.where(moving[:, None], earlier, posterior)
+        tl.store(probs + row, posterior, present)
+
+    tl.store(firsts + lane[:, None] * K + states[None, :], posterior, real)
+    if RESIDENT:
+        _add_counts(moves, counts, matrices, cells, mask, SHARING, DOT)
