@@ -263,3 +263,24 @@ def aligned(size: int) -> np.ndarray:
     block = np.empty(size + 8)
     skip = (-np.int64(block.ctypes.data) % 64) // 8
     return block[skip : skip + size]
+
+
+@_operation(1)
+def sqrt(builder: Any, a: Any) -> Any:
+    return _call(builder, f"llvm.sqrt.v{a.type.count}f64", a.type, a)
+
+
+@_operation(1)
+def binary_exponent(builder: Any, a: Any) -> Any:
+    """floor(log2(a)), for positive normal numbers."""
+    integers = ir.VectorType(_INT64, a.type.count)
+    field = builder.lshr(builder.bitcast(a, integers), integers(52))
+    return builder.fsub(builder.bitcast(builder.or_(field, integers(1075 << 52)), a.type), a.type(2.0**52 + 1023))
+
+
+@_operation(1)
+def binary_mantissa(builder: Any, a: Any) -> Any:
+    """a / 2 ** binary_exponent(a), which lies in [1, 2)."""
+    integers = ir.VectorType(_INT64, a.type.count)
+    field = builder.and_(builder.bitcast(a, integers), integers((1 << 52) - 1))
+    return builder.bitcast(builder.or_(field, integers(1023 << 52)), a.type)

@@ -1,0 +1,7 @@
+"""A traced torch function -> a compiled density and gradient. Nothing here knows about models."""
+
+from ppl_hmm.tape.density import CompiledDensity, compile_density
+from ppl_hmm.tape.foreign import FOREIGN_SIGNATURE, Foreign
+from ppl_hmm.tape.refusal import CannotCompile
+
+__all__ = ["FOREIGN_SIGNATURE", "CannotCompile", "CompiledDensity", "Foreign", "compile_density"]

@@ -1,0 +1,237 @@
+"""Run a torch function once and record what it does with its input.
+
+Each storage that holds a value derived from the input has a *shadow*: an array of cells with the same
+layout. A tensor's cells are that shadow seen through the tensor's own strides, so views need no rules,
+and a write through one view is seen by all the others, as it is in torch.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ppl_hmm.tape import elementwise, linalg, reductions
+from ppl_hmm.tape.foreign import Foreign
+from ppl_hmm.tape.graph import Cells, Graph, constant, is_variable
+from ppl_hmm.tape.refusal import CannotCompile, blame_user
+from ppl_hmm.tape.symbolic import Symbolic, where
+
+_RULES = elementwise.RULES | reductions.RULES | linalg.RULES
+# These only move elements, so torch itself runs them on cells. Their indices must be constant.
+_MOVES = {
+    *("cat", "stack", "clone", "constant_pad_nd", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "block_diag"),
+    *("index", "index_select", "gather", "take", "masked_select", "embedding", "index_put", "index_copy", "index_fill"),
+    *("scatter", "masked_scatter", "select_scatter", "slice_scatter", "diagonal_scatter", "diagonal_copy"),
+}
+_INDEX_ARGUMENTS = {"index", "indices", "mask"}
+_SHAPE_ONLY = {
+    *("empty_like", "zeros_like", "ones_like", "full_like", "is_same_size"),
+    *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
+}
+# These read a tensor's memory without passing through the dispatcher.
+_READERS = {"numpy", "__array__", "tolist", "__dlpack__", "data_ptr", "__reduce_ex__", "apply_", "map_"}
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, x: torch.Tensor):
+        super().__init__()
+        self.graph = Graph(len(x))
+        self.single_precision = False  # Whether torch rounded a traced value, which the tape will not do.
+        self._refusal: CannotCompile | None = None
+        self._shadows: dict[int, tuple[Any, Cells]] = {}
+        self._input = x
+        self._write(x, self.graph.inputs)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports torch._dynamo, which takes seconds.
+
+    def run(self, function: Callable[[torch.Tensor], Any]) -> Any:
+        """The function's result. A refusal waits until it has returned, so no `except` clause can swallow one."""
+        with _CallWatcher(self), self:
+            result = function(self._input)
+        if self._refusal is not None:
+            raise self._refusal
+        return result
+
+    def refuse(self, reason: str) -> None:
+        self._refusal = self._refusal or blame_user(reason, entry=Tracer.run.__code__)
+
+    def cells(self, tensor: torch.Tensor) -> Cells:
+        shadow = self._shadow(tensor)
+        return constant(tensor.detach().double().numpy()) if shadow is None else shadow.copy()
+
+    def depends_on_input(self, tree: Any) -> bool:
+        shadows = (self._shadow(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+        return any(shadow is not None and is_variable(shadow).any() for shadow in shadows)
+
+    def call_foreign(self, foreign: Foreign, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        with _disable_current_modes():
+            result = foreign(*tensors)
+            if self.depends_on_input(tensors):
+                values = np.concatenate([self.cells(tensor).ravel() for tensor in tensors])
+                self._write(result, self.graph.call(foreign, values))
+        return result
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self.refuse("it draws random numbers")
+        is_view = func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags
+        if self._refusal or name in _SHAPE_ONLY or (is_view and func is not torch.ops.aten.view.dtype):
+            return func(*args, **kwargs)
+        if not self.depends_on_input((args, kwargs)):
+            result = func(*args, **kwargs)
+            if func._schema.is_mutable:
+                for tensor in tree_leaves(result):
+                    if isinstance(tensor, torch.Tensor) and self._shadow(tensor) is not None:
+                        self._write(tensor, constant(tensor.detach().double().numpy()))
+            return result
+        options = {key: value for key, value in kwargs.items() if key != "out"}
+        # Operands are read first, since the operation may overwrite one.
+        operands = tree_map_only(torch.Tensor, lambda tensor: _Operand(self, tensor), (args, options))
+        result = func(*args, **kwargs)
+        try:
+            self._record(func, name.removesuffix("_"), *operands, result)
+        except NotImplementedError as error:
+            self.refuse(f"it uses {error}")
+        return result
+
+    def _record(self, func: Any, name: str, args: tuple, options: dict, result: Any) -> None:
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        if any(tensor.is_complex() or not tensor.is_cpu or tensor.layout != torch.strided for tensor in tensors):
+            raise NotImplementedError("a tensor that is complex, sparse or not on the CPU")
+        self.single_precision |= any(t.is_floating_point() and t.dtype != torch.float64 for t in tensors)
+        values = _translate(func, name, args, options, tensors)
+        values = [values] if isinstance(values, Symbolic) else list(values)
+        # Results that a rule leaves out are workspaces and error codes: NaN, and variable so that no branch is taken.
+        values += [Symbolic(self.graph, self.graph.inputs[0]) * math.nan for _ in tensors[len(values) :]]
+        for tensor, value in zip(tensors, values):
+            cells = value.cells
+            self._write(tensor, cells.reshape(tensor.shape) if cells.size == tensor.numel() else cells)
+
+    def _shadow(self, tensor: torch.Tensor) -> Cells | None:
+        if tensor.layout != torch.strided or (entry := self._shadows.get(tensor.untyped_storage()._cdata)) is None:
+            return None
+        strides = [8 * stride for stride in tensor.stride()]
+        offset = 8 * tensor.storage_offset() if tensor.numel() else 0
+        return np.ndarray(tuple(tensor.shape), np.int64, entry[1], offset, strides)
+
+    def _write(self, tensor: torch.Tensor, cells: Cells) -> None:
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._shadows:
+            whole = tensor.detach().as_strided([storage.nbytes() // tensor.element_size()], [1], 0)
+            # Holding the storage stops its address from being reused.
+            self._shadows[storage._cdata] = storage, constant(whole.double().numpy())
+        self._shadow(tensor)[...] = cells  # type: ignore[index]
+
+
+class _Operand(Symbolic):
+    """A tensor argument: its cells, and the tensor itself for when it serves as an index."""
+
+    def __init__(self, tracer: Tracer, tensor: torch.Tensor):
+        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_complex():
+            super().__init__(tracer.graph, tracer.cells(tensor))
+        else:
+            tracer.refuse("it uses a tensor that is complex, sparse or not on the CPU")
+            super().__init__(tracer.graph, constant(np.zeros(tensor.shape)))
+        self.tensor = tensor
+
+    def as_index(self) -> torch.Tensor:
+        if is_variable(self.cells).any():
+            raise NotImplementedError("an index or boolean mask that depends on the parameters")
+        return self.tensor
+
+    def as_data(self) -> torch.Tensor:
+        return torch.from_numpy(self.cells.view(np.float64))
+
+
+class _CallWatcher(TorchFunctionMode):
+    """Sees the calls that never reach the dispatcher."""
+
+    def __init__(self, tracer: Tracer):
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(func, Foreign):
+            return self.tracer.call_foreign(func, args)
+        name = getattr(func, "__name__", "")
+        if name in _READERS and self.tracer.depends_on_input(args):
+            self.tracer.refuse(f"it takes a value that depends on the parameters out of torch, by {name}()")
+        if name in _CONSTRUCTORS:
+            lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
+            if self.tracer.depends_on_input(lists):
+                self.tracer.refuse(f"{name}() of a list cuts its entries off from their gradients; use torch.stack")
+        return func(*args, **kwargs)
+
+
+def _translate(func: Any, name: str, args: tuple, options: dict, results: list[torch.Tensor]) -> Any:
+    """The symbolic results of one ATen operation, whose tensor arguments are `_Operand`s."""
+    if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
+        raise NotImplementedError("a value that depends on the parameters in a Python branch, or as a Python number")
+    if name in ("_to_copy", "copy"):
+        return _cast(args[name == "copy"], results[0].dtype)
+    if results and results[0].dtype == torch.bool:
+        name = "logical_or" if name == "add" else name.replace("bitwise", "logical")
+    if name == "index_put":
+        return _index_put(func, *args, **options)
+    if name == "scatter_add":
+        x, dim, index, source = args
+        targets = _numbered(x).gather(dim, index.as_index())
+        return _accumulate(x, targets, source[tuple(map(slice, index.shape))])
+    if name == "index_add":
+        x, dim, index, source = args
+        return _accumulate(x, _numbered(x).index_select(dim, index.as_index()), source * options.get("alpha", 1))
+    if name in _MOVES and "reduce" not in options:
+        return _move(func, name, args, options)
+    try:
+        inspect.signature(_RULES[name]).bind(*args, **options)
+    except (KeyError, TypeError):
+        raise NotImplementedError(f"the operation {func}, which the compiler does not know") from None
+    return _RULES[name](*args, **options)
+
+
+def _cast(x: _Operand, dtype: torch.dtype) -> Symbolic:
+    if dtype == torch.bool:
+        return elementwise.truth(x)
+    return elementwise.truncate(x) if x.tensor.is_floating_point() and not dtype.is_floating_point else x
+
+
+def _move(func: Any, name: str, args: tuple, options: dict) -> Symbolic:
+    graph = next(leaf.graph for leaf in tree_leaves(args) if isinstance(leaf, _Operand))
+    arguments = [
+        tree_map_only(_Operand, _Operand.as_index if formal.name in _INDEX_ARGUMENTS else _Operand.as_data, argument)
+        for formal, argument in zip(func._schema.arguments, args)
+    ]
+    return Symbolic(graph, getattr(torch.ops.aten, name)(*arguments, **options).numpy().view(np.int64))
+
+
+def _index_put(func: Any, x: _Operand, indices: list, values: _Operand, accumulate: bool = False) -> Symbolic:
+    if accumulate:
+        targets = torch.ops.aten.index(_numbered(x), tree_map_only(_Operand, _Operand.as_index, indices))
+        return _accumulate(x, targets, values)
+    mask = indices[0]
+    if len(indices) == 1 and mask.tensor.dtype == torch.bool and values.cells.size == 1:
+        # `x[mask] = scalar` has a fixed shape even when the mask varies. torch's distributions rely on it.
+        trailing = (None,) * (len(x.shape) - len(mask.shape))
+        return where(mask[(..., *trailing)], values.moved(np.reshape, ()), x)
+    return _move(func, "index_put", (x, indices, values), {})
+
+
+def _numbered(x: Symbolic) -> torch.Tensor:
+    return torch.arange(x.cells.size, device="cpu").reshape(x.shape)
+
+
+def _accumulate(x: Symbolic, targets: torch.Tensor, values: Symbolic) -> Symbolic:
+    terms = np.broadcast_to(values.cells, targets.shape).ravel()
+    return x + Symbolic(x.graph, x.graph.sum_by(targets.numpy().ravel(), terms, x.cells.size).reshape(x.shape))
