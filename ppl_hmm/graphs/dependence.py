@@ -1,5 +1,6 @@
 """Watch a program's tensor operations to learn which hidden sites each tensor was computed from."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,8 +16,7 @@ TOO_MANY_SITES = 64
 BLIND = {"__get__", "__len__", "__hash__", "dim", "ndimension", "size", "numel", "stride", "is_contiguous"}
 BLIND |= {"is_floating_point", "is_complex", "_is_all_true", "_is_any_true", "result_type"}
 # These give away values through the shape of their result.
-SHAPED_BY_VALUES = {"arange", "argwhere", "bincount", "empty", "masked_select", "nonzero", "ones", "repeat", "zeros"}
-SHAPED_BY_VALUES |= {"repeat_interleave", "unique", "unique_consecutive"}
+SHAPED_BY_VALUES = {"arange", "argwhere", "bincount", "empty", "masked_select", "nonzero", "ones", "unique", "zeros"}
 
 
 class Dependence(TorchFunctionMode):
@@ -52,14 +52,16 @@ class Dependence(TorchFunctionMode):
             if name == "__get__" and isinstance(result, torch.Tensor) and result is not args[0]:  # .T, .data
                 self.mark(result, self.sites(args[0]))
             return result
+        if name == "__bool__" and sys._getframe(1).f_globals.get("__name__") == "torch.distributions.constraints":
+            return func(*args)  # the check of a covariance matrix branches, but only on its way to raising
         inputs = _tensors((args, *kwargs.values()))
         sites = self.sites(inputs)
         if not sites:
             return func(*args, **kwargs)
 
-        versions = [tensor._version for tensor in inputs]
+        versions = _versions(inputs)
         result = func(*args, **kwargs)
-        written = [tensor for tensor, version in zip(inputs, versions) if tensor._version != version]
+        written = [tensor for tensor, old, new in zip(inputs, versions, _versions(inputs)) if old != new]
         for tensor in written:
             storage = tensor.untyped_storage()
             self._written[storage.data_ptr()] = (sites, storage)
@@ -80,6 +82,12 @@ def _join(first: Sites, second: Sites) -> Sites:
     if not first or len(second) >= TOO_MANY_SITES:
         return second
     return first if len(first) >= TOO_MANY_SITES or second <= first else first | second
+
+
+def _versions(tensors: list[torch.Tensor]) -> list[int]:
+    """Return how often each tensor has been written to."""
+    with torch._C.DisableTorchFunction():
+        return [tensor._version for tensor in tensors]
 
 
 def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:

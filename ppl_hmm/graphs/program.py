@@ -8,6 +8,7 @@ written for enumeration. A program that `vmap` cannot run, as when it branches o
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -102,7 +103,10 @@ class _Reading:
     def tabulate(self) -> ProgramFactors:
         tables: dict[int, torch.Tensor] = {}
         for design in cover(self.sizes, [element.scope for element in self.elements]):
-            tables |= self._fill(design)
+            states = self._assignments(design)
+            scores = self._score(torch.from_numpy(states))
+            with torch._C.DisableTorchFunction():  # the scores are in float64 already
+                tables |= self._cut(design, states[design.rows :], scores)
         # As in Pyro's enumeration, a masked hidden element is left out unless something uses it.
         factors, used = [], set[int]()
         for index, (name, source, position, scope) in reversed(list(enumerate(self.elements))):
@@ -137,20 +141,30 @@ class _Reading:
                 raise self._too_large(name, scope, f"its table would have more than {MAX_TABLE:,} entries")
             yield _Element(_element_name(name, index), name, position, tuple(scope))
 
-    def _fill(self, design: Design) -> dict[int, torch.Tensor]:
+    def _assignments(self, design: Design) -> np.ndarray:
+        """Return the design's (rows, variables) assignments, followed by the probes."""
         sizes = np.array(self.sizes, np.int64)
         if design.rows * sum(len(site.log_prob) for site in self.sites.values()) > MAX_SCORES:
             raise self._too_large(*self._widest(), f"the program would be scored more than {MAX_SCORES:,} times")
         probes = np.random.default_rng(0).integers(sizes, size=(PROBES, len(sizes)))
-        scores = self._score(torch.from_numpy(np.concatenate([design.states(sizes), probes])))
+        return np.concatenate([design.states(sizes), probes])
+
+    def _cut(self, design: Design, probes: np.ndarray, scores: dict[str, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Cut the design's tables out of the scores, and check that they predict the scores of the probes."""
         plain = {name: score.detach().cpu().numpy() for name, score in scores.items()}
 
         @functools.cache
         def rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
             return torch.as_tensor(np.tensordot(np.array(strides, np.int64), np.indices(shape), 1)).reshape(-1)
 
-        for name, site in self.sites.items():  # row 0 repeats the first run
-            if not _agree(plain[name][0], site.log_prob.detach().cpu().numpy()).all():
+        for name, site in self.sites.items():
+            if np.isnan(plain[name]).any():
+                raise ValueError(
+                    f"Site {name!r} has a log probability of NaN. Hide missing observations with poutine.mask, and "
+                    "check that its parameters are valid for all values of the hidden sites."
+                )
+            first = site.log_prob.detach().cpu().numpy()  # row 0 repeats the first run
+            if not (np.array_equal(plain[name][0], first) or _agree(plain[name][0], first).all()):
                 raise ValueError(
                     f"Site {name!r} scored the same values differently in two runs. Draw random numbers only with "
                     "pyro.sample, and do not let the program change its data."
@@ -179,7 +193,9 @@ class _Reading:
             functools.partial(self._score_one, watch=False), chunk_size=max(1, BATCH_ENTRIES // widest)
         )
         try:
-            return batched(states)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")  # vmap is not the user's choice
+                return batched(states)
         except Exception as unbatchable:  # if it is a true error, it comes back below with a plain traceback
             self.replays += len(states)
             if self.replays > MAX_REPLAYS:
@@ -217,7 +233,7 @@ class _Reading:
 
 
 def _agree(first: Any, second: Any) -> np.ndarray:
-    return np.isclose(first, second, rtol=1e-9, atol=1e-9, equal_nan=True)
+    return np.isclose(first, second, rtol=1e-9, atol=1e-9)
 
 
 def _indices(site: Site) -> Iterator[tuple[int, ...]]:

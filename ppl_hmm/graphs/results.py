@@ -1,5 +1,6 @@
 """What sum-product and max-product return."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -91,7 +92,7 @@ class Messages(Mapping[tuple[str, str], np.ndarray]):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Passed:
+class Passed(ABC):
     """What both algorithms report.
 
     `method` is `"tree"`, `"clusters"` or `"loopy"`. Only the last is `approximate`, and only it may fail to converge.
@@ -122,8 +123,9 @@ class Passed:
             title += f" (approximate, {'converged' if self.converged else 'not converged'})"
         return draw(self.run.network, ax, self.log_messages, self.run.order, messages, title)
 
+    @abstractmethod
     def _headline(self) -> str:
-        raise NotImplementedError
+        """Return the title of the picture."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -96,18 +96,20 @@ class _Scorer(Messenger):
         if name in self.sites:
             raise ValueError(f"The program has two sites named {name!r}. In a loop, name them as in f'{name}_{{t}}'.")
         self.names[name] = None
-        if self.dependence is None:
-            self.sites[name] = self._score(msg)
-            return
-
-        # What escapes while a distribution scores a value can affect that site alone.
-        escaped = self.dependence.escaped
-        site = self.sites[name] = self._score(msg)
-        site.parents = (self.dependence.sites([site.log_prob, msg["mask"]]) | self.dependence.escaped) - {name}
-        self.dependence.escaped = escaped
+        escaped = self.dependence.escaped if self.dependence else NO_SITES
+        with torch._C.DisableTorchFunction():
+            inputs = _plain_inputs(msg)
+        # Watching and widening each operation doubles the cost, and is needless if all the inputs are in plain sight.
+        with torch._C.DisableTorchFunction() if inputs else nullcontext():
+            site = self.sites[name] = self._score(msg)
+        if self.dependence:
+            site.parents = self.dependence.sites([*inputs, site.log_prob, msg["mask"]]) | self.dependence.escaped
+            site.parents -= {name}
+            self.dependence.escaped = escaped  # what escapes while a distribution scores can affect that site alone
 
     def _score(self, msg: Message) -> Site:
-        name, fn, mask, scale = msg["name"], msg["fn"], msg["mask"], msg["scale"]
+        # A copy, so that the program never sees validation switched off or a tensor cached without its marks.
+        name, fn, mask, scale = msg["name"], copy.copy(msg["fn"]), msg["mask"], msg["scale"]
         base, spread = _elementwise(fn)
         is_discrete = getattr(base, "has_enumerate_support", False)
         if name in self.params:
@@ -124,6 +126,7 @@ class _Scorer(Messenger):
                     "observe it with obs=, or replace it by a Categorical over a grid of values."
                 )
             support = _support(name, base)
+            fn._validate_args = False  # the value comes from the support
             msg["value"] = self._choose(name, support, base.batch_shape)
             # Each element of a hidden site is a variable, within `.to_event` too.
             mask, scale = (_widen(part, spread) for part in (mask, scale))
@@ -164,6 +167,19 @@ class _Scorer(Messenger):
         return value
 
 
+def _plain_inputs(msg: Message) -> list[Any]:
+    """Return all that a library distribution scores a site with, or nothing if some may be hidden or float32."""
+    if not type(msg["fn"]).__module__.startswith(("torch.distributions", "pyro.distributions")):
+        return []
+    inputs = [*vars(msg["fn"]).values(), msg["value"], msg["mask"], msg["scale"]]
+    for part in inputs:
+        if not isinstance(part, torch.Tensor | torch.Size | int | float | None):
+            return []
+        if getattr(part, "dtype", None) == torch.float32:
+            return []
+    return inputs
+
+
 def _elementwise(fn: Any) -> tuple[Any, int]:
     """Undo `.to_event`: return the distribution within, and how many axes that frees."""
     spread = 0
@@ -197,9 +213,10 @@ def _log_prob(name: str, fn: Any, value: torch.Tensor) -> torch.Tensor:
         return exact_log_prob(fn, value)
     except ValueError as invalid:
         # Three heads are outside the support of Binomial(n=2), which rules out that n and is no mistake.
-        lenient = copy.copy(fn)
-        lenient._validate_args = False
+        fn._validate_args = False
         try:
-            return torch.where(fn.support.check(value), exact_log_prob(lenient, value), -math.inf)
+            log_prob = exact_log_prob(fn, value)
+            missing = value.isnan().any() & log_prob.isnan()  # stays NaN, to be masked or reported
+            return torch.where(fn.support.check(value) | missing, log_prob, -math.inf)
         except (ValueError, IndexError, RuntimeError):
             raise ValueError(f"Site {name!r}: {invalid}\nCorrect the value, or the site's distribution.") from None

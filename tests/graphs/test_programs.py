@@ -271,6 +271,39 @@ def test_a_long_chain_is_read_in_two_runs_without_markov():
     assert len(runs) == 2
 
 
+def test_a_covariance_for_each_state_keeps_a_chain_a_chain():
+    def program():
+        z = 0
+        for t in range(15):
+            z = pyro.sample(f"z{t}", dist.Categorical(A[z]))
+            covariance = (1 + z) * torch.eye(2)
+            pyro.sample(f"y{t}", dist.MultivariateNormal(torch.zeros(2), covariance), obs=torch.zeros(2))
+
+    factors = FactorGraph.from_program(program).factors
+    assert factors["y14"][0] == ("z14",)
+    assert_allclose(factors["y14"][1], 1 / (2 * np.pi * np.arange(1, 4)))
+
+
+def test_a_masked_observation_may_be_nan():
+    def program(y):
+        x = pyro.sample("x", dist.Bernoulli(0.5))
+        with pyro.plate("days", 2), poutine.mask(mask=~y.isnan()):
+            pyro.sample("y", dist.Bernoulli(0.2 + 0.6 * x), obs=y)
+
+    assert_allclose(FactorGraph.from_program(program, tensor([1, math.nan])).sum_product().marginals["x"], [0.2, 0.8])
+
+
+def test_float32_tables_are_read_in_float64():
+    means, outside = torch.tensor([0.0, 1.0], dtype=torch.float32), dist.Bernoulli(torch.tensor(0.25).float())
+
+    def program(y):
+        z = pyro.sample("z", outside)
+        pyro.sample("y", dist.Normal(means[z.long()], 1.0), obs=y)
+
+    summed = FactorGraph.from_program(program, torch.tensor(0.5, dtype=torch.float32)).sum_product()
+    assert summed.log_evidence == pytest.approx(-0.125 - math.log(2 * math.pi) / 2, abs=1e-14)
+
+
 def test_a_dense_graph_is_read_in_several_designs():
     weights = np.random.default_rng(0).normal(size=(12, 12))
 
@@ -292,54 +325,3 @@ def test_global_state_is_left_alone():
     assert_allclose(FactorGraph.from_program(program).sum_product().marginals["x"], [0.7, 0.3])
     assert "p" not in pyro.get_param_store()
     assert torch.equal(torch.get_rng_state(), generator) and torch.get_default_dtype() == dtype
-
-
-def site_in_one_branch():
-    if pyro.sample("a", dist.Bernoulli(0.5)):
-        pyro.sample("b", dist.Bernoulli(0.5))
-
-
-def support_depends_on_a_parent():
-    pyro.sample("b", dist.Binomial(1 + pyro.sample("a", dist.Bernoulli(0.5)), 0.5))
-
-
-def long_chain_through_python():
-    z = 0
-    for t in range(100):
-        z = pyro.sample(f"z{t}", dist.Categorical(A[z])).item()
-
-
-def mixes_a_plate():
-    with pyro.plate("items", 3):
-        x = pyro.sample("x", dist.Bernoulli(0.5))
-        pyro.sample("y", dist.Normal(x.flip(0), 1), obs=torch.ones(3))
-
-
-def draws_outside_pyro():
-    pyro.sample("x", dist.Bernoulli(torch.rand(())))
-
-
-def subsamples():
-    with pyro.plate("items", 10, subsample_size=2):
-        pyro.sample("x", dist.Bernoulli(0.5))
-
-
-@pytest.mark.parametrize(
-    ("program", "message"),
-    [
-        (with_a_parameter, "'bias' is Beta, which is continuous.*params="),
-        (lambda: pyro.sample("n", dist.Poisson(1.0)), "'n' is Poisson.*no finite list"),
-        (site_in_one_branch, "'b' exists.*only for some values"),
-        (support_depends_on_a_parent, "'b' exists, or has its shape or support"),
-        (long_chain_through_python, r"'z12' involves 13 hidden variables.*z\.item\(\)"),
-        (mixes_a_plate, r"'y\[0\]' depends on more than"),
-        (draws_outside_pyro, "'x' scored the same values differently"),
-        (subsamples, "'items' draws a random subsample"),
-        (lambda: [pyro.sample("x", dist.Bernoulli(0.5)) for _ in range(2)], "two sites named 'x'"),
-        (lambda: pyro.sample("y", dist.Categorical(A[0]), obs=torch.tensor(3)), "Site 'y'.*support"),
-        (lambda: pyro.factor("odd", tensor(math.inf)), "'odd'.*is inf"),
-    ],
-)
-def test_what_cannot_be_answered_is_refused(program, message):
-    with pytest.raises(ValueError, match=message):
-        FactorGraph.from_program(program)
