@@ -72,7 +72,7 @@ def compile_density(function: Function, example: Any) -> CompiledDensity:
     start = torch.as_tensor(example, dtype=torch.float64).detach().numpy()
     if start.ndim != 1 or not start.size:
         raise ValueError(f"example: expected a vector with at least one entry, got shape {start.shape}.")
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         tracer = Tracer(torch.tensor(start, requires_grad=True))
         log_density, extras = _unpack(tracer.run(function))
         extra_cells = {name: tracer.cells(tensor) for name, tensor in extras.items()}
@@ -117,7 +117,8 @@ def _compare(what: str, found: ArrayLike, tensor: torch.Tensor, tolerance: float
     if found.shape != expected.shape:
         raise CannotCompile(f"the shape of its {what} changes from call to call")
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
-    agree = np.isclose(found, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+    agree = np.isclose(found, expected, rtol=tolerance, atol=tolerance * scale)
+    agree |= ~np.isfinite(found) & ~np.isfinite(expected)  # -inf and NaN both mean a bad point.
     if not agree.all():
         raise CannotCompile(
             f"its compiled {what} is {found[~agree][0]:.12g} where torch gives {expected[~agree][0]:.12g}; "

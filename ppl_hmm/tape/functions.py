@@ -7,8 +7,12 @@ import numpy as np
 from ppl_hmm.kernels.jit import Vector, inlined, inner
 from ppl_hmm.kernels.simd import binary_exponent, binary_mantissa, exp, maximum, multiply_add, where
 
+LARGEST_ANGLE = 1e6  # Up to here, multiples of the parts of pi are exact.
+
 _ATANH_SERIES = tuple(2 / power for power in range(19, 0, -2))
 _EXPM1_SERIES = tuple(1 / math.factorial(power) for power in range(12, 0, -1))
+_SINE_SERIES = tuple((-1) ** (power // 2) / math.factorial(power) for power in range(17, 0, -2))
+_PI_PARTS = (3.1415926218032837, 3.1786509424591713e-08, 1.224646786410719e-16, 1.27366343270219e-24)
 _DIGAMMA_SERIES = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
 
 
@@ -52,6 +56,24 @@ def softplus(x: Vector) -> Vector:
 def tanh(x: Vector) -> Vector:
     below = expm1(x * where(x > 0.0, -2.0, 2.0))
     return below / (below + 2.0) * where(x > 0.0, -1.0, 1.0)
+
+
+@inlined
+def _nearest_integer(x: Vector) -> Vector:
+    return (x + 1.5 * 2.0**52) - 1.5 * 2.0**52
+
+
+@inlined
+def sine(x: Vector, phase: float) -> Vector:
+    """sin(x + phase * pi), for |x| up to LARGEST_ANGLE."""
+    turns = _nearest_integer(multiply_add(x, 1 / math.pi, phase))
+    for part in _PI_PARTS:
+        x = multiply_add(phase - turns, part, x)
+    square = x * x
+    series = multiply_add(square, 1 / 51090942171709440000.0, -1 / 121645100408832000.0)
+    for coefficient in _SINE_SERIES:
+        series = multiply_add(series, square, coefficient)
+    return series * x * where(_nearest_integer(turns * 0.5) == turns * 0.5, 1.0, -1.0)
 
 
 @inner

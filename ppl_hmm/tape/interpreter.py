@@ -86,6 +86,8 @@ def _vector_function(op: int, count: int, out: Pointer, moving: int, a: Pointer,
             x = functions.softplus(x)
         elif op == Op.TANH:
             x = functions.tanh(x)
+        elif op == Op.SIN or op == Op.COS:
+            x = functions.sine(x, 0.0 if op == Op.SIN else 0.5)
         else:
             x = simd.exp(y * functions.log(x))
         store(out, i, x)
@@ -96,8 +98,11 @@ def _scalar_function(op: int, count: int, out: Pointer, moving: int, a: Pointer,
     for i in range(count):
         x, y = a[i if moving & 1 else 0], b[i if moving & 2 else 0]
         if op == Op.POW:
-            if not 0.0 < x < np.inf:  # The vector loop has done the rest.
+            if not 0.0 < x < np.inf:
                 out[i] = x**y
+        elif op == Op.SIN or op == Op.COS:
+            if abs(x) > functions.LARGEST_ANGLE:
+                out[i] = math.sin(x) if op == Op.SIN else math.cos(x)
         elif op == Op.LGAMMA:
             out[i] = math.lgamma(x)
         elif op == Op.DIGAMMA:
@@ -106,10 +111,6 @@ def _scalar_function(op: int, count: int, out: Pointer, moving: int, a: Pointer,
             out[i] = math.erf(x)
         elif op == Op.ERFC:
             out[i] = math.erfc(x)
-        elif op == Op.SIN:
-            out[i] = math.sin(x)
-        elif op == Op.COS:
-            out[i] = math.cos(x)
         elif op == Op.ATAN2:
             out[i] = math.atan2(x, y)
         else:
@@ -152,7 +153,7 @@ def _execute(row: Pointer, indices: Pointer, memory: Pointer) -> None:
     else:
         if op <= Op.POW:
             _vector_function(op, count, out, detail, a, b, at(memory, row[6]))
-        if op >= Op.POW:
+        if op >= Op.SIN:
             _scalar_function(op, count, out, detail, a, b)
 
 

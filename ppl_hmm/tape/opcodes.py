@@ -25,13 +25,13 @@ class Op(IntEnum):
     SIGMOID = auto()
     SOFTPLUS = auto()
     TANH = auto()
-    POW = auto()  # Those before it run on vectors, and those after it on scalars.
-    LGAMMA = auto()
+    SIN = auto()  # From here to POW, a scalar loop redoes the arguments that the vector loop cannot take.
+    COS = auto()
+    POW = auto()
+    LGAMMA = auto()  # From here to FLOOR, scalar loops only.
     DIGAMMA = auto()
     ERF = auto()
     ERFC = auto()
-    SIN = auto()
-    COS = auto()
     ATAN2 = auto()
     FLOOR = auto()
     SUM = auto()

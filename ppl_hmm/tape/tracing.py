@@ -35,7 +35,7 @@ _SHAPE_ONLY = {
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
 }
 # These read a tensor's memory without passing through the dispatcher.
-_READERS = {"numpy", "__array__", "tolist", "__dlpack__", "data_ptr", "__reduce_ex__", "apply_", "map_"}
+_READERS = {"numpy", "__array__", "tolist", "__dlpack__", "data_ptr", "__reduce_ex__", "apply_", "map_", "__float__"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 
 
@@ -97,12 +97,14 @@ class Tracer(TorchDispatchMode):
             return result
         options = {key: value for key, value in kwargs.items() if key != "out"}
         # Operands are read first, since the operation may overwrite one.
-        operands = tree_map_only(torch.Tensor, lambda tensor: _Operand(self, tensor), (args, options))
+        operands, options = tree_map_only(torch.Tensor, lambda tensor: _Operand(self, tensor), (args, options))
         result = func(*args, **kwargs)
         try:
-            self._record(func, name.removesuffix("_"), *operands, result)
+            self._record(func, name.removesuffix("_"), operands, options, result)
         except NotImplementedError as error:
             self.refuse(f"it uses {error}")
+        except Exception as error:  # torch accepted the call, so the fault is a rule's, and eager is still right.
+            self.refuse(f"the compiler could not translate this use of {func}: {error!r}")
         return result
 
     def _record(self, func: Any, name: str, args: tuple, options: dict, result: Any) -> None:
@@ -177,7 +179,7 @@ class _CallWatcher(TorchFunctionMode):
 
 def _translate(func: Any, name: str, args: tuple, options: dict, results: list[torch.Tensor]) -> Any:
     """The symbolic results of one ATen operation, whose tensor arguments are `_Operand`s."""
-    if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
+    if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose", "_is_all_true", "_is_any_true"):
         raise NotImplementedError("a value that depends on the parameters in a Python branch, or as a Python number")
     if name in ("_to_copy", "copy"):
         return _cast(args[name == "copy"], results[0].dtype)

@@ -103,7 +103,7 @@ def test_operation(name):
     assert_matches_torch(function, 16)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "log1p", "expm1", "sigmoid", "tanh", "sqrt", "lgamma", "softplus"])
+@pytest.mark.parametrize("name", ["exp", "log", "log1p", "expm1", "sigmoid", "tanh", "sin", "cos", "softplus"])
 def test_functions_are_accurate_at_every_magnitude(name):
     sizes = np.concatenate([np.logspace(-320, 308, 400), np.linspace(0, 40, 801), [700, np.inf, np.nan]])
     points = np.concatenate([sizes, -sizes])

@@ -16,7 +16,8 @@ from tests.tape.programs import assert_matches_torch, flatten
 REFUSED = [
     ("Python branch", lambda x: x if x[0] > 0 else -x),
     ("Python number", lambda x: x * x[0].item()),
-    ("Python number", lambda x: x * math.exp(x.detach()[0])),
+    ("__float__", lambda x: x * math.exp(x.detach()[0])),
+    ("__float__", lambda x: x * torch.Tensor([x.detach()[0], 1.0])),
     ("Python number", lambda x: x[x.argmax()]),
     ("Python branch", lambda x: x * torch.equal(x, x.flip(0))),
     ("Python branch", lambda x: x if torch.linalg.cholesky_ex(x.diag()).info == 0 else -x),
