@@ -25,7 +25,7 @@ jax.config.update("jax_enable_x64", True)
 SHAPES = [(4096, 2000, 4), (4096, 2000, 16), (2048, 1000, 64), (64, 20000, 8)]  # sequences, steps, states
 UNROLLS = [1, 8, 32]
 PRODUCTS = {"matmul": jnp.matmul, "fused": lambda vector, matrix: (vector[:, None] * matrix).sum(0)}
-ROUNDS = 5
+ROUNDS, REPEATS = 2, 4
 
 
 def jax_filter(pi, A, scores, product, unroll):
@@ -108,33 +108,43 @@ def make_problem(N, T, K):
     return pi, A, 2 * torch.randn(N * T, K, **random) - 3, T * torch.arange(N + 1, device="cuda")
 
 
-def milliseconds(call):
-    start = time.perf_counter()
-    jax.block_until_ready(call())
-    torch.cuda.synchronize()
-    return 1e3 * (time.perf_counter() - start)
+def milliseconds(call, repeats=1):
+    """The best of some calls in a row, each timed from the host until its results exist."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        times.append(1e3 * (time.perf_counter() - start))
+    return min(times)
+
+
+def compile_for(function, N, T, K):
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float64) for shape in [(K,), (K, K), (T, N, K)]]
+    return jax.jit(function).lower(*shapes).compile()
 
 
 def check_agreement(ours, theirs):
-    *small, table = (torch.from_dlpack(value) for value in jax.block_until_ready(theirs))
+    *small, table = (torch.from_dlpack(value) for value in theirs)
     for actual, expected in zip(ours, [*small, table.transpose(0, 1).flatten(0, 1)], strict=True):
         torch.testing.assert_close(actual, expected.to(actual.dtype), rtol=1e-8, atol=1e-9)
 
 
-def compare(job, N, T, K):
-    ours, setups = JOBS[job]
+def compare(job, compiled, N, T, K):
     pi, A, scores, offsets = make_problem(N, T, K)
     time_major = scores.view(N, T, K).transpose(0, 1).contiguous()
     torch.cuda.synchronize()
     inputs = [jnp.from_dlpack(value) for value in (pi, A, time_major)]
-    with ThreadPoolExecutor() as pool:
-        compiled = pool.map(lambda function: jax.jit(function).lower(*inputs).compile(), setups.values())
-        calls = {name: partial(function, *inputs) for name, function in zip(setups, compiled)}
-    our_call = partial(ours, pi, A, scores, offsets)
+
+    def our_call():
+        result = JOBS[job][0](pi, A, scores, offsets)
+        torch.cuda.synchronize()
+        return result
+
+    calls = {name: lambda run=run: jax.block_until_ready(run(*inputs)) for name, run in compiled.items()}
     first = milliseconds(our_call)
     for call in calls.values():
         check_agreement(our_call(), call())
-    rounds = [(milliseconds(our_call), *map(milliseconds, calls.values())) for _ in range(ROUNDS)]
+    rounds = [[milliseconds(call, REPEATS) for call in (our_call, *calls.values())] for _ in range(ROUNDS)]
     our_time, *jax_times = map(min, zip(*rounds))
     jax_time, setup = min(zip(jax_times, calls))
     print(
@@ -151,7 +161,15 @@ def main():
     )
     print("| job | shape | ours (ms) | JAX (ms) | ratio | JAX's best set-up | plain JAX (ms) | our first call (s) |")
     print("|---" * 8 + "|")
-    ratios = {job: [compare(job, *shape) for shape in SHAPES] for job in JOBS}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        builds = {
+            (job, shape): {name: pool.submit(compile_for, function, *shape) for name, function in setups.items()}
+            for job, (_, setups) in JOBS.items()
+            for shape in SHAPES
+        }
+    ratios = {job: [] for job in JOBS}
+    for (job, shape), futures in builds.items():
+        ratios[job].append(compare(job, {name: future.result() for name, future in futures.items()}, *shape))
     for job, each in ratios.items():
         print(f"{job}: least {min(each):.1f}x, geometric mean {statistics.geometric_mean(each):.1f}x")
 

@@ -24,3 +24,4 @@ def schedule(request, monkeypatch):
 
     monkeypatch.setattr(lanes, "SHORTEST_SPLIT", 1 if request.param == "chunked" else float("inf"))
     monkeypatch.setattr(lanes, "BUSY_THREADS", float("inf"))
+    monkeypatch.setattr(lanes, "_plan", lanes._plan.__wrapped__)

@@ -24,6 +24,7 @@ KNOWN = {
     "no way out": (single(*LEFT_TO_RIGHT, normal([0, 100, 100, 0, 0], [0, 50, 100])), -5007.367),
     "late start": (single(*LEFT_TO_RIGHT, normal([0, 0, 100, 100], [0, 50, 100])), -1254.657),
     "outlier": (single(PI, A, normal([0, 1000, 3], [0, 3])), -497009.181840),
+    "vast outlier": (single(PI, A, [[0, 0], [-1e15, -1e15 - 1e3], [0, 0]]), -1e15),
     "tiny move": (single([1, 0], [[1, 1e-300], [0, 1]], [[0, 0], [-2000, 0]]), -690.775528),
     "tiny start": (single([1, 1e-300], np.eye(2), [[0, 0], [-2000, 0]]), -690.775528),
     "impossible": (single(*LEFT_TO_RIGHT, log([[1, 1, 1], [0, 0, 1], [1, 1, 1], [1, 1, 1]])), -np.inf),
@@ -51,6 +52,13 @@ def test_gradients_are_finite_and_zero_at_zeros(name):
     assert all(gradient.isfinite().all() and gradient.any() == (name != "impossible") for gradient in gradients)
 
 
+@pytest.mark.parametrize("K", [2, 16])
+def test_the_gradient_of_a_tiny_move_is_not_inflated(K):
+    pi, moves, scores, offsets = single(np.full(K, 1 / K), np.eye(K) + 1e-300, np.zeros((2, K))).tensors()
+    cuda.differentiable_log_likelihood(pi, moves.requires_grad_(), scores, offsets).backward()
+    close(moves.grad, np.full((K, K), 1 / K))
+
+
 def test_a_state_underflows_then_wins():
     case = single([0.5, 0.5], np.eye(2), np.log([[0.9, 0.1]] * 400 + [[0.1, 0.9]] * 401))
     probs, total = cuda.smooth(*case.tensors())
@@ -65,6 +73,12 @@ def test_a_state_fades_slowly_then_wins_within_one_lane(schedule):
 
 def test_a_nan_score_is_not_taken_for_an_impossible_one():
     assert cuda.log_likelihood(*single(PI, A, [[0, 0], [np.nan, 0], [0, 0]]).tensors()).isnan().all()
+
+
+@pytest.mark.parametrize("score", [-1e7, -1e12, -1e300])
+def test_a_vast_score_leaves_its_neighbours_exact(score):
+    vast, plain = (single(PI, A, [SYMBOLS[0], row, SYMBOLS[2]]) for row in ([score, 2 * score], [0, -np.inf]))
+    close(cuda.smooth(*vast.tensors()).probs, cuda.smooth(*plain.tensors()).probs.cpu().numpy(), 1e-13)
 
 
 def test_densities_far_above_one():

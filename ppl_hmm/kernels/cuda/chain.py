@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .lanes import Chunks, Lanes, split, whole
+from .lanes import Chunks, Lanes, plan
 from .tiles import INTERPRETED, PER_SEQUENCE, PER_STEP, SHARED
 
 MAX_STATES = 512
@@ -34,7 +34,7 @@ class Chain(NamedTuple):
 class Problem(NamedTuple):
     """Checked arguments: the chain over whole sequences, and its chunks if it is to run in parallel over time."""
 
-    log_pi: Tensor
+    pi: Tensor
     chain: Chain
     chunks: Chunks | None
 
@@ -47,12 +47,9 @@ def outgoing(A: Tensor) -> Tensor:
 def prepare(pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor) -> Problem:
     """Check everything that could send a kernel out of bounds. The probabilities are the caller's to check."""
     _check_shapes(pi, A, scores, offsets)
-    steps, states = scores.shape
-    offsets = offsets.to(scores.device).contiguous()
-    longest = _longest(offsets, steps)
-    sequences = whole(offsets, steps, longest)
+    sequences, chunks = plan(offsets, scores)
     chain = Chain(scores.detach().contiguous(), outgoing(A.detach().contiguous()), sequences)
-    return Problem(pi.detach().double().log().contiguous(), chain, split(sequences, steps, longest, states))
+    return Problem(pi.contiguous(), chain, chunks)
 
 
 def _check_shapes(pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor) -> None:
@@ -75,15 +72,3 @@ def _check_shapes(pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor) -> Non
             )
         if value.device != scores.device:
             raise ValueError(f"{name}: expected a tensor on {scores.device}, like scores, got one on {value.device}.")
-
-
-def _longest(offsets: Tensor, steps: int) -> int:
-    """Check the offsets and find the greatest length, with one wait for the device."""
-    lengths = offsets.diff() if offsets.numel() > 1 else offsets
-    first, last, shortest, longest = torch.stack([offsets[0], offsets[-1], *lengths.aminmax()]).tolist()
-    if first != 0 or last != steps or shortest < 0:
-        raise ValueError(
-            f"offsets: expected a rise from 0 to {steps}, the number of rows of scores, "
-            f"got {first} to {last} with a shortest sequence of {shortest} steps."
-        )
-    return longest

@@ -1,5 +1,6 @@
 """Lanes: the runs of steps that the kernels work on side by side, either whole sequences or chunks of them."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -30,31 +31,37 @@ class Chunks(NamedTuple):
     pieces: Lanes
     seams: Lanes
 
-    def at_exits(self, at_entries: Tensor, at_ends: Tensor) -> Tensor:
-        """Give each piece the next piece's row of ``at_entries``, or its sequence's row of ``at_ends`` if last."""
-        values = at_entries.roll(-1, 0)
-        values[self.seams.bounds[1:] - 1] = at_ends
-        return values
+
+def plan(offsets: Tensor, scores: Tensor) -> tuple[Lanes, Chunks | None]:
+    """Check the offsets. Return a lane for each sequence, and the chunks if the sequences are to be cut."""
+    return _plan(offsets.cpu().numpy().tobytes(), *scores.shape, scores.device)
 
 
-def whole(offsets: Tensor, steps: int, longest: int) -> Lanes:
-    """One lane for each sequence."""
-    owners = torch.arange(offsets.shape[0] - 1, device=offsets.device)
-    ragged = owners.shape[0] * longest > 1.25 * steps
-    return Lanes(offsets, offsets[1:], owners, offsets.diff().argsort(descending=True) if ragged else owners)
-
-
-def split(sequences: Lanes, steps: int, longest: int, states: int) -> Chunks | None:
-    """Cut the sequences into chunks, or return None where they already keep the GPU busy."""
+# Planning takes as long as a small recursion, and a fit asks for the same plan at every iteration.
+@functools.lru_cache(maxsize=4)
+def _plan(offset_bytes: bytes, steps: int, states: int, device: torch.device) -> tuple[Lanes, Chunks | None]:
+    offsets = torch.frombuffer(bytearray(offset_bytes), dtype=torch.int64)
+    count = offsets.shape[0] - 1
+    shortest, longest = map(int, (offsets.diff() if count else offsets).aminmax())
+    if offsets[0] != 0 or offsets[-1] != steps or shortest < 0:
+        raise ValueError(
+            f"offsets: expected a rise from 0 to {steps}, the number of rows of scores, "
+            f"got {offsets[0]} to {offsets[-1]} with a shortest sequence of {shortest} steps."
+        )
+    offsets, owners = offsets.to(device), torch.arange(count, device=device)
+    order = offsets.diff().argsort(descending=True) if count * longest > 1.25 * steps else owners
+    sequences = Lanes(offsets, offsets[1:], owners, order)
     if longest < SHORTEST_SPLIT or steps * states * min(states, 64) > BUSY_THREADS * longest:
-        return None
-    length = math.isqrt(longest)
-    # An empty sequence keeps one empty piece, so that every sequence has a last one.
-    counts = ((sequences.bounds.diff() + (length - 1)) // length).clamp_(min=1)
+        return sequences, None
+    return sequences, _cut(sequences, math.isqrt(longest))
+
+
+def _cut(sequences: Lanes, length: int) -> Chunks:
+    counts = (sequences.bounds.diff() + (length - 1)) // length
     firsts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
     owners = torch.repeat_interleave(counts)
     numbers = torch.arange(owners.shape[0], device=owners.device)
-    starts = sequences.bounds.add(firsts, alpha=-length)[owners].add_(numbers, alpha=length)
+    starts = sequences.bounds[owners] + length * (numbers - firsts[owners])
     pieces = Lanes(torch.cat([starts, sequences.bounds[-1:]]), sequences.ends[owners], owners, numbers)
     # The last piece is a move too, which is why the seams' sequences end one row late.
     return Chunks(pieces, Lanes(firsts, firsts[1:] + 1, sequences.owners, sequences.order))

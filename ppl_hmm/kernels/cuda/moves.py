@@ -10,9 +10,9 @@ import triton.language as tl
 from .tiles import LOG, NEVER, PER_SEQUENCE, PER_STEP, SCALED
 
 # Scaled values that are not zero are raised to FLOOR, so no product of two underflows and every zero is a true one.
-# That adds about K * FLOOR to a prediction, which is lost in the rounding of any prediction above TRUSTED.
+# That adds about K * FLOOR to a prediction, which is lost in the rounding of any above 2**TRUSTED_EXPONENT.
 FLOOR = tl.constexpr(2.0**-500)
-TRUSTED = tl.constexpr(2.0**-430)
+TRUSTED_EXPONENT = tl.constexpr(-430)
 
 
 @triton.jit
@@ -41,13 +41,18 @@ def matrix_cells(
 
 
 @triton.jit
-def load_matrix(cells: tl.tensor, mask: tl.tensor, ARITHMETIC: tl.constexpr, LOGGED: tl.constexpr) -> tl.tensor:
+def load_cells(cells: tl.tensor, mask: tl.tensor, PADDING: tl.constexpr) -> tl.tensor:
     if len(cells.shape) == 2:
-        matrix = tl.load(cells, mask, 0.0)
+        values = tl.load(cells, mask, PADDING)
     else:  # Only a flat load makes every version of Triton deal the last axes to the threads.
-        matrix = tl.load(tl.ravel(cells), tl.ravel(mask), NEVER if LOGGED else 0.0).reshape(cells.shape)
+        values = tl.load(tl.ravel(cells), tl.ravel(mask), PADDING).reshape(cells.shape)
+    return values.to(tl.float64)
+
+
+@triton.jit
+def load_matrix(cells: tl.tensor, mask: tl.tensor, ARITHMETIC: tl.constexpr, LOGGED: tl.constexpr) -> tl.tensor:
+    matrix = load_cells(cells, mask, NEVER if LOGGED else 0.0)
     if not LOGGED:
-        matrix = matrix.to(tl.float64)
         matrix = floored(matrix, matrix > 0) if ARITHMETIC == SCALED else tl.log(matrix)
     return matrix
 

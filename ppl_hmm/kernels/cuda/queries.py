@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .backward import backward, normalised
-from .chain import Problem, outgoing, prepare
+from .backward import backward
+from .chain import outgoing, prepare
 from .forward import Forward, forward
 from .trace import Guide, trace
 
@@ -46,14 +46,13 @@ def differentiable_log_likelihood(pi: Tensor, A: Tensor, scores: Tensor, offsets
 def filter(pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor) -> Marginals:
     """Find each state's probability given the data so far. Rows are zero from a sequence's first impossible step."""
     run = forward(prepare(pi, A, scores, offsets))
-    return Marginals(normalised(_log_beliefs(run)).to(scores.dtype), run.log_total)
+    return Marginals(_log_beliefs(run).softmax(1).nan_to_num_(0.0).to(scores.dtype), run.log_total)
 
 
 def smooth(pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor) -> Marginals:
     """Find each state's probability given its whole sequence. An impossible sequence has rows of zeros."""
-    problem = prepare(pi, A, scores, offsets)
-    run = forward(problem)
-    return Marginals(backward(problem, run, normalised(run.last))[0], run.log_total)
+    run = forward(prepare(pi, A, scores, offsets))
+    return Marginals(backward(run)[0], run.log_total)
 
 
 def expect(pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Expectations:
@@ -67,7 +66,7 @@ def expect(pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor, weights: Tens
         weights = weights.detach().to(scores.device, torch.float64).contiguous()
     run = forward(problem)
     moves = A.new_zeros(A.shape, dtype=torch.float64)
-    probs, _ = backward(problem, run, normalised(run.last), outgoing(moves), weights)
+    probs, _ = backward(run, moves=outgoing(moves), weights=weights)
     return Expectations(run.log_total, probs, moves)
 
 
@@ -75,8 +74,7 @@ def viterbi(pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor) -> BestPath:
     """Find each sequence's most probable path. Ties go to the lowest state; an impossible sequence's path is -1."""
     problem = prepare(pi, A, scores, offsets)
     run = forward(problem, best=True)
-    last = run.last.argmax(1).masked_fill_(run.log_total.isneginf(), -1)
-    return BestPath(trace(problem, Guide(run.steps.pointers), last[:, None])[0], run.log_total)
+    return BestPath(trace(problem, Guide(run.steps.pointers), run.last, draws=1)[0], run.log_total)
 
 
 def sample_paths(pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor, draws: int, seed: int) -> Tensor:
@@ -86,14 +84,12 @@ def sample_paths(pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor, draws: 
     problem = prepare(pi, A, scores, offsets)
     run = forward(problem)
     guide = Guide(_log_beliefs(run), problem.chain.with_logs(), seed % 2**64)
-    # The sampler draws last states for itself, and needs to know only which sequences have one.
-    last = run.log_total.isfinite().long() - 1
-    return trace(problem, guide, last[:, None].expand(-1, draws))
+    return trace(problem, guide, run.last, draws)
 
 
 def _log_beliefs(run: Forward) -> Tensor:
     beliefs, lengths = cast(Tensor, run.steps.beliefs), run.steps.chain.lanes.bounds.diff()
-    in_logs = run.steps.in_logs.bool().repeat_interleave(lengths, output_size=beliefs.shape[0])
+    in_logs = cast(Tensor, run.steps.in_logs).bool().repeat_interleave(lengths, output_size=beliefs.shape[0])
     return torch.where(in_logs[:, None], beliefs, beliefs.log(), out=beliefs)
 
 
@@ -107,22 +103,18 @@ class _LogLikelihood(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, pi: Tensor, A: Tensor, scores: Tensor, offsets: Tensor) -> Tensor:
-        ctx.problem = prepare(pi, A, scores, offsets)
-        run = forward(ctx.problem)
-        # Saved like this, the table is freed after the backward pass, and the result does not refer to itself.
+        run = forward(prepare(pi, A, scores, offsets))
+        # Saved like this, the table is freed after the backward pass. The copy keeps the result out of its own graph.
         ctx.save_for_backward(pi, A, run.steps.beliefs)
-        ctx.run = run._replace(log_total=None, steps=run.steps._replace(beliefs=None))
-        return run.log_total
+        ctx.run = run._replace(steps=run.steps._replace(beliefs=None))
+        return run.log_total.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         pi, A, beliefs = ctx.saved_tensors
-        problem: Problem = ctx.problem
         run = ctx.run._replace(steps=ctx.run.steps._replace(beliefs=beliefs))
         moves = A.new_zeros(A.shape, dtype=torch.float64) if ctx.needs_input_grad[1] else None
-        last = (run.last.softmax(1) * incoming[:, None]).nan_to_num_(0.0)
-        probs, first = backward(problem, run, last, None if moves is None else outgoing(moves))
-        first.masked_fill_((problem.chain.lanes.bounds.diff() == 0)[:, None], 0.0)
+        probs, first = backward(run, moves=None if moves is None else outgoing(moves), scales=incoming.contiguous())
         by_move = None if moves is None else _per_probability(moves, A)
         return _per_probability(first.sum_to_size(pi.shape), pi), by_move, probs, None

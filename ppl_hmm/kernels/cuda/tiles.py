@@ -35,7 +35,7 @@ def _has_float64_units() -> bool:
 
 def choose_tile(states: int, items: int, arithmetic: int, sharing: int) -> Tile:
     """Choose the tile for ``items`` lanes."""
-    width = triton.next_power_of_2(states)
+    width = 1 << (states - 1).bit_length()
     dot = arithmetic == SCALED.value and sharing == SHARED.value and width >= 16 and _has_float64_units()
     roomy = dot or (arithmetic == BEST.value and sharing != PER_STEP.value)
     block = width if width <= (64 if roomy else 32) else 16
@@ -50,7 +50,7 @@ def launch(kernel: Any, tile: Tile, items: int, first: Tensor, *arguments: Any, 
     """Run a kernel on ``items`` lanes, on the device of its first argument."""
     if items:
         with torch.cuda.device_of(first):
-            kernel[(triton.cdiv(items, tile.lanes),)](
+            kernel[(-(-items // tile.lanes),)](
                 first,
                 *arguments,
                 items,

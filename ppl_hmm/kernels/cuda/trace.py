@@ -21,31 +21,29 @@ class Guide(NamedTuple):
     seed: int = 0
 
 
-def trace(problem: Problem, guide: Guide, last: Tensor) -> Tensor:
-    """Trace (draws, steps) paths from (sequences, draws) last states. A last state of -1 gives a path of -1."""
-    chunks, K, lanes = problem.chunks, problem.chain.states, problem.chain.lanes
-    if chunks is not None:
-        # Traced from every state it might leave to, a piece becomes one row of back-pointers for the seams.
-        # The noise belongs to the draw and the step, so tracing it again repeats the path that was chosen.
-        every_exit = torch.arange(K, device=last.device).expand(chunks.pieces.size, last.shape[1], K).contiguous()
-        pointers = _walk(guide, chunks.pieces, every_exit, keep=False)
-        at_entries = _walk(Guide(pointers), chunks.seams, last[:, :, None], keep=True)
-        lanes, last = chunks.pieces, chunks.at_exits(at_entries.T, last)
-    return _walk(guide, lanes, last[:, :, None], keep=True)
+def trace(problem: Problem, guide: Guide, last: Tensor, draws: int) -> Tensor:
+    """Trace (draws, steps) paths, given the log probabilities of the ``last`` states. An impossible path is -1."""
+    if problem.chunks is None:
+        return _walk(guide, problem.chain.lanes, draws, last)
+    # Traced from every state it might leave to, a piece becomes one row of back-pointers for the seams.
+    # The noise belongs to the draw and the step, so tracing it again repeats the path that was chosen.
+    pieces, seams = problem.chunks
+    at_entries = _walk(Guide(_walk(guide, pieces, draws, None)), seams, draws, last)
+    return _walk(guide, pieces, draws, last, at_entries)
 
 
-def _walk(guide: Guide, lanes: Lanes, exits: Tensor, *, keep: bool) -> Tensor:
-    """Walk back from (lanes, draws, tries) states. Return the paths if ``keep``, else the first state of each."""
+def _walk(guide: Guide, lanes: Lanes, draws: int, last: Tensor | None, at_entries: Tensor | None = None) -> Tensor:
+    """Return the paths; or without ``last``, each lane's first state for each draw and each state that follows it."""
     table, chain, seed = guide
-    steps, K, (_, draws, tries) = table.shape[0], table.shape[-1], exits.shape
-    result = exits.new_empty((draws, steps) if keep else exits.shape)
-    tile = choose_tile(K, exits.numel(), BEST.value, SHARED.value)
-    if chain is None:  # Following a pointer is too little work to share between warps.
-        tile = tile._replace(warps=1)
+    steps, K = table.shape[0], table.shape[-1]
+    items = lanes.size * draws * (K if last is None else 1)
+    result = table.new_empty((lanes.size, draws, K) if last is None else (draws, steps), dtype=torch.int64)
+    tile = choose_tile(K, items, BEST.value, SHARED.value)
+    if chain is None:  # Following a pointer is too little work to give each state a thread.
+        tile = tile._replace(warps=max(1, tile.warps // 4))
     launch(
-        _trace_kernel, tile, exits.numel(),
-        table, None if chain is None else chain.A, *lanes, exits.contiguous(), result, seed, steps, draws, tries,
-        K=K, SHARING=None if chain is None else chain.sharing, KEEP=keep, BATCH=16 if chain is None else 1,
+        _trace_kernel, tile, items, table, None if chain is None else chain.A, *lanes, last, at_entries, result,
+        seed, steps, draws, K=K, SHARING=None if chain is None else chain.sharing, BATCH=16 if chain is None else 1,
     )  # fmt: skip
     return result
 
@@ -61,17 +59,26 @@ def _gumbel(seed: tl.tensor, counter: tl.tensor) -> tl.tensor:
 @kernel
 def _trace_kernel(
     table: tl.tensor, matrices: tl.tensor, bounds: tl.tensor, ends: tl.tensor, owners: tl.tensor, order: tl.tensor,
-    exits: tl.tensor, result: tl.tensor, seed: tl.tensor, steps: tl.tensor, draws: tl.tensor, tries: tl.tensor,
+    last: tl.tensor, at_entries: tl.tensor, result: tl.tensor, seed: tl.tensor, steps: tl.tensor, draws: tl.tensor,
     items: tl.tensor,
-    K: tl.constexpr, SHARING: tl.constexpr, KEEP: tl.constexpr, BATCH: tl.constexpr,
-    LANES: tl.constexpr, WIDTH: tl.constexpr,
+    K: tl.constexpr, SHARING: tl.constexpr, BATCH: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    lane, copy, live = claim(order, items, draws * tries, LANES)
-    item, draw = lane * draws * tries + copy, copy // tries
+    TRIES: tl.constexpr = K if last is None else 1
+    lane, copy, live = claim(order, items, draws * TRIES, LANES)
+    draw = copy // TRIES
     start, length, moves = extent(bounds, ends, lane, live)
     owner = tl.load(owners + lane, live, 0)
     states = tl.arange(0, WIDTH)[None, :]
-    state = tl.load(exits + item, live, -1).to(tl.int32)
+    if last is None:
+        state = tl.where(live, copy % K, -1).to(tl.int32)
+    else:
+        # The sampler draws the last state again, and takes from here only that there is one.
+        log_probs = tl.load(last + owner[:, None] * K + states, live[:, None] & (states < K), NEVER)
+        state = tl.where(tl.max(log_probs, 1) > NEVER, tl.argmax(log_probs, 1), -1)
+        if at_entries is not None:
+            followed = live & (moves == length)
+            following = tl.load(at_entries + draw * (items // draws) + lane + 1, followed, 0)
+            state = tl.where(followed, following.to(tl.int32), state)
     possible = (state >= 0)[:, None] & (states < K)
 
     longest = tl.max(length)
@@ -94,7 +101,7 @@ def _trace_kernel(
                 logits = rows[ahead] + tl.load(matrices + cells, possible & moving[:, None], 0.0)
                 logits += _gumbel(seed, ((start + step) * draws + draw)[:, None] * K + states)
                 state = tl.where(active & (state >= 0), tl.argmax(tl.where(possible, logits, NEVER), 1), state)
-            if KEEP:
+            if last is not None:
                 tl.store(result + draw * steps + start + step, state, active)
-    if not KEEP:
-        tl.store(result + item, state, live)
+    if last is None:
+        tl.store(result + lane * draws * K + copy, state, live)
