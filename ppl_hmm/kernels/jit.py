@@ -54,4 +54,5 @@ def compile_methods(interface: type, allocating: tuple[str, ...] = ()) -> None:
         if not name.startswith("_"):
             options = {} if name in allocating else {"_nrt": False, "forceinline": True}
             choose = functools.wraps(method)(lambda self, *_, name=name: getattr(self.instance_class, name, None))
-            overload_method(types.BaseNamedTuple, name, jit_options={"error_model": "numpy", **options})(choose)
+            # On the base class, so that a tuple's own field of the same name comes first.
+            overload_method(types.BaseTuple, name, jit_options={"error_model": "numpy", **options})(choose)

@@ -1,0 +1,263 @@
+"""The families with closed-form updates: how parameters score the data, and how counts update them.
+
+All parameters lie in one matrix, `theta`, with a row for each state: pi, the row of A, then the emission's.
+EM and Gibbs share each update. Without a generator it takes the mode, and with one it draws. A prior is given
+as what it adds to the counts, which differs between the two; a negative number marks a fixed parameter.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ppl_hmm.kernels.emitters import Codes, Emitter, Random, Table, code_at, make_table
+from ppl_hmm.kernels.gaussian import Gaussians, make_gaussians, square_at
+from ppl_hmm.kernels.jit import Pointer, compile_methods, helper, inner
+from ppl_hmm.kernels.matrices import cholesky, cross, invert_lower, transposed
+from ppl_hmm.kernels.moves import Lanes
+from ppl_hmm.kernels.simd import at
+
+FIXED = -1.0
+_TINY = 1e-300  # a draw is never exactly zero, which would call possible data impossible
+
+
+class Observations(Protocol):
+    def emitter(self, lanes: Lanes, theta: np.ndarray) -> Emitter: ...
+
+
+class Prior(Protocol):
+    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random) -> float:
+        """Update from the emitter's statistics. Return the weight of a state whose variance collapsed, or zero."""
+
+    def log_density(self, theta: np.ndarray) -> float:
+        """Up to a constant."""
+
+
+compile_methods(Observations, allocating=("emitter",))
+compile_methods(Prior, allocating=("update", "log_density"))
+
+
+@inner
+def update_chances(added: np.ndarray, counts: Pointer, apart: int, chances: Pointer, step: int, rng: Random) -> None:
+    """Update a probability vector under a Dirichlet prior. Its free entries share what the fixed ones leave."""
+    mass, total, peak = 1.0, 0.0, -np.inf
+    for index in range(len(added)):
+        if added[index] < 0:
+            mass -= chances[index * step]
+        else:
+            total += added[index] + counts[index * apart]
+    if total <= 0:  # nothing is free, or nothing was seen and there is no prior
+        return
+    if rng is not None:
+        # In logs, since gamma draws of a small shape underflow, and then a whole row could.
+        for index in range(len(added)):
+            if added[index] >= 0:
+                shape = added[index] + counts[index * apart]
+                draw = np.log(rng.standard_gamma(shape + (shape < 1)))
+                chances[index * step] = draw + np.log1p(-rng.random()) / shape if shape < 1 else draw
+                peak = max(peak, chances[index * step])
+        total = 0.0
+        for index in range(len(added)):
+            if added[index] >= 0:
+                chances[index * step] = max(np.exp(chances[index * step] - peak), _TINY)
+                total += chances[index * step]
+    for index in range(len(added)):
+        if added[index] >= 0:
+            weight = added[index] + counts[index * apart] if rng is None else chances[index * step]
+            chances[index * step] = weight / total * mass
+
+
+@inner
+def log_density_of_chances(added: np.ndarray, chances: Pointer, step: int, is_drawn: bool) -> float:
+    total = 0.0
+    for index in range(len(added)):
+        power = added[index] - is_drawn
+        total += power * np.log(chances[index * step]) if added[index] >= 0 and power != 0 else 0.0
+    return total
+
+
+@inner
+def _emission_of(theta: np.ndarray, state: int) -> Pointer:
+    return at(theta, state * theta.shape[1] + 1 + len(theta))
+
+
+class Symbols(NamedTuple):
+    codes: Codes
+    steps: int
+
+    def emitter(self, lanes: Lanes, theta: np.ndarray) -> Table:
+        # With more symbols than steps, a row for each step is the smaller table.
+        codes, by_step = self.codes, self.steps < self.codes.limit
+        logs = np.zeros((self.steps if by_step else codes.limit + 1, len(theta)))
+        for row in range(len(logs)):
+            symbol = code_at(codes, row) if by_step else row
+            for state in range(len(theta) if symbol < codes.limit else 0):
+                logs[row, state] = np.log(_emission_of(theta, state)[symbol])
+        return make_table(lanes, Codes(codes.memory, 0, self.steps - 1) if by_step else codes, logs, codes)
+
+
+class DirichletPrior(NamedTuple):
+    added: np.ndarray  # (K, symbols)
+    is_drawn: bool  # whether `added` is the concentration itself, and so one more than the density's power
+
+    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random) -> float:
+        for state in range(len(theta)):
+            update_chances(
+                self.added[state], at(sums, state), sums.shape[1], _emission_of(theta, state), np.int64(1), rng
+            )
+        return 0.0
+
+    def log_density(self, theta: np.ndarray) -> float:
+        total = 0.0
+        for state in range(len(theta)):
+            total += log_density_of_chances(self.added[state], _emission_of(theta, state), np.int64(1), self.is_drawn)
+        return total
+
+
+class Counts(NamedTuple):
+    codes: Codes
+    values: np.ndarray  # the count that each code stands for
+    log_factorials: np.ndarray
+
+    def emitter(self, lanes: Lanes, theta: np.ndarray) -> Table:
+        logs = np.zeros((len(self.values) + 1, len(theta)))
+        for state in range(len(theta)):
+            rate = _emission_of(theta, state)[0]
+            log_rate = np.log(rate)
+            for row in range(len(self.values)):
+                count = self.values[row]
+                logs[row, state] = (count * log_rate if count else 0.0) - rate - self.log_factorials[row]
+        return make_table(lanes, self.codes, logs, self.codes)
+
+
+class GammaPrior(NamedTuple):
+    values: np.ndarray  # as in Counts
+    events: np.ndarray  # (K,)
+    exposure: np.ndarray  # (K,)
+    is_drawn: bool
+
+    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random) -> float:
+        for state in range(len(theta)):
+            events, exposure = self.events[state], self.exposure[state]
+            for row in range(len(self.values)):
+                events, exposure = events + sums[row, state] * self.values[row], exposure + sums[row, state]
+            if self.events[state] >= 0 and exposure > 0:
+                rate = events / exposure if rng is None else max(rng.standard_gamma(events) / exposure, _TINY)
+                _emission_of(theta, state)[0] = rate
+        return 0.0
+
+    def log_density(self, theta: np.ndarray) -> float:
+        total = 0.0
+        for state in range(len(theta)):
+            rate, power = _emission_of(theta, state)[0], self.events[state] - self.is_drawn
+            if self.events[state] >= 0:
+                total += (power * np.log(rate) if power else 0.0) - self.exposure[state] * rate
+        return total
+
+
+class Measurements(NamedTuple):
+    values: np.ndarray
+    partial: bool | None
+
+    def emitter(self, lanes: Lanes, theta: np.ndarray) -> Gaussians:
+        return make_gaussians(lanes, self.values, self.partial, theta, 1 + len(theta))
+
+
+class GaussianPrior(NamedTuple):
+    """Independent priors: Normal on the mean and inverse Wishart on the covariance. Each is updated given the other."""
+
+    free_mean: np.ndarray  # (K,)
+    mean: np.ndarray  # (K, D)
+    precision: np.ndarray  # (K, D, D)
+    count: np.ndarray  # (K,)
+    scatter: np.ndarray  # (K, D, D)
+    least_scale: np.ndarray  # (D,): a smaller standard deviation has collapsed
+    uncounted: float  # what the density's power has beyond `count`
+
+    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random) -> float:
+        size, collapsed = self.mean.shape[1], 0.0
+        for state in range(len(theta)):
+            row, weight, shift = _emission_of(theta, state), sums[0, state], np.zeros((size, 1))
+            if rng is None and weight + max(self.count[state], 0.0) + self.precision[state, 0, 0] < 1e-12:
+                continue
+            # The joint mode takes a few rounds, unless the mean has no prior and so ignores the covariance.
+            for _ in range(100 if rng is None and self.precision[state, 0, 0] > 0 else 1):
+                before = row[size]
+                if self.free_mean[state]:
+                    shift = _shift_of_mean(self, sums, state, row, rng)
+                if self.count[state] >= 0 and not _update_covariance(self, sums, state, row, shift, rng):
+                    collapsed = max(collapsed, weight)
+                if abs(row[size] - before) <= 1e-9 * before:
+                    break
+            for a in range(size):
+                row[a] += shift[a, 0]
+        return collapsed
+
+    def log_density(self, theta: np.ndarray) -> float:
+        size, total = self.mean.shape[1], 0.0
+        for state in range(len(theta)):
+            row, mean = _emission_of(theta, state), self.mean[state]
+            for a in range(size):
+                for b in range(size):
+                    total -= 0.5 * (row[a] - mean[a]) * self.precision[state, a, b] * (row[b] - mean[b])
+            if self.count[state] > 0:
+                whitener = _whitener(row, size)
+                precision = cross(whitener, whitener)
+                for a in range(size):
+                    total += (self.count[state] + self.uncounted) * np.log(whitener[a, a])
+                    for b in range(size):
+                        total -= 0.5 * self.scatter[state, a, b] * precision[a, b]
+        return total
+
+
+@helper
+def _whitener(row: Pointer, size: int) -> np.ndarray:
+    return invert_lower(cholesky(square_at(at(row, size), size)))
+
+
+@helper
+def _shift_of_mean(prior: GaussianPrior, sums: np.ndarray, state: int, row: Pointer, rng: Random) -> np.ndarray:
+    """The new mean less the old, about which the sums were taken."""
+    size = prior.mean.shape[1]
+    whitener, pull = _whitener(row, size), np.zeros((size, 1))
+    precision = cross(whitener, whitener)
+    for a in range(size):
+        for b in range(size):
+            pull[a, 0] += precision[a, b] * sums[1 + b, state]
+            pull[a, 0] += prior.precision[state, a, b] * (prior.mean[state, b] - row[b])
+            precision[a, b] = precision[a, b] * sums[0, state] + prior.precision[state, a, b]
+    root = invert_lower(cholesky(precision))
+    whitened = cross(transposed(root), pull)
+    if rng is not None:
+        for a in range(size):
+            whitened[a, 0] += rng.standard_normal()
+    return cross(root, whitened)
+
+
+@helper
+def _update_covariance(
+    prior: GaussianPrior, sums: np.ndarray, state: int, row: Pointer, shift: np.ndarray, rng: Random
+) -> bool:
+    """Return False, and leave the covariance as it was, if the new one would be singular."""
+    size, weight = len(shift), sums[0, state]
+    count, scatter = weight + prior.count[state], np.zeros((size, size))
+    for a in range(size):
+        for b in range(a + 1):
+            moved = (
+                weight * shift[a, 0] * shift[b, 0] - shift[a, 0] * sums[1 + b, state] - shift[b, 0] * sums[1 + a, state]
+            )
+            scatter[a, b] = scatter[b, a] = sums[1 + size + a * size + b, state] + moved + prior.scatter[state, a, b]
+    if rng is not None:
+        bartlett = np.zeros((size, size))
+        for a in range(size):
+            bartlett[a, a] = max(np.sqrt(2 * rng.standard_gamma((count - a) / 2)), 1e-100)
+            for b in range(a):
+                bartlett[a, b] = rng.standard_normal()
+        root = cross(transposed(invert_lower(bartlett)), transposed(cholesky(scatter)))
+        scatter, count = cross(root, root), 1.0
+    lower = cholesky(scatter)
+    for a in range(size):
+        if not lower[a, a] ** 2 > max(count * prior.least_scale[a] ** 2, 1e-12 * scatter[a, a]):
+            return False
+    for index in range(size * size):
+        row[size + index] = at(scatter, index)[0] / count
+    return True

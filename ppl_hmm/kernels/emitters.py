@@ -1,0 +1,141 @@
+"""What the recursions ask of an emission, and the commonest answer: a table with a row for each symbol."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ppl_hmm.kernels.jit import Pointer, compile_methods, inlined, kernel
+from ppl_hmm.kernels.moves import Lanes, floored_exp, padded
+from ppl_hmm.kernels.simd import aligned, at, lane_max, load, load_first, maximum, retyped, splat, store
+
+Random = np.random.Generator | None
+
+
+class Emitter(Protocol):
+    """Observations and their distribution in each state. Tables hold `count` steps from `start`, `stride` apart."""
+
+    def score(self, lanes: Lanes, states: int, start: int, count: int, out: Pointer) -> None:
+        """Write log densities: zero for a missing step, -inf in the padding."""
+
+    def look_up(self, lanes: Lanes, states: int, start: int, count: int, owned: int, out: Pointer) -> float:
+        """Write what `to_likelihoods` would make of the scores, and return its shift; or NaN, if none is ready."""
+
+    def tally(
+        self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, rng: Random
+    ) -> None:
+        """Add the statistics of these steps, weighted by `probs`. With `rng`, anything unseen is drawn."""
+
+    def statistics(self) -> int:
+        """How many numbers `tally` keeps for each state."""
+
+
+compile_methods(Emitter)
+
+
+@inlined
+def peak_of(lanes: Lanes, stride: int, row: Pointer) -> float:
+    peak = load(lanes, row, 0)
+    for j in range(len(lanes), stride, len(lanes)):
+        peak = maximum(peak, load(lanes, row, j))
+    return lane_max(peak)
+
+
+@inlined
+def shift_of(lanes: Lanes, stride: int, logs: Pointer) -> float:
+    """What to subtract so that the largest is zero. An impossible row stays as it is: shifting would give NaN."""
+    peak = peak_of(lanes, stride, logs)
+    return peak if peak > -np.inf else 0.0
+
+
+@inlined
+def to_likelihoods(lanes: Lanes, stride: int, logs: Pointer, out: Pointer) -> float:
+    """Write a row of floored likelihoods whose largest is one, and return the log of what they were divided by."""
+    shift = shift_of(lanes, stride, logs)
+    for j in range(0, stride, len(lanes)):
+        store(out, j, floored_exp(load(lanes, logs, j) - shift))
+    return shift
+
+
+class Codes(NamedTuple):
+    """Integers of any width, read where they lie: one compiled kernel serves them all, and none is copied."""
+
+    memory: np.ndarray  # their bytes
+    size: int  # of one; 0 means that step t has code t
+    limit: int  # the largest code, which marks a missing step unless `size` is 0
+
+
+def codes_of(values: np.ndarray, limit: int) -> Codes:
+    memory = np.ascontiguousarray(values).view(np.uint8)
+    memory.flags.writeable = False  # Numba would compile once more for arrays that are not
+    return Codes(memory, values.itemsize, limit)
+
+
+@inlined
+def code_at(codes: Codes, step: int) -> int:
+    address = at(codes.memory, step * codes.size)
+    if codes.size >= 4:
+        code = np.int64(retyped(address, np.uint32)[0])
+    elif codes.size == 1:
+        code = np.int64(address[0])
+    else:
+        code = np.int64(retyped(address, np.uint16)[0]) if codes.size else step
+    return min(code, codes.limit)
+
+
+class Table(NamedTuple):
+    rows: Codes  # the row of `logs` at each step
+    logs: np.ndarray  # (rows, K)
+    likelihoods: np.ndarray  # flat (rows, stride); empty where no row is used twice
+    shifts: np.ndarray
+    tallied: Codes  # the row of the statistics at each step
+
+    def score(self, lanes: Lanes, states: int, start: int, count: int, out: Pointer) -> None:
+        stride, padding = padded(lanes, states), splat(lanes, -np.inf)
+        for step in range(count):
+            row = code_at(self.rows, start + step) * states
+            for j in range(0, stride, len(lanes)):
+                store(out, step * stride + j, load_first(self.logs, row + j, states - j, padding))
+
+    def look_up(self, lanes: Lanes, states: int, start: int, count: int, owned: int, out: Pointer) -> float:
+        if len(self.shifts) == 0:
+            return np.nan
+        stride, shift = padded(lanes, states), 0.0
+        for step in range(count):
+            row = code_at(self.rows, start + step)
+            shift += at(self.shifts, row)[0] if step < owned else 0.0
+            for j in range(0, stride, len(lanes)):
+                store(out, step * stride + j, load(lanes, self.likelihoods, row * stride + j))
+        return shift
+
+    def tally(
+        self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, rng: Random
+    ) -> None:
+        stride = padded(lanes, states)
+        for step in range(count):
+            row = at(out, code_at(self.tallied, start + step) * stride)
+            for j in range(0, stride, len(lanes)):
+                store(row, j, load(lanes, row, j) + load(lanes, probs, step * stride + j))
+
+    def statistics(self) -> int:
+        return self.tallied.limit + 1
+
+
+@kernel
+def make_table(lanes: Lanes, rows: Codes, logs: np.ndarray, tallied: Codes) -> Table:
+    states = logs.shape[1]
+    stride, ready = padded(lanes, states), len(logs) if rows.size else 0
+    likelihoods, shifts = aligned(ready * stride), np.empty(ready)
+    for row in range(ready):
+        target = at(likelihoods, row * stride)
+        for j in range(stride):
+            target[j] = logs[row, j] if j < states else -np.inf
+        shifts[row] = to_likelihoods(lanes, stride, target, target)
+    return Table(rows, logs, likelihoods, shifts, tallied)
+
+
+def table_of_scores(lanes: Lanes, logs: np.ndarray, codes: np.ndarray | None = None) -> Table:
+    """An emitter from log scores (rows, K), with `codes` giving each step's row, or else a row for each step."""
+    rows = codes_of(np.zeros(0, np.uint8) if codes is None else codes, len(logs) - 1)
+    if codes is None:
+        rows = rows._replace(size=0)
+    return make_table(lanes, rows, np.require(logs, np.float64, "CW"), rows)

@@ -1,0 +1,173 @@
+"""Forward-backward: smoothed probabilities and expected counts, which are also the likelihood's gradient."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from ppl_hmm.kernels.forward import Summing, copy_out, sweep_and_total
+from ppl_hmm.kernels.jit import Pointer, Vector, inlined, inner, kernel
+from ppl_hmm.kernels.moves import Moves, four_products, matrix_into, stride_of
+from ppl_hmm.kernels.plan import Plan
+from ppl_hmm.kernels.seams import Seams, walk
+from ppl_hmm.kernels.simd import at, keep_alive, lane_sum, load, load_first, multiply_add, splat, store, where
+from ppl_hmm.kernels.sweeps import (
+    Chain,
+    Piece,
+    Tables,
+    log_sweep,
+    make_tables,
+    pi_row,
+    rows_of,
+    score,
+    softmax_of_sum,
+    sweep,
+    unless_floored,
+)
+from ppl_hmm.kernels.threads import for_each_share
+
+
+class Expectation(NamedTuple):
+    totals: np.ndarray  # each piece's share of the log-likelihood, not weighted
+    # (rows, stride), weighted: a row for each row of pi, then for each row of each matrix, then the emitter's
+    counts: np.ndarray
+
+
+@register_jitable
+def emitter_row(moves: Moves) -> int:
+    return len(moves.pi) + len(moves.A) * moves.states
+
+
+@inlined
+def moves_into(moves: Moves, step: int, counts: Pointer) -> Pointer:
+    """The counts (K, stride) of the matrix that leads into `step`."""
+    return at(counts, (len(moves.pi) + matrix_into(moves, step) * moves.states) * stride_of(moves))
+
+
+@inlined
+def _combine(moves: Moves, piece: Piece, tables: Tables, offset: int) -> None:
+    """Turn beta into the weighted smoothed probabilities, and scale alpha so that it gives the moves' too."""
+    lanes, stride = moves.lanes, stride_of(moves)
+    for step in range(piece.owned):
+        place, total = offset + step * stride, splat(lanes, 0.0)
+        for j in range(0, stride, len(lanes)):
+            total = multiply_add(load(lanes, tables.alpha, place + j), load(lanes, tables.arrived, place + j), total)
+        scale = 1 / lane_sum(total) if lane_sum(total) > 0 else 0.0
+        for j in range(0, stride, len(lanes)):
+            beta = load(lanes, tables.arrived, place + j)
+            alpha = where(beta > 0.0, load(lanes, tables.alpha, place + j) * scale * piece.weight, 0.0)
+            store(tables.alpha, place + j, alpha)
+            store(tables.arrived, place + j, unless_floored(lanes, tables.likelihoods, place + j, alpha * beta))
+
+
+@inlined
+def _add_moves(moves: Moves, chances: Pointer, counts: Pointer, i: int, j: int, sums: Vector) -> None:
+    if i < moves.states:
+        chance = load_first(chances, i * moves.states + j, moves.states - j, splat(moves.lanes, 0.0))
+        place = i * stride_of(moves) + j
+        store(counts, place, multiply_add(sums, chance, load(moves.lanes, counts, place)))
+
+
+@inlined
+def _count_moves(moves: Moves, piece: Piece, tables: Tables, offset: int, counts: Pointer) -> None:
+    lanes, stride = moves.lanes, stride_of(moves)
+    run = 1 if len(moves.which) else max(piece.steps - 1, 1)  # moves that share a matrix are one matrix product
+    for step in range(0, piece.steps - 1, run):
+        into, place = piece.start + step + 1, offset + step * stride
+        chances, target = at(moves.A, matrix_into(moves, into) * moves.states**2), moves_into(moves, into, counts)
+        for j in range(0, stride, len(lanes)):
+            ahead = at(tables.ahead, place + stride + j)
+            for i in range(0, moves.states, 4):
+                a, b, c, d = four_products(lanes, run, at(tables.alpha, place + i), stride, 1, ahead, stride)
+                _add_moves(moves, chances, target, i, j, a)
+                _add_moves(moves, chances, target, i + 1, j, b)
+                _add_moves(moves, chances, target, i + 2, j, c)
+                _add_moves(moves, chances, target, i + 3, j, d)
+
+
+@inner
+def _expect_in_logs(
+    chain: Chain, piece: Piece, before: Seams, after: Seams, tables: Tables, offset: int, counts: Pointer, count: bool
+) -> None:
+    """What `_combine` and `_count_moves` do, for a piece that scaled probabilities cannot hold."""
+    moves = chain.moves
+    lanes, stride = moves.lanes, stride_of(moves)
+    scores, alpha, beta = at(tables.likelihoods, offset), at(tables.alpha, offset), at(tables.ahead, offset)
+    score(chain, piece, scores)
+    log_sweep(moves, piece, before.entries, scores, alpha, tables.spare, False)
+    shifts = log_sweep(moves, piece, after.entries, scores, beta, tables.spare, True)
+    for step in range(piece.owned):
+        place = step * stride
+        probs = at(tables.arrived, offset + place)
+        for j in range(0, stride, len(lanes)):
+            store(probs, j, load(lanes, alpha, place + j) + load(lanes, beta, place + j))
+        softmax_of_sum(lanes, stride, probs, at(scores, place), probs)
+        for i in range(moves.states):
+            probs[i] *= piece.weight
+            if count and step + 1 < piece.steps and probs[i] != 0:
+                into = piece.start + step + 1
+                matrix, target = matrix_into(moves, into), moves_into(moves, into, counts)
+                for j in range(moves.states):
+                    if moves.A[matrix, i, j] > 0:
+                        ahead = beta[place + stride + j] + scores[place + stride + j] - shifts[step + 1]
+                        target[i * stride + j] += probs[i] * np.exp(
+                            np.log(moves.A[matrix, i, j]) + ahead - beta[place + i]
+                        )
+
+
+@kernel
+def expect_share(
+    share: int, chain: Chain, plan: Plan, before: Seams, after: Seams, probs: np.ndarray, all_counts: np.ndarray
+) -> None:
+    moves, tables = chain.moves, make_tables(chain.moves, plan.longest)
+    lanes, stride = moves.lanes, stride_of(moves)
+    counts, count = at(all_counts, share * all_counts.shape[1] * stride), all_counts.shape[1] > 0
+    for index in range(plan.groups.shape[1]):
+        group = plan.groups[share, index]
+        in_logs = sweep_and_total(chain, group, before, tables)
+        in_logs |= sweep(moves, group, after.entries, tables, np.bool_(True))
+        for row in range(rows_of(group)):
+            piece, offset = group[row], row * tables.pitch
+            if in_logs >> row & 1:
+                _expect_in_logs(chain, piece, before, after, tables, offset, counts, count)
+            else:
+                _combine(moves, piece, tables, offset)
+                if count:
+                    _count_moves(moves, piece, tables, offset, counts)
+            smoothed = at(tables.arrived, offset)
+            for step in range(piece.owned if len(probs) else 0):
+                copy_out(moves, at(smoothed, step * stride), probs, piece.start + step)
+            if count:
+                for state in range(moves.states if piece.opens else 0):
+                    counts[pi_row(moves, piece) * stride + state] += smoothed[state]
+            if all_counts.shape[1] > emitter_row(moves):
+                sums = at(counts, emitter_row(moves) * stride)
+                chain.emitter.tally(lanes, moves.states, piece.start, piece.owned, smoothed, sums, None)
+    keep_alive(tables)
+
+
+@kernel
+def _add_into_first(counts: np.ndarray) -> None:
+    first, size = at(counts, 0), counts.shape[1] * counts.shape[2]
+    for share in range(1, len(counts)):
+        for index in range(size):
+            first[index] += first[share * size + index]
+
+
+_expect_shares = for_each_share(expect_share)
+
+
+@register_jitable
+def expect(chain: Chain, plan: Plan, probs: np.ndarray, rows: int) -> Expectation:
+    """Run forward-backward. `probs` (steps, K), unless empty, receives the smoothed probabilities times the weights.
+
+    `rows` says how much to count: 0 for nothing, `emitter_row` for pi and A, and the emitter's `statistics` more
+    for those too. An impossible sequence adds nothing.
+    """
+    nothing = Summing(probs[:0])
+    before, after = walk(nothing, chain, plan, False, True), walk(nothing, chain, plan, True, True)
+    counts = np.zeros((len(plan.groups), rows, chain.moves.pi.shape[1]))
+    _expect_shares(len(counts), chain, plan, before, after, probs, counts)
+    if rows and len(counts) > 1:
+        _add_into_first(counts)
+    return Expectation(before.totals, counts[0])

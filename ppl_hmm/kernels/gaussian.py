@@ -1,0 +1,186 @@
+"""Normal emissions in any number of dimensions, scored on the fly so that no steps-by-states table is made."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_hmm.kernels.emitters import Random
+from ppl_hmm.kernels.jit import Pointer, helper, inlined
+from ppl_hmm.kernels.matrices import cholesky, invert_lower
+from ppl_hmm.kernels.moves import Lanes, padded
+from ppl_hmm.kernels.simd import aligned, at, load, multiply_add, splat, store, where
+
+_LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
+
+
+class Gaussians(NamedTuple):
+    """The statistics are sums of 1, d and the lower triangle of d d', where d is the distance from the state's mean."""
+
+    values: np.ndarray  # (steps, D), NaN where missing
+    partial: bool | None  # True if some steps lack only part of their values. None compiles that case out
+    terms: np.ndarray  # flat (1 + D + D * D, stride): the log normaliser, the mean, the inverse Cholesky factor
+    covariances: np.ndarray  # (K, D, D)
+
+    def score(self, lanes: Lanes, states: int, start: int, count: int, out: Pointer) -> None:
+        stride, size = padded(lanes, states), self.values.shape[1]
+        for j in range(0, stride, len(lanes)):
+            terms = at(self.terms, j)
+            normaliser = load(lanes, terms, 0)
+            for step in range(count):
+                value = at(self.values, (start + step) * size)
+                whitened = (value[0] - load(lanes, terms, stride)) * load(lanes, terms, (1 + size) * stride)
+                squares = whitened * whitened
+                for a in range(1, size):
+                    whitened = splat(lanes, 0.0)
+                    for b in range(a + 1):
+                        distance = value[b] - load(lanes, terms, (1 + b) * stride)
+                        factor = load(lanes, terms, (1 + size + a * size + b) * stride)
+                        whitened = multiply_add(distance, factor, whitened)
+                    squares = multiply_add(whitened, whitened, squares)
+                missing = where(normaliser > -np.inf, 0.0, normaliser)
+                store(out, step * stride + j, where(squares >= 0.0, multiply_add(squares, -0.5, normaliser), missing))
+        _score_partial_steps(self.partial, self, stride, start, count, out)
+
+    def look_up(self, lanes: Lanes, states: int, start: int, count: int, owned: int, out: Pointer) -> float:
+        return np.nan
+
+    def tally(
+        self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, rng: Random
+    ) -> None:
+        stride, size = padded(lanes, states), self.values.shape[1]
+        for step in range(count):
+            value = at(self.values, (start + step) * size)
+            if _seen(value, size) < size:
+                continue
+            for j in range(0, stride, len(lanes)):
+                weight, sums = load(lanes, probs, step * stride + j), at(out, j)
+                store(sums, 0, load(lanes, sums, 0) + weight)
+                for a in range(size):
+                    weighted = (value[a] - load(lanes, self.terms, (1 + a) * stride + j)) * weight
+                    store(sums, (1 + a) * stride, load(lanes, sums, (1 + a) * stride) + weighted)
+                    for b in range(a + 1):
+                        distance = value[b] - load(lanes, self.terms, (1 + b) * stride + j)
+                        place = (1 + size + a * size + b) * stride
+                        store(sums, place, multiply_add(distance, weighted, load(lanes, sums, place)))
+        _tally_partial_steps(self.partial, self, stride, start, count, probs, out, rng)
+
+    def statistics(self) -> int:
+        size = self.values.shape[1]
+        return 1 + size + size * size
+
+
+@helper
+def square_at(source: Pointer, size: int) -> np.ndarray:
+    square = np.zeros((size, size))
+    for index in range(size * size):
+        at(square, index)[0] = source[index]
+    return square
+
+
+@helper
+def make_gaussians(lanes: Lanes, values: np.ndarray, partial: bool | None, theta: np.ndarray, column: int) -> Gaussians:
+    """Row k of `theta` holds state k's mean and then its covariance, from `column` on."""
+    states, size = len(theta), values.shape[1]
+    stride = padded(lanes, states)
+    terms, covariances = aligned((1 + size + size * size) * stride), np.empty((states, size, size))
+    for index in range(len(terms)):
+        terms[index] = -np.inf if index < stride else 0.0
+    for state in range(states):
+        row = at(theta, state * theta.shape[1] + column)
+        whitener = invert_lower(cholesky(square_at(at(row, size), size)))
+        terms[state] = 0.0
+        for a in range(size):
+            terms[state] += np.log(whitener[a, a]) - _LOG_ROOT_TWO_PI
+            terms[(1 + a) * stride + state] = row[a]
+            for b in range(size):
+                terms[(1 + size + a * size + b) * stride + state] = whitener[a, b]
+                covariances[state, a, b] = row[size + a * size + b]
+    return Gaussians(values, partial, terms, covariances)
+
+
+@inlined
+def _seen(value: Pointer, size: int) -> int:
+    seen = 0
+    for a in range(size):
+        seen += value[a] == value[a]
+    return seen
+
+
+@helper
+def _factor_by_seen(emitter: Gaussians, stride: int, state: int, value: Pointer) -> tuple[np.ndarray, ...]:
+    """Put the seen dimensions first. Return that order, its Cholesky factor, and the seen values whitened by it."""
+    size = emitter.values.shape[1]
+    order, covariance, whitened = np.zeros(size, np.int64), np.zeros((size, size)), np.zeros(size)
+    seen, last = 0, size
+    for a in range(size):
+        if value[a] == value[a]:
+            order[seen], seen = a, seen + 1
+        else:
+            order[last - 1], last = a, last - 1
+    for a in range(size):
+        for b in range(size):
+            covariance[a, b] = emitter.covariances[state, order[a], order[b]]
+    lower = cholesky(covariance)
+    for a in range(seen):
+        rest = value[order[a]] - emitter.terms[(1 + order[a]) * stride + state]
+        for b in range(a):
+            rest -= lower[a, b] * whitened[b]
+        whitened[a] = rest / lower[a, a]
+    return order, lower, whitened
+
+
+@helper
+def _score_partial_steps(
+    partial: bool | None, emitter: Gaussians, stride: int, start: int, count: int, out: Pointer
+) -> None:
+    if partial is None:
+        return
+    size = emitter.values.shape[1]
+    for step in range(count):
+        value = at(emitter.values, (start + step) * size)
+        seen = _seen(value, size)
+        for state in range(len(emitter.covariances) if 0 < seen < size else 0):
+            _, lower, whitened = _factor_by_seen(emitter, stride, state, value)
+            for a in range(seen):
+                out[step * stride + state] -= 0.5 * whitened[a] ** 2 + np.log(lower[a, a]) + _LOG_ROOT_TWO_PI
+
+
+@helper
+def _tally_partial_steps(
+    partial: bool | None,
+    emitter: Gaussians,
+    stride: int,
+    start: int,
+    count: int,
+    probs: Pointer,
+    out: Pointer,
+    rng: Random,
+) -> None:
+    """Fill in the unseen values given the seen: by a draw, or by their mean with their covariance added."""
+    if partial is None:
+        return
+    size = emitter.values.shape[1]
+    for step in range(count):
+        value = at(emitter.values, (start + step) * size)
+        seen = _seen(value, size)
+        for state in range(len(emitter.covariances) if 0 < seen < size else 0):
+            weight, sums = probs[step * stride + state], at(out, state)
+            if weight == 0:
+                continue
+            order, lower, whitened = _factor_by_seen(emitter, stride, state, value)
+            known, distance = seen, np.zeros(size)
+            if rng is not None:
+                for a in range(seen, size):
+                    whitened[a] = rng.standard_normal()
+                known = size
+            sums[0] += weight
+            for a in range(size):
+                for b in range(a + 1):
+                    distance[a] += lower[a, b] * whitened[b]
+                sums[(1 + order[a]) * stride] += weight * distance[a]
+                for b in range(a + 1):
+                    moment = distance[a] * distance[b]
+                    for k in range(known, b + 1):
+                        moment += lower[a, k] * lower[b, k]
+                    place = max(order[a], order[b]) * size + min(order[a], order[b])
+                    sums[(1 + size + place) * stride] += weight * moment

@@ -1,0 +1,50 @@
+"""Algebra on small matrices. Numba's own goes through LAPACK: slow to compile and to call, and it raises."""
+
+import numpy as np
+
+from ppl_hmm.kernels.jit import helper
+
+
+@helper
+def cholesky(matrix: np.ndarray) -> np.ndarray:
+    """The lower factor, from the lower triangle. It holds NaN where the matrix is not positive definite."""
+    lower = np.zeros(matrix.shape)
+    for i in range(len(matrix)):
+        for j in range(i + 1):
+            rest = matrix[i, j]
+            for k in range(j):
+                rest -= lower[i, k] * lower[j, k]
+            lower[i, j] = np.sqrt(rest) if i == j else rest / lower[j, j]
+    return lower
+
+
+@helper
+def invert_lower(lower: np.ndarray) -> np.ndarray:
+    inverse = np.zeros(lower.shape)
+    for i in range(len(lower)):
+        for j in range(i + 1):
+            rest = 1.0 if i == j else 0.0
+            for k in range(j, i):
+                rest -= lower[i, k] * inverse[k, j]
+            inverse[i, j] = rest / lower[i, i]
+    return inverse
+
+
+@helper
+def transposed(matrix: np.ndarray) -> np.ndarray:
+    result = np.zeros((matrix.shape[1], matrix.shape[0]))
+    for i in range(matrix.shape[0]):
+        for j in range(matrix.shape[1]):
+            result[j, i] = matrix[i, j]
+    return result
+
+
+@helper
+def cross(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """left.T @ right."""
+    result = np.zeros((left.shape[1], right.shape[1]))
+    for k in range(left.shape[0]):
+        for i in range(left.shape[1]):
+            for j in range(right.shape[1]):
+                result[i, j] += left[k, i] * right[k, j]
+    return result

@@ -1,0 +1,270 @@
+"""The recursion, over a group of pieces: in scaled probabilities, and in logs for the pieces that need them.
+
+Forward and backward are one recursion. A vector *arrives* at a step, is multiplied by the step's likelihoods to be
+*emitted*, and is multiplied by A to arrive at the next. Forward, the emitted vectors are alpha. Backward, with A
+transposed, the arriving ones are beta.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppl_hmm.kernels.emitters import Emitter, peak_of, shift_of, to_likelihoods
+from ppl_hmm.kernels.jit import Pointer, Vector, helper, inlined, inner
+from ppl_hmm.kernels.moves import (
+    FLOOR,
+    TRUSTED,
+    Lanes,
+    Moves,
+    floored_exp,
+    four_products,
+    matrix_into,
+    panels_into,
+    product,
+    stride_of,
+    terms,
+)
+from ppl_hmm.kernels.plan import ROWS
+from ppl_hmm.kernels.simd import aligned, any_lane, at, exp, lane_sum, load, splat, store, where
+
+Piece = Any  # a record of plan.PIECE
+
+NO_LABELS = np.zeros(0, np.int16)
+_RESCALE_BELOW = 2.0**-130
+
+
+class Chain(NamedTuple):
+    moves: Moves
+    emitter: Emitter
+    labels: np.ndarray  # the known state at each step, or -1; empty where there are none
+
+
+class Tables(NamedTuple):
+    """One thread's room for a group: each table has ROWS rows, `pitch` apart, of steps by padded states."""
+
+    memory: np.ndarray
+    pitch: int
+    likelihoods: Pointer  # or log scores
+    arrived: Pointer
+    alpha: Pointer
+    ahead: Pointer  # what the backward sweep emits
+    log_scales: Pointer  # one for each row
+    spare: Pointer  # two vectors, then a number for each step
+
+
+@helper
+def make_tables(moves: Moves, longest: int) -> Tables:
+    stride = stride_of(moves)
+    pitch = (longest * stride + 71) // 64 * 64 + 8  # rows a power of two apart would evict each other from cache
+    size = ROWS * pitch
+    memory = aligned(4 * size + 8 + 2 * stride + longest)
+    first = at(memory, 0)
+    return Tables(
+        memory,
+        pitch,
+        first,
+        at(first, size),
+        at(first, 2 * size),
+        at(first, 3 * size),
+        at(first, 4 * size),
+        at(first, 4 * size + 8),
+    )
+
+
+@inlined
+def rows_of(group: np.ndarray) -> int:
+    return (group[0].steps > 0) + (group[1].steps > 0) + (group[2].steps > 0) + (group[3].steps > 0)
+
+
+@inlined
+def sum_of(lanes: Lanes, stride: int, row: Pointer) -> float:
+    total = load(lanes, row, 0)
+    for j in range(len(lanes), stride, len(lanes)):
+        total += load(lanes, row, j)
+    return lane_sum(total)
+
+
+@inner
+def score(chain: Chain, piece: Piece, out: Pointer) -> None:
+    """Write a piece's log scores, with -inf for the states that a label rules out."""
+    moves = chain.moves
+    chain.emitter.score(moves.lanes, moves.states, piece.start, piece.steps, out)
+    for step in range(piece.steps if len(chain.labels) else 0):
+        label = chain.labels[piece.start + step]
+        if label >= 0:
+            row = at(out, step * stride_of(moves))
+            kept = row[min(label, moves.states - 1)]
+            for j in range(0, stride_of(moves), len(moves.lanes)):
+                store(row, j, splat(moves.lanes, -np.inf))
+            row[min(label, moves.states - 1)] = kept
+
+
+@inner
+def fill(chain: Chain, group: np.ndarray, tables: Tables) -> None:
+    """Write the group's likelihoods, and start each row's log scale at what they were divided by."""
+    lanes, states, stride = chain.moves.lanes, chain.moves.states, stride_of(chain.moves)
+    for row in range(rows_of(group)):
+        piece, out, shift = group[row], at(tables.likelihoods, row * tables.pitch), np.nan
+        if len(chain.labels) == 0:
+            shift = chain.emitter.look_up(lanes, states, piece.start, piece.steps, piece.owned, out)
+        if np.isnan(shift):
+            score(chain, piece, out)
+            shift = 0.0
+            for step in range(piece.steps):
+                peak = to_likelihoods(lanes, stride, at(out, step * stride), at(out, step * stride))
+                shift += peak if step < piece.owned else 0.0
+        tables.log_scales[row] = shift
+
+
+@inlined
+def log_entry(moves: Moves, piece: Piece, entries: np.ndarray, backward: bool, out: Pointer) -> None:
+    """Write the logs of the vector that arrives at a piece's first step, or going backward at its last."""
+    for state in range(stride_of(moves)):
+        if state >= moves.states:
+            out[state] = -np.inf
+        elif backward:
+            out[state] = 0.0 if piece.owned == piece.steps else entries[piece.number, state]
+        else:
+            out[state] = moves.log_pi[pi_row(moves, piece), state] if piece.opens else entries[piece.number, state]
+
+
+@inlined
+def pi_row(moves: Moves, piece: Piece) -> int:
+    return piece.sequence if len(moves.pi) > 1 else 0
+
+
+@inlined
+def _arrive(lanes: Lanes, vector: Vector, place: int, tables: Tables, emitted: Pointer) -> Any:
+    store(tables.arrived, place, vector)
+    store(emitted, place, vector * load(lanes, tables.likelihoods, place))
+    return (vector > 0.0) & (vector < _RESCALE_BELOW)
+
+
+@inlined
+def _rescale(moves: Moves, tables: Tables, emitted: Pointer, row: int, place: int, behind: int) -> bool:
+    """Bring a row's largest entry back to one. Return whether the floors may have changed any entry."""
+    lanes, stride = moves.lanes, stride_of(moves)
+    peak, inexact = peak_of(lanes, stride, at(tables.arrived, place)), False
+    if peak > 0:
+        tables.log_scales[row] += np.log(peak)
+        for j in range(0, stride, len(lanes)):
+            vector = load(lanes, tables.arrived, place + j)
+            inexact |= any_lane((vector > 0.0) & (vector < TRUSTED))
+            _arrive(lanes, vector * (1 / peak), place + j, tables, emitted)
+            store(emitted, behind + j, load(lanes, emitted, behind + j) * (1 / peak))
+    return inexact
+
+
+@inner
+def sweep(moves: Moves, group: np.ndarray, entries: np.ndarray, tables: Tables, backward: bool) -> int:
+    """Run the recursion over filled tables. Return a bit for each row whose result cannot be trusted."""
+    lanes, stride, pitch = moves.lanes, stride_of(moves), tables.pitch
+    emitted, inexact = tables.ahead if backward else tables.alpha, 0
+    for row in range(rows_of(group)):
+        piece = group[row]
+        place = row * pitch + backward * (piece.steps - 1) * stride
+        at_an_end = piece.owned == piece.steps if backward else piece.opens != 0
+        for j in range(0, stride, len(lanes)):
+            if not at_an_end:
+                vector = floored_exp(load(lanes, entries, piece.number * stride + j))
+            else:
+                vector = splat(lanes, 1.0) if backward else load(lanes, moves.pi, pi_row(moves, piece) * stride + j)
+            _arrive(lanes, vector, place + j, tables, emitted)
+
+    start, longest, second, third, fourth = (
+        group[0].start,
+        group[0].steps,
+        group[1].steps,
+        group[2].steps,
+        group[3].steps,
+    )
+    for move in range(1, longest):
+        later = longest - move if backward else move
+        place = (later - backward) * stride
+        behind = place + stride if backward else place - stride
+        live = 1 + (second > later) + (third > later) + (fourth > later)
+        panels = panels_into(moves, start + later, backward)
+        faint = splat(lanes, 0.0) > 0.0
+        for j in range(0, stride, len(lanes)):
+            panel = at(panels, j * stride)
+            if live == ROWS:
+                a, b, c, d = four_products(lanes, terms(moves), at(emitted, behind), 1, pitch, panel, len(lanes))
+                faint = faint | _arrive(lanes, a, place + j, tables, emitted)
+                faint = faint | _arrive(lanes, b, place + j + pitch, tables, emitted)
+                faint = faint | _arrive(lanes, c, place + j + 2 * pitch, tables, emitted)
+                faint = faint | _arrive(lanes, d, place + j + 3 * pitch, tables, emitted)
+            else:
+                for row in range(live):
+                    vector = product(lanes, terms(moves), at(emitted, behind + row * pitch), panel)
+                    faint = faint | _arrive(lanes, vector, place + j + row * pitch, tables, emitted)
+        if any_lane(faint):
+            for row in range(live):
+                inexact |= _rescale(moves, tables, emitted, row, place + row * pitch, behind + row * pitch) << row
+
+    for row in range(0 if backward else rows_of(group)):
+        piece = group[row]
+        last = sum_of(lanes, stride, at(emitted, row * pitch + (piece.steps - 1) * stride))
+        inexact |= (piece.owned == piece.steps and 0 < last < TRUSTED) << row
+    return inexact
+
+
+@inlined
+def unless_floored(lanes: Lanes, likelihoods: Pointer, place: int, probabilities: Vector) -> Vector:
+    """A probability that rests on a floored likelihood is far smaller than it looks, and is reported as zero."""
+    return where(load(lanes, likelihoods, place) > FLOOR, probabilities, 0.0)
+
+
+@inner
+def _log_column(moves: Moves, step: int, state: int, logs: Pointer, backward: bool) -> float:
+    """One entry of the product with A, summed in log space."""
+    matrix, peak, total = matrix_into(moves, step), -np.inf, 0.0
+    for other in range(moves.states):
+        chance = moves.A[matrix, state, other] if backward else moves.A[matrix, other, state]
+        if chance > 0 and logs[other] > -np.inf:
+            term = logs[other] + np.log(chance)
+            total = total * np.exp(peak - term) + 1 if term > peak else total + np.exp(term - peak)
+            peak = max(peak, term)
+    return peak + np.log(total)
+
+
+@inner
+def log_sweep(
+    moves: Moves, piece: Piece, entries: np.ndarray, scores: Pointer, arrived: Pointer, spare: Pointer, backward: bool
+) -> Pointer:
+    """Run the recursion on one piece in logs, which is exact at any magnitude.
+
+    To keep precision, each step's emitted vector is shifted before it moves on. Return those shifts.
+    """
+    lanes, stride = moves.lanes, stride_of(moves)
+    logs, scaled, shifts = spare, at(spare, stride), at(spare, 2 * stride)
+    log_entry(moves, piece, entries, backward, at(arrived, backward * (piece.steps - 1) * stride))
+    for move in range(1, piece.steps):
+        later = piece.steps - move if backward else move
+        step, behind = later - backward, later - 1 + backward
+        for j in range(0, stride, len(lanes)):
+            store(logs, j, load(lanes, arrived, behind * stride + j) + load(lanes, scores, behind * stride + j))
+        shifts[behind] = to_likelihoods(lanes, stride, logs, scaled)
+        panels, row = panels_into(moves, piece.start + later, backward), at(arrived, step * stride)
+        for j in range(0, stride, len(lanes)):
+            store(logs, j, load(lanes, logs, j) - shifts[behind])
+            store(row, j, product(lanes, terms(moves), scaled, at(panels, j * stride)))
+        for state in range(stride):
+            if 0 < row[state] < TRUSTED:
+                row[state] = _log_column(moves, piece.start + later, state, logs, backward)
+            else:
+                row[state] = np.log(row[state]) if row[state] > 0 else -np.inf
+    return shifts
+
+
+@inner
+def softmax_of_sum(lanes: Lanes, stride: int, first: Pointer, second: Pointer, out: Pointer) -> float:
+    """Write exp(first + second), normalised, and return the log of its total. An impossible row becomes zeros."""
+    for j in range(0, stride, len(lanes)):
+        store(out, j, load(lanes, first, j) + load(lanes, second, j))
+    shift = shift_of(lanes, stride, out)
+    for j in range(0, stride, len(lanes)):
+        store(out, j, exp(load(lanes, out, j) - shift))
+    total = sum_of(lanes, stride, out)
+    for j in range(0, stride, len(lanes)):
+        store(out, j, load(lanes, out, j) / max(total, 1.0))
+    return shift + np.log(total)

@@ -1,0 +1,50 @@
+"""Spreading work over the cores. Kernels release the GIL, so plain threads are enough."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+from numba.extending import overload
+
+THREADS = numba.config.NUMBA_NUM_THREADS
+_POOL = ThreadPoolExecutor(max(THREADS - 1, 1), thread_name_prefix="ppl_hmm")
+
+
+def in_parallel(task: Callable[[int], Any], count: int) -> None:
+    """Call `task(0)` to `task(count - 1)`. After an error or Ctrl-C, no more are begun."""
+    if count == 1:
+        task(0)
+        return
+    waiting = iter(range(count))
+
+    def work() -> None:
+        try:
+            for index in waiting:
+                task(index)
+        finally:
+            deque(waiting, maxlen=0)
+
+    others = [_POOL.submit(work) for _ in range(min(THREADS, count) - 1)]
+    try:
+        work()
+    finally:
+        # The caller works too and waits only for threads that began, so nested and concurrent calls cannot deadlock.
+        for other in others:
+            if not other.cancel():
+                other.result()
+
+
+def for_each_share(kernel: Any) -> Callable[..., None]:
+    """Turn `kernel(share, *args)` into `run(shares, *args)`: threaded from Python, a plain loop from compiled code."""
+
+    def run(shares: int, *args: Any) -> None:
+        in_parallel(lambda share: kernel(share, *args), shares)
+
+    def loop(shares: int, *args: Any) -> None:
+        for share in range(shares):
+            kernel(share, *args)
+
+    overload(run, strict=False)(lambda shares, *args: loop)
+    return run

@@ -1,0 +1,110 @@
+"""The most probable path: the recursion with max in place of sum, in logs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_hmm.kernels.emitters import shift_of
+from ppl_hmm.kernels.jit import Pointer, Vector, inlined, kernel
+from ppl_hmm.kernels.moves import Moves, panels_into, stride_of, terms
+from ppl_hmm.kernels.plan import Plan
+from ppl_hmm.kernels.seams import Seams, leave, walk
+from ppl_hmm.kernels.simd import any_lane, at, load, maximum, retyped, splat, store, where
+from ppl_hmm.kernels.sweeps import Chain, Piece, Tables, log_entry, rows_of, score
+
+_SHIFT_BELOW = -1e4  # after an outlier, small differences would otherwise be rounded away
+
+
+@inlined
+def _best_moves(moves: Moves, best: Pointer, panel: Pointer) -> tuple[Vector, Vector]:
+    """The best score with which to arrive in each state of a panel, and from where. Ties go to the lowest state."""
+    lanes = moves.lanes
+    peak, origin, state = load(lanes, panel, 0) + best[0], splat(lanes, 0.0), splat(lanes, 0.0)
+    for i in range(1, terms(moves)):
+        state += 1.0
+        candidate = load(lanes, panel, i * len(lanes)) + best[i]
+        origin, peak = where(candidate > peak, state, origin), maximum(candidate, peak)
+    return peak, origin
+
+
+@inlined
+def _trace_back(piece: Piece, stride: int, pointers: Pointer, path: np.ndarray) -> None:
+    states = at(path, piece.start)
+    state = states[piece.steps - 1]
+    for step in range(piece.steps - 2, -1, -1):
+        state = pointers[step * stride + state]
+        states[step] = state
+
+
+class Maximising(NamedTuple):
+    path: np.ndarray
+    pointers: np.ndarray  # (cut pieces, steps * stride). A whole sequence is traced back at once, from the tables
+
+    def run(self, chain: Chain, group: np.ndarray, seams: Seams, tables: Tables) -> None:
+        moves, pitch = chain.moves, tables.pitch
+        lanes, stride, rows = moves.lanes, stride_of(moves), rows_of(group)
+        best, is_cut = tables.likelihoods, group[0].number < len(self.pointers)
+        scratch = retyped(tables.alpha, self.pointers.dtype)
+        for row in range(rows):
+            score(chain, group[row], at(best, row * pitch))
+            log_entry(moves, group[row], seams.entries, False, tables.spare)
+            tables.log_scales[row] = 0.0
+            for j in range(0, stride, len(lanes)):
+                store(best, row * pitch + j, load(lanes, best, row * pitch + j) + load(lanes, tables.spare, j))
+            if group[row].owned < group[row].steps:  # the next piece scores this step
+                for j in range(0, stride, len(lanes)):
+                    store(best, row * pitch + group[row].owned * stride + j, splat(lanes, 0.0))
+
+        start, second, third, fourth = group[0].start, group[1].steps, group[2].steps, group[3].steps
+        for step in range(1, group[0].steps):
+            panels = panels_into(moves, start + step, False)
+            for row in range(1 + (second > step) + (third > step) + (fourth > step)):
+                place = row * pitch + (step - 1) * stride
+                behind, near = at(best, place), splat(lanes, 0.0) > 0.0
+                for j in range(0, stride, len(lanes)):
+                    near = near | (load(lanes, behind, j) > _SHIFT_BELOW)
+                if not any_lane(near):
+                    shift = shift_of(lanes, stride, behind)
+                    tables.log_scales[row] += shift
+                    for j in range(0, stride, len(lanes)):
+                        store(behind, j, load(lanes, behind, j) - shift)
+                for j in range(0, stride, len(lanes)):
+                    peak, origin = _best_moves(moves, behind, at(panels, j * stride))
+                    store(behind, stride + j, load(lanes, behind, stride + j) + peak)
+                    store(scratch, place + j, origin)
+
+        for row in range(rows):
+            piece, pointers = group[row], at(scratch, row * pitch)
+            last = at(best, row * pitch + (piece.steps - 1) * stride)
+            if piece.owned < piece.steps:
+                total = leave(moves, piece, last, seams)
+            else:
+                total, winner = last[0], 0
+                for state in range(1, moves.states):
+                    winner, total = state if last[state] > total else winner, max(total, last[state])
+                self.path[piece.start + piece.steps - 1] = winner
+            seams.totals[piece.number] = tables.log_scales[row] + total
+            if is_cut:
+                kept = at(self.pointers, piece.number * self.pointers.shape[1])
+                for index in range((piece.steps - 1) * stride):
+                    kept[index] = pointers[index]
+            else:
+                _trace_back(piece, stride, pointers, self.path)
+
+
+@kernel
+def _trace_back_cut(plan: Plan, stride: int, pointers: np.ndarray, path: np.ndarray) -> None:
+    for number in range(len(plan.cut) - 1, -1, -1):
+        _trace_back(plan.cut[number, 0], stride, at(pointers, number * pointers.shape[1]), path)
+
+
+def viterbi(chain: Chain, plan: Plan, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The best path, and each piece's share of its log-probability. The chain's moves must be `as_logs`."""
+    stride, cut = chain.moves.pi.shape[1], len(plan.cut)
+    span = int(plan.cut["steps"].max()) - 1 if cut else 0
+    pointers = np.empty((cut, span * stride), np.uint8 if chain.moves.states <= 256 else np.uint16)
+    path = np.empty(steps, np.int64)
+    totals = walk(Maximising(path, pointers), chain, plan, False, False).totals
+    if cut:
+        _trace_back_cut(plan, stride, pointers, path)
+    return path, totals
