@@ -1,0 +1,146 @@
+"""Running a program once, at given parameter values, to see the chains it declares."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.runtime import _inspect
+from pyro.poutine.util import site_is_subsample
+
+from ppl_hmm.chain.declaration import Declaration, as_tensor
+from ppl_hmm.chain.distribution import HiddenMarkov
+from ppl_hmm.chain.handlers import ChainHandler
+from ppl_hmm.chain.observed import unobserved
+from ppl_hmm.chain.running import exact_log_prob, isolated
+
+Program = Callable[[Any], Any]
+
+
+class Run(ChainHandler):
+    """What one run of a program declared. Use it inside `isolated`."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._given = values
+        self.values: dict[str, torch.Tensor] = {}  # of the parameters and deterministic sites
+        self.chains: dict[str, Declaration] = {}
+        self.scales: dict[str, Any] = {}  # what `poutine.scale` and `poutine.mask` multiply each chain's sequences by
+        self.other_evidence = 0.0  # the log density of the observed sites and factors outside the chains
+
+    def handle(self, name: str, declaration: Declaration) -> Any:
+        self._record(name, declaration, _inspect())
+        return declaration.observed.values
+
+    def unknown(self, site: dict[str, Any]) -> None:
+        raise ValueError(
+            f"params: the program's site {site['name']!r} has no value. Pass params= as a dict of values, "
+            "a result of ph.fit, or a posterior from ph.sample_posterior."
+        )
+
+    def _record(self, name: str, declaration: Declaration, context: dict[str, Any]) -> None:
+        if name in self.chains:
+            raise ValueError(f"hidden_chain: two chains are named {name!r}. Give each its own name.")
+        ones = torch.ones(declaration.observed.batch)
+        self.chains[name], self.scales[name] = declaration, scale_and_mask(ones, context["scale"], context["mask"])
+
+    def _pyro_sample(self, site: dict[str, Any]) -> None:
+        name, distribution = site["name"], site["fn"]
+        if site_is_subsample(site):
+            # An exact answer takes all the data, whatever minibatch a plate asks for.
+            if site["value"] is None:
+                site["value"] = torch.arange(distribution.size)
+        elif not site["is_observed"] and name in self._given:
+            site["value"] = _value_for(name, self._given[name], distribution)
+        elif site["value"] is None:
+            self.unknown(site)
+
+    def _pyro_param(self, site: dict[str, Any]) -> None:
+        if site["name"] in self._given:
+            site["value"] = as_tensor(self._given[site["name"]]).double()
+
+    def _pyro_post_param(self, site: dict[str, Any]) -> None:
+        self.values[site["name"]] = site["value"]
+
+    def _pyro_post_sample(self, site: dict[str, Any]) -> None:
+        name, distribution = site["name"], site["fn"]
+        if site_is_subsample(site):
+            return
+        if isinstance(distribution, HiddenMarkov):
+            self._record(name, distribution.declare(site["value"]), site)
+        elif not site["is_observed"] or site["infer"].get("_deterministic"):
+            self.values[name] = site["value"]
+        elif torch.is_tensor(site["value"]):
+            density = exact_log_prob(distribution, site["value"])
+            self.other_evidence += float(scale_and_mask(density, site["scale"], site["mask"]).sum())
+
+    def of(self, program: Program, data: Any, seed: int | None = None) -> "Run":
+        with isolated(seed), torch.no_grad(), self:
+            program(data)
+        if not self.chains:
+            raise ValueError(
+                "model: the program declares no chain. Call ph.hidden_chain(name, pi, A, emission, obs=data) in it."
+            )
+        if np.isnan(self.other_evidence):
+            raise ValueError(
+                "model: an observed site or factor outside the chain has a log density of NaN. Check its data."
+            )
+        return self
+
+    def chosen(self, chain: str | None) -> str:
+        if chain is None and len(self.chains) == 1:
+            return next(iter(self.chains))
+        if chain is None or chain not in self.chains:
+            raise ValueError(
+                f"chain: expected one of the program's chains {list(self.chains)}, got {chain!r}. Name it with chain=."
+            )
+        return chain
+
+
+def _value_for(name: str, given: Any, distribution: Any) -> torch.Tensor:
+    value, shape = as_tensor(given).double(), distribution.shape()
+    if value.shape != shape and value.numel() != 1:
+        raise ValueError(f"params[{name!r}]: expected shape {tuple(shape)}, got {tuple(value.shape)}.")
+    is_index = (
+        getattr(distribution, "has_enumerate_support", False)
+        and not distribution.enumerate_support(False).is_floating_point()
+    )
+    return value.expand(shape).long() if is_index else value.expand(shape)
+
+
+class Simulation(Run):
+    """A run in which every unknown is drawn from its prior, and every chain draws its observations."""
+
+    def __init__(self, values: Mapping[str, Any], length: int | None) -> None:
+        super().__init__(values)
+        self._length = length
+        self.draws: dict[str, tuple[torch.Tensor, np.ndarray]] = {}
+
+    def unknown(self, site: dict[str, Any]) -> None:
+        site["value"] = draw_from(site["fn"])
+
+    def handle(self, name: str, declaration: Declaration) -> Any:
+        super().handle(name, declaration)
+        values, _ = self.draws[name] = declaration.draw()
+        return declaration.observed.pad(values, values[0])
+
+    def _pyro_post_sample(self, site: dict[str, Any]) -> None:
+        super()._pyro_post_sample(site)
+        if site["name"] in self.chains:
+            self.draws[site["name"]] = self.chains[site["name"]].draw()
+
+    def _pyro_chain_length(self, message: dict[str, Any]) -> None:
+        if self._length is not None:
+            message["value"], message["done"] = unobserved(self._length), True
+
+
+def draw_from(prior: torch.distributions.Distribution) -> torch.Tensor:
+    """A draw, from torch's generator. Its own Dirichlet sampler is wrong at small concentrations."""
+    base = prior
+    while isinstance(base, torch.distributions.Independent):
+        base = base.base_dist
+    if not isinstance(base, torch.distributions.Dirichlet):
+        return prior.sample()
+    shape = base.concentration.double()
+    return (torch.distributions.Gamma(shape + 1, 1).sample().log() + torch.rand_like(shape).log() / shape).softmax(-1)

@@ -1,0 +1,217 @@
+"""One chain as a program declared it: checked, and turned into the arrays that the kernels take."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+from torch import distributions as dist
+
+from ppl_hmm.chain.observed import Observed
+from ppl_hmm.chain.running import exact_log_prob, exact_logits
+from ppl_hmm.data.numbers import as_chances
+from ppl_hmm.kernels.moves import MOST_STATES, SAME_MATRIX, Moves, lanes_for, make_moves
+from ppl_hmm.kernels.paths import draw_from_prior
+
+
+def as_numpy(tensor: Tensor) -> np.ndarray:
+    return np.require(tensor.detach().cpu().double().numpy(), requirements="CW")
+
+
+def as_tensor(given: Any) -> Tensor:
+    if isinstance(given, list | tuple) and any(isinstance(part, Tensor | list | tuple) for part in given):
+        return torch.stack([as_tensor(part) for part in given])  # torch.tensor would cut the gradient
+    tensor = given if isinstance(given, Tensor) else torch.tensor(np.asarray(given))
+    return tensor if tensor.is_floating_point() else tensor.double()
+
+
+def count_states(pi: Tensor, A: Tensor, emission: dist.Distribution) -> int:
+    if not isinstance(emission, dist.Distribution):
+        raise TypeError(
+            f"emission: expected a torch or Pyro distribution, such as dist.Categorical(B), got {type(emission).__name__}. "
+            "Families such as ph.Categorical belong in ph.HMM."
+        )
+    states = pi.shape[-1] if pi.dim() else 0
+    if not 0 < states <= MOST_STATES or A.shape[-2:] != (states, states):
+        raise ValueError(
+            f"pi and A: expected shapes (..., K) and (..., K, K) for 1 to {MOST_STATES} states, "
+            f"got {tuple(pi.shape)} and {tuple(A.shape)}."
+        )
+    if emission.batch_shape[-1:] != (states,):
+        raise ValueError(
+            f"emission: its last batch dimension must be the {states} states, got batch shape "
+            f"{tuple(emission.batch_shape)} and event shape {tuple(emission.event_shape)}. "
+            "Give its parameters an entry for each state, and keep .to_event() off that dimension."
+        )
+    return states
+
+
+def check_leading(name: str, shape: tuple[int, ...], observed: Observed, several: bool) -> None:
+    """Check the dimensions of A or of the emission that come before the state."""
+    full = (*observed.batch, observed.longest)
+    if several and len(shape) == 1 and shape != (1,):
+        raise ValueError(
+            f"{name}: with several sequences, one leading dimension ({shape[0]}) could be the sequence or the step. "
+            "Give both, either of size 1: index with [:, None] for one a sequence, or [None] for one a step."
+        )
+    if name == "A" and shape and 1 != shape[-1] == observed.longest - 1:
+        raise ValueError(
+            f"A: expected a matrix for each of the {observed.longest} steps, got {shape[-1]}. A[t] leads into step t, "
+            "and the first is unused, so put any matrix in front: torch.cat([A[:1], A])."
+        )
+    if len(shape) > len(full) or any(size not in (1, wanted) for size, wanted in zip(shape[::-1], full[::-1])):
+        meaning = "(sequence, step)" if observed.batch else "(step,)"
+        raise ValueError(f"{name}: its leading dimensions {shape} must be {meaning} = {full}, each or 1, or absent.")
+
+
+def matrix_of_each_step(leading: tuple[int, ...], observed: Observed) -> np.ndarray:
+    """For an A with these leading dimensions, the number of the matrix that leads into each step."""
+    if math.prod(leading) == 1:
+        return SAME_MATRIX
+    numbers = np.broadcast_to(np.arange(math.prod(leading)).reshape(leading), (*observed.batch, observed.longest))
+    return np.array(numbers.reshape(-1)[observed.places])
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    pi: Tensor  # (K,) or (*batch, K)
+    A: Tensor  # (K, K) or (*batch, step, K, K), where any of those may be 1
+    emission: dist.Distribution
+    observed: Observed
+
+    @classmethod
+    def checked(
+        cls, pi: Tensor, A: Tensor, emission: dist.Distribution, observed: Observed, several: bool
+    ) -> "Declaration":
+        check_leading("A", tuple(A.shape[:-2]), observed, several)
+        check_leading("emission", tuple(emission.batch_shape[:-1]), observed, several)
+        if pi.dim() > len(observed.batch) + 1 or any(
+            n not in (1, m) for n, m in zip(pi.shape[-2::-1], observed.batch[::-1])
+        ):
+            raise ValueError(f"pi: expected shape {pi.shape[-1:]}, or a row for each sequence, got {tuple(pi.shape)}.")
+        if observed.values is not None and observed.values.shape[1:] != emission.event_shape:
+            raise ValueError(
+                f"obs: the emission takes values of shape {tuple(emission.event_shape)} at each step, "
+                f"got {tuple(observed.values.shape[1:])}."
+            )
+        if A.dim() > 2 and A.shape[-3] > 1:  # unused matrices may hold anything
+            lengths = (
+                observed.steps.lengths.reshape(*observed.batch, 1)
+                if A.shape[:-3] == observed.batch
+                else observed.longest
+            )
+            step = np.arange(observed.longest)
+            is_used = torch.as_tensor((step > 0) & (step < lengths), device=A.device)
+            A = torch.where(is_used[..., None, None], A, 1 / A.shape[-1])
+        if pyro.distributions.util.is_validation_enabled():
+            as_chances("pi", as_numpy(pi))
+            as_chances("A", as_numpy(A))
+        return cls(pi / pi.sum(-1, keepdim=True), A / A.sum(-1, keepdim=True), emission, observed)
+
+    @property
+    def states(self) -> int:
+        return self.pi.shape[-1]
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the emission is the same at every step of every sequence."""
+        return math.prod(self.emission.batch_shape[:-1]) == 1
+
+    def transitions(self) -> tuple[Tensor, Tensor, np.ndarray]:
+        """pi (1 or sequences, K), A (matrices, K, K), and the matrix that leads into each step if there are several."""
+        states, observed = self.states, self.observed
+        pi = self.pi if self.pi.numel() == states else self.pi.expand(*observed.batch, states)
+        return (
+            pi.reshape(-1, states),
+            self.A.reshape(-1, states, states),
+            matrix_of_each_step(self.A.shape[:-2], observed),
+        )
+
+    def moves(self, as_logs: bool = False) -> Moves:
+        pi, A, which = self.transitions()
+        return moves_of(as_numpy(pi), as_numpy(A), which, as_logs)
+
+    @cached_property
+    def filled(self) -> tuple[Tensor, Tensor | None]:
+        """The values with a legal one in place of each that is missing, and which are present if not all are."""
+        values, where = self.observed.values, self.observed.steps.where
+        assert values is not None
+        present = None
+        if values.is_floating_point() and (missing := values.isnan().reshape(len(values), -1)).any():
+            present = ~missing.any(1)
+            for step in torch.nonzero(~present & ~missing.all(1)).flatten().tolist():
+                raise ValueError(
+                    f"obs, {where(step)}: only part of this step is missing, which a Pyro distribution cannot score. "
+                    "Use ph.HMM with ph.MultivariateNormal in a verb, or mark the whole step as missing."
+                )
+            if values.dim() == 1 and self.emission.support.is_discrete:
+                legal = values.new_zeros(())
+            else:
+                legal = values[present][0].detach() if present.any() else self._any_legal_value().to(values.dtype)
+            values = torch.where(present.reshape(-1, *[1] * (values.dim() - 1)), values, legal)
+        return values, present
+
+    def _any_legal_value(self) -> Tensor:
+        with torch.random.fork_rng(devices=[]):
+            return self.emission.sample().reshape(-1, *self.emission.event_shape)[0]
+
+    def scores(self) -> tuple[Tensor, np.ndarray | None]:
+        """Log scores (rows, K), and each step's row; or None where there is a row for each step."""
+        values, present = self.filled
+        if self.is_steady and isinstance(self.emission, dist.Categorical):
+            self._refuse_strays(values, self.emission.support.check(values))
+            logits = exact_logits(self.emission).reshape(self.states, -1).T
+            codes = values.long() if present is None else torch.where(present, values.long(), len(logits))
+            return torch.cat([logits, torch.zeros_like(logits[:1])]), codes.cpu().numpy()
+        scores = self._log_probs(values, present)
+        return scores if present is None else torch.where(present[:, None], scores, 0.0), None
+
+    def _log_probs(self, values: Tensor, present: Tensor | None) -> Tensor:
+        emission, observed = self.emission, self.observed
+        if values.dtype != torch.float64:
+            values = values.to(self.pi.dtype)
+        laid_out = (values if self.is_steady else observed.pad(values, values[0].detach())).unsqueeze(-values.dim())
+
+        def by_step(table: Tensor) -> Tensor:
+            return table.reshape(len(values), -1) if self.is_steady else observed.flatten(table, 1)
+
+        if not pyro.distributions.util.is_validation_enabled() or (inside := emission.support.check(laid_out)).all():
+            return by_step(exact_log_prob(emission, laid_out))
+        # A value beyond one state's bounds is impossible there. One that no parameters could allow is bad input.
+        if inside.shape[-1] == 1 < self.states:
+            self._refuse_strays(values, by_step(inside)[:, 0] | (False if present is None else ~present))
+        with pyro.validation_enabled(False):
+            return by_step(torch.where(inside, exact_log_prob(emission, laid_out), -torch.inf))
+
+    def _refuse_strays(self, values: Tensor, inside: Tensor) -> None:
+        if not inside.all():
+            step = int(torch.nonzero(~inside)[0])
+            raise ValueError(
+                f"obs, {self.observed.steps.where(step)}: {values[step].tolist()} is outside the support of "
+                f"{type(self.emission).__name__}, {self.emission.support}. Symbols count from 0, and NaN is missing."
+            )
+
+    def draw_every_state(self) -> Tensor:
+        """What each state would emit at each step: (*batch, longest, K, *event)."""
+        shape = (*self.observed.batch, self.observed.longest)
+        if self.is_steady:
+            return self.emission.sample(shape).reshape(*shape, self.states, *self.emission.event_shape)
+        return self.emission.expand((*shape, self.states)).sample()
+
+    def draw(self) -> tuple[Tensor, np.ndarray]:
+        """Observations end to end, and the path that made them. Randomness comes from torch's generator."""
+        rng = np.random.default_rng(int(torch.randint(2**62, ())))
+        path = draw_from_prior(self.moves(), self.observed.steps.offsets, rng)
+        every = self.observed.flatten(self.draw_every_state(), 1 + len(self.emission.event_shape))
+        return every[np.arange(len(path)), path], path
+
+
+def moves_of(pi: np.ndarray, A: np.ndarray, which: np.ndarray, as_logs: bool) -> Moves:
+    # Rows normalised in float32 would be off by 1e-8, and a million steps would add that up.
+    return make_moves(
+        lanes_for(pi.shape[-1]), pi / pi.sum(-1, keepdims=True), A / A.sum(-1, keepdims=True), which, as_logs
+    )

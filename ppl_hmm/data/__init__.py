@@ -1,0 +1,1 @@
+"""What users bring, turned into flat values and offsets, and checked."""

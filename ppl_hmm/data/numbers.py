@@ -1,0 +1,81 @@
+"""Values read as numbers, counts or probabilities."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+Where = Callable[[int], str]
+
+# Wide enough for float32 and for five typed digits; too narrow for .33 three times.
+SUM_TOLERANCE = 2e-5
+
+
+def as_numbers(values: np.ndarray, argument: str, where: Where) -> np.ndarray:
+    """Float64, with NaN for what is missing. Numbers written as text are read."""
+    try:
+        if values.dtype.kind not in "biufOUST":
+            raise TypeError
+        numbers = np.ascontiguousarray(values, np.float64)
+    except (TypeError, ValueError, OverflowError):
+        numbers = np.empty(values.shape)
+        for place, value in np.ndenumerate(values):
+            numbers[place] = _number(value, argument, where, place[0])
+    flat = numbers.reshape(-1)
+    if flat.size and not -1e150 < np.fmin.reduce(flat, initial=0.0) <= np.fmax.reduce(flat, initial=0.0) < 1e150:
+        place = np.unravel_index((np.abs(flat) >= 1e150).argmax(), numbers.shape)
+        raise ValueError(
+            f"{argument}, {where(int(place[0]))}: expected a finite number below 1e150, got {numbers[place]}. "
+            "Use NaN or None for a missing value."
+        )
+    return numbers
+
+
+def _number(value: Any, argument: str, where: Where, step: int) -> float:
+    if not value.strip() if isinstance(value, str) else pd.isna(value) is True:
+        return np.nan
+    try:
+        if isinstance(value, complex | np.datetime64 | np.timedelta64):
+            raise TypeError
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        if isinstance(value, str) and "," in value:
+            remedy = 'A comma could mark decimals or thousands: read the file with decimal="," or thousands=",".'
+        elif isinstance(value, tuple):
+            remedy = "Give several sequences as lists, not tuples."
+        else:
+            remedy = "Use NaN or None for a missing value, and a Categorical emission for symbols."
+        shown = str(value) if isinstance(value, str) else value
+        raise ValueError(f"{argument}, {where(step)}: expected a number, got {shown!r}. {remedy}") from None
+
+
+def as_counts(values: np.ndarray, argument: str, where: Where) -> np.ndarray:
+    """Whole numbers of 0 or more: integers as they are, and anything else as floats with NaN for what is missing."""
+    if values.dtype.kind in "iu" and values.min() >= 0:
+        return values
+    counts = as_numbers(values, argument, where)
+    for step in np.flatnonzero((counts < 0) | (counts > np.floor(counts))):
+        raise ValueError(
+            f"{argument}, {where(step)}: expected a count, a whole number of 0 or more, got {counts[step]:g}. "
+            "Use NaN or None for a missing value, and a Normal emission for measurements."
+        )
+    return counts
+
+
+def as_chances(name: str, values: np.ndarray) -> np.ndarray:
+    """Check that the last axis holds probabilities, and take out their rounding."""
+    totals = values.sum(-1, keepdims=True)
+    if values.min() >= 0 and np.abs(totals - 1).max() <= SUM_TOLERANCE:
+        return values / totals
+    for place in np.argwhere(~(values >= 0)):
+        raise ValueError(
+            f"{name}{place.tolist()}: expected a probability from 0 to 1, got {values[tuple(place)]}. Logs are not taken."
+        )
+    row = np.argwhere(~(np.abs(totals - 1) <= SUM_TOLERANCE))[0]
+    remedy = "If they are rounded or are counts, divide them by their sum."
+    if values.ndim > 1 and np.abs(values.sum(-2) - 1).max() <= SUM_TOLERANCE:
+        remedy = f"Its columns sum to 1, so it looks transposed: row i belongs to state i. Pass {name}.T."
+    raise ValueError(
+        f"{name}{row[:-1].tolist() or ''}: expected probabilities that sum to 1, got a sum of {totals[tuple(row)]:.9g}. {remedy}"
+    )

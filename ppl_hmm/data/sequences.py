@@ -1,0 +1,210 @@
+"""Sequences: data with lengths, labels, weights, groups or times."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from ppl_hmm.data.containers import AmbiguousShape, as_array, read_values
+from ppl_hmm.data.numbers import as_numbers
+from ppl_hmm.data.steps import Steps, offsets_of
+from ppl_hmm.data.symbols import is_blank, refuse_near_duplicates
+from ppl_hmm.data.times import in_time_order
+
+Data = Any
+
+
+class Sequences:
+    """One sequence or several, with what else is known of them.
+
+    - `values`: anything that a verb takes as data, or a DataFrame with a row for each step.
+    - `lengths`: of sequences that lie end to end in `values`, or in the rows of a padded array.
+    - `labels`: the true state at each step, by name or number, and a missing value where it is unknown.
+    - `weights`: how many times each sequence counts.
+    - `columns`: the frame's observed column or columns; by default, all that have no other role.
+    - `by`: the sequence that each row belongs to. Sequences keep the order in which they first appear.
+    - `time`: orders the rows. Spacing must be even, unless `gaps` is "missing" (fill them) or "ignore".
+
+    With a DataFrame, `labels`, `weights`, `by` and `time` name columns.
+
+    >>> frame = pd.DataFrame({"id": ["a", "b", "a"], "day": [2, 1, 1], "y": [0.5, 0.1, 0.9]})
+    >>> Sequences(frame, columns="y", by="id", time="day")
+    Sequences(2 sequences, 3 steps)
+    """
+
+    def __init__(
+        self,
+        values: Data,
+        *,
+        lengths: Any = None,
+        labels: Any = None,
+        weights: Any = None,
+        columns: Any = None,
+        by: Any = None,
+        time: Any = None,
+        gaps: Literal["missing", "ignore"] | None = None,
+    ) -> None:
+        if gaps not in (None, "missing", "ignore") or (gaps and time is None):
+            raise ValueError(f'gaps: expected "missing" or "ignore", together with time=, got {gaps!r}.')
+        if by is not None and lengths is not None:
+            raise ValueError("by and lengths both divide the data into sequences. Give only one of them.")
+        roles = {"labels": labels, "weights": weights, "by": by, "time": time}
+        self._weight_by_row = isinstance(values, pd.DataFrame) and isinstance(weights, str)
+        if isinstance(values, pd.DataFrame):
+            values, roles = _split_frame(values, columns, roles)
+        elif columns is not None or any(isinstance(roles[role], str) for role in ("weights", "by", "time")):
+            raise TypeError(f"Column names need a DataFrame, but the values are a {type(values).__name__}.")
+        self._values = list(values) if hasattr(values, "__next__") else values
+        self._lengths, self._roles, self._gaps = lengths, roles, gaps
+        self._read: dict[int, Steps] = {}
+        # Only the emission can tell rows from short sequences, so complain now only if neither reading works.
+        try:
+            self.read(0)
+        except AmbiguousShape:
+            self.read(1)
+        except ValueError:
+            with suppress(TypeError, ValueError):
+                self.read(1)
+            if not self._read:
+                raise
+
+    def read(self, event_dim: int) -> Steps:
+        """The steps, for an emission whose values have `event_dim` dimensions."""
+        if event_dim not in self._read:
+            self._read[event_dim] = self._arranged(read_values(self._values, self._lengths, event_dim))
+        return self._read[event_dim]
+
+    def _arranged(self, steps: Steps) -> Steps:
+        labels, weights, by, time = self._roles.values()
+        if labels is not None:
+            steps.labels = one_a_step("labels", labels, steps)
+        times = None if time is None else one_a_step("time", time, steps)
+        rows: Any = slice(None)
+        if by is not None or times is not None:
+            steps, rows = _grouped(steps, by, times)
+        if self._weight_by_row:
+            weights = _weights_from_rows(as_array(weights)[rows], steps)
+        if weights is not None:
+            steps.weights = _checked_weights(
+                as_array([weights] if np.ndim(weights) == 0 else weights, "weights"), steps
+            )
+        return steps if times is None else in_time_order(steps, times[rows], self._gaps)
+
+    def __len__(self) -> int:
+        return next(iter(self._read.values())).count
+
+    def __repr__(self) -> str:
+        return f"Sequences({len(self)} sequences, {len(next(iter(self._read.values())).values)} steps)"
+
+
+def read(data: Data, event_dim: int, lengths: Any = None) -> Steps:
+    """Any data that a verb takes."""
+    if not isinstance(data, Sequences):
+        steps = read_values(data, lengths, event_dim)
+    elif lengths is None:
+        steps = data.read(event_dim)
+    else:
+        raise ValueError("lengths: these data are Sequences already. Give the lengths to Sequences(...) instead.")
+    if len(steps.values) == 0:
+        raise ValueError("data: expected at least one step, but they are empty.")
+    return steps
+
+
+def one_a_step(argument: str, given: Any, steps: Steps) -> np.ndarray:
+    """Read something with an entry for each step: end to end, padded, or a list with None for a whole sequence."""
+    lengths = steps.lengths
+    if steps.several and isinstance(given, list | tuple) and len(given) == steps.count != len(steps.values):
+        given = [
+            [None] * length if part is None else list(part) if isinstance(part, str | tuple) else part
+            for part, length in zip(given, lengths)
+        ]
+    is_padded = getattr(given, "ndim", 1) == 2 and given.shape[1] > 1
+    found = read_values(given, lengths if is_padded else None, 0, argument)
+    if len(found.values) != len(steps.values) or (found.several and not np.array_equal(found.lengths, lengths)):
+        raise ValueError(
+            f"{argument}: expected an entry for each step, in lengths {_brief(lengths)}, got {_brief(found.lengths)}. "
+            "Use None where there is none."
+        )
+    return found.values
+
+
+def _brief(lengths: np.ndarray) -> str:
+    return np.array2string(lengths, threshold=12, separator=", ")
+
+
+def _split_frame(frame: pd.DataFrame, columns: Any, roles: dict[str, Any]) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The observed columns, and each role's values."""
+
+    def column(argument: str, name: Any) -> pd.Series:
+        if name not in frame.columns and name in frame.index.names:
+            return frame.index.get_level_values(name).to_series()
+        if (found := list(frame.columns).count(name)) != 1:
+            raise ValueError(
+                f"{argument}: expected one column named {name!r}, found {found} among {list(frame.columns)}."
+            )
+        return frame[name]
+
+    taken, values = [], dict(roles)
+    for role, given in roles.items():
+        if isinstance(given, str) or (isinstance(given, int) and role != "weights"):
+            taken, values[role] = [*taken, given], column(role, given)
+        elif role == "by" and isinstance(given, list) and len(given) != len(frame):
+            keys = pd.MultiIndex.from_arrays([column(role, name) for name in given])
+            taken, values[role] = [*taken, *given], np.where((np.array(keys.codes) < 0).any(0), None, keys.to_numpy())
+    if columns is None:
+        columns = [name for name in frame.columns if name not in taken]
+    names = list(columns) if isinstance(columns, list | tuple | pd.Index) else [columns]
+    if not names:
+        raise ValueError("columns: the frame has no column left to observe. Name one with columns=.")
+    return pd.DataFrame({name: column("columns", name).array for name in names}, index=frame.index), values
+
+
+def _grouped(steps: Steps, by: Any, times: np.ndarray | None) -> tuple[Steps, np.ndarray]:
+    """Gather each sequence's rows and drop the empty ones. Also return which rows those are, in their new order."""
+    sequence, names = steps.positions()[0], steps.names
+    keys = {"time": times} if times is not None else {}
+    if by is not None:
+        keys["by"] = one_a_step("by", by, steps)
+    is_empty = is_blank(steps.values).reshape(len(steps.values), -1).all(1)
+    kept = np.ones(len(sequence), bool)
+    for role, key in keys.items():
+        lacking = is_blank(key)
+        if (lacking & ~is_empty).any():
+            raise ValueError(
+                f"{role}: {steps.where(int((lacking & ~is_empty).argmax()))} has an observation but no {role!r} "
+                "value. Fill it in, or drop the row."
+            )
+        kept &= ~lacking
+    rows = np.flatnonzero(kept)
+    sequence = sequence[rows]
+    if by is not None:
+        sequence, found = pd.factorize(keys["by"][rows])
+        refuse_near_duplicates("by", found.tolist(), "To keep them apart, give them different names")
+        rows, names = rows[np.argsort(sequence, kind="stable")], pd.Index(found)
+    offsets = offsets_of(np.bincount(sequence, minlength=steps.count if by is None else 0))
+    return replace(steps.take(rows), offsets=offsets, several=steps.several or by is not None, names=names), rows
+
+
+def _checked_weights(given: np.ndarray, steps: Steps) -> np.ndarray:
+    if given.shape != (steps.count,):
+        raise ValueError(f"weights: expected one for each of the {steps.count} sequences, got shape {given.shape}.")
+    weights = as_numbers(given, "weights", lambda number: f"sequence {number}").copy()
+    if not (weights >= 0).all() or not weights.any():
+        number = int(np.argmin(weights >= 0))
+        raise ValueError(
+            f"weights, sequence {number}: expected numbers of 0 or more, not all 0, got {weights[number]}."
+        )
+    return weights
+
+
+def _weights_from_rows(given: np.ndarray, steps: Steps) -> np.ndarray:
+    by_sequence = pd.Series(as_numbers(given, "weights", steps.where)).groupby(steps.positions()[0])
+    least, most = by_sequence.min(), by_sequence.max()
+    for number in least.index[least < most]:
+        raise ValueError(
+            f"weights: a weight belongs to a whole sequence, but from {steps.where(steps.offsets[number])} on they "
+            f"run from {least[number]} to {most[number]}. Name the sequences with by=, and give each one weight."
+        )
+    return least.reindex(range(steps.count), fill_value=0.0).to_numpy()

@@ -1,0 +1,86 @@
+"""Data in the one form that everything else reads: all sequences end to end."""
+
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_hmm.kernels.plan import ROWS, Plan, make_plan
+
+
+@dataclass(eq=False)
+class Steps:
+    values: np.ndarray  # (steps,) or (steps, D), as given: numbers, text or objects
+    offsets: np.ndarray  # sequence i is values[offsets[i]:offsets[i + 1]]
+    several: bool  # whether the user gave several sequences, if only a list of one
+    labels: np.ndarray | None = None
+    weights: np.ndarray | None = None  # of each sequence
+    names: pd.Index | None = None  # of each sequence
+    index: pd.Index | None = None  # of each step
+    columns: tuple[Any, ...] | None = None
+    _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def count(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def positions(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's sequence, and its place in that sequence."""
+        sequence = np.repeat(np.arange(self.count), self.lengths)
+        return sequence, np.arange(len(sequence)) - self.offsets[sequence]
+
+    def take(self, rows: np.ndarray) -> "Steps":
+        """These rows, under the same offsets. Row -1 is a missing step."""
+        labels = None if self.labels is None else _take(self.labels, rows)
+        index = None if self.index is None else self.index[rows]
+        return replace(self, values=_take(self.values, rows), labels=labels, index=index)
+
+    def where(self, step: int) -> str:
+        """A step's place, in words for an error message."""
+        sequence = int(np.searchsorted(self.offsets, step, "right")) - 1
+        name = sequence if self.names is None else self.names.tolist()[sequence]
+        place = f"sequence {name!r}, step {step - self.offsets[sequence]}"
+        return place if self.index is None else f"{place} (row {self.index[step : step + 1].tolist()[0]!r})"
+
+    def frame_index(self) -> pd.Index:
+        if self.index is not None:
+            return self.index
+        if not self.several:
+            return pd.RangeIndex(self.offsets[-1], name="step")
+        return pd.MultiIndex.from_arrays(self.positions(), names=["sequence", "step"])
+
+    def plan(self, states: int, *, in_order: bool = False, weighted: bool = False, rows: int = ROWS) -> Plan:
+        """How the kernels divide these steps. A `weighted` plan leaves out the sequences of weight zero."""
+        if self.count == 1 and self.weights is None:
+            return _plan_of_one(int(self.offsets[1]), states, in_order, rows)
+        key = (states, in_order, weighted and self.weights is not None, rows)
+        if key not in self._plans:
+            weights = self.weights if weighted and self.weights is not None else np.ones(self.count)
+            lengths = self.lengths * (weights > 0)
+            self._plans[key] = make_plan(self.offsets[:-1], lengths, weights, states, in_order=in_order, rows=rows)
+        return self._plans[key]
+
+
+@lru_cache(maxsize=128)
+def _plan_of_one(length: int, states: int, in_order: bool, rows: int) -> Plan:
+    return make_plan(np.zeros(1, np.int64), np.array([length]), np.ones(1), states, in_order=in_order, rows=rows)
+
+
+def offsets_of(lengths: Any) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def _take(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    taken = values[rows]
+    if (rows < 0).any():
+        taken = taken.astype(float if values.dtype.kind in "iuf" else object)
+        taken[rows < 0] = np.nan
+    return taken

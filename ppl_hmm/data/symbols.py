@@ -1,0 +1,205 @@
+"""Symbols and state names of any kind, matched to their numbers."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_hmm.data.numbers import Where
+
+_NUMBER = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d+)?")  # not "007", which is a code
+
+
+def plain(value: Any) -> Any:
+    """A Python value in place of NumPy's or torch's, and 3 in place of 3.0."""
+    if isinstance(value, np.datetime64):
+        return pd.Timestamp(value)
+    value = value.item() if hasattr(value, "item") else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _loosely(value: Any) -> Any:
+    """What is left of a value without its letter case, outer spaces, or being a number written as text."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return value
+    text = str(value).strip().casefold() or str(value)
+    if number := _NUMBER.fullmatch(text):
+        return plain(float(text)) if number[2] else int(text)
+    return text
+
+
+def is_blank(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind not in "OU":
+        return pd.isna(values)
+    codes, found = pd.factorize(values.reshape(-1))
+    return np.array([*(isinstance(value, str) and not value.strip() for value in found), True])[codes].reshape(
+        values.shape
+    )
+
+
+def _distinct(values: np.ndarray, argument: str) -> tuple[np.ndarray, list[Any]]:
+    """Each step's place among the distinct values, or -1 where it is missing, and those values. Blanks are None."""
+    is_letters = values.dtype == "<U1"
+    try:
+        codes, array = pd.factorize(values.view(np.uint32) if is_letters else values)
+    except TypeError as error:
+        raise TypeError(
+            f"{argument}: a symbol must be hashable, like a number, a string or a tuple ({error})."
+        ) from None
+    found = [plain(value) for value in (array.view("<U1") if is_letters else array)]
+    # A space is a symbol among letters, and an empty cell among words.
+    among_letters = all(isinstance(value, str) and len(value) <= 1 for value in found)
+    return codes, [None if isinstance(v, str) and not (v if among_letters else v.strip()) else v for v in found]
+
+
+def refuse_near_duplicates(argument: str, found: list[Any], to_keep: str) -> None:
+    first: dict[Any, Any] = {}
+    for value in found:
+        if (other := first.setdefault(_loosely(value), value)) is not value:
+            raise ValueError(
+                f"{argument}: {other!r} and {value!r} differ only in case, spaces or type. To merge them, clean the "
+                f"data first, as with column.astype(str).str.strip().str.lower(). {to_keep}."
+            )
+
+
+class Alphabet(tuple[Any, ...]):
+    """Distinct names, numbered in order."""
+
+    @classmethod
+    def declared(cls, argument: str, names: Iterable[Any]) -> "Alphabet":
+        if isinstance(names, set | frozenset) or not isinstance(names, Iterable):
+            raise TypeError(f"{argument}: expected a list of names in order, got {type(names).__name__}.")
+        alphabet = cls(map(plain, names))
+        texts = pd.Index([str(name) for name in alphabet], dtype=object)
+        if len(alphabet._exact) < len(alphabet) or texts.has_duplicates:
+            repeated = next(n for i, n in enumerate(alphabet) if alphabet._exact[n] != i or texts.duplicated()[i])
+            raise ValueError(f"{argument}: expected distinct names, but {repeated!r} is repeated.")
+        if not alphabet or any(pd.isna(name) is True for name in alphabet):
+            raise ValueError(f"{argument}: expected at least one name, and neither None nor NaN, which mean missing.")
+        return alphabet
+
+    @classmethod
+    def seen_in(cls, values: np.ndarray) -> "Alphabet":
+        """The sorted distinct values."""
+        found = [value for value in _distinct(values, "data")[1] if value is not None]
+        if not found:
+            raise ValueError("data: every value is missing, so the symbols are unknown. Give Categorical(symbols=...).")
+        _refuse_if_not_symbols(found, len(values))
+        loose = set(map(_loosely, found))
+        if not any(isinstance(value, str) for value in loose):
+            return cls(sorted(loose))
+        refuse_near_duplicates(
+            "data", found, "To keep them apart, declare them: Categorical(symbols=sorted(set(data)))"
+        )
+        try:
+            return cls(sorted(found))
+        except TypeError:
+            return cls(
+                sorted(found, key=lambda value: (0, value, "") if isinstance(value, Real) else (1, 0, str(value)))
+            )
+
+    @cached_property
+    def _exact(self) -> dict[Any, int]:
+        return {name: number for number, name in enumerate(self)}
+
+    @cached_property
+    def _loose(self) -> dict[Any, list[int]]:
+        matches: dict[Any, list[int]] = {}
+        for number, name in enumerate(self):
+            matches.setdefault(_loosely(name), []).append(number)
+        return matches
+
+    @cached_property
+    def is_range(self) -> bool:
+        return all(type(name) is int and name == number for number, name in enumerate(self))
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        """The names, as numbers or strings if they all are, else as objects."""
+        kinds = set(map(type, self))
+        return np.array(self) if kinds <= {int, float} or kinds in ({str}, {bool}) else np.fromiter(self, object)
+
+    def number_of(self, value: Any) -> int | None:
+        number = self._exact.get(value)
+        if number is None and len(matches := self._loose.get(_loosely(value), ())) == 1:
+            return matches[0]
+        return number
+
+    def encode(self, values: np.ndarray, where: Where, *, unknown_is_missing: bool = False) -> np.ndarray:
+        """Each symbol's number, and `len(self)` where it is missing."""
+        if self.is_range and values.dtype.kind in "iu":
+            # Seen without their sign, negative numbers are large, so one pass finds both kinds of stray.
+            largest = int(values.view(f"u{values.itemsize}").max())
+            if largest < len(self) and (values.dtype.kind == "u" or largest < 1 << (8 * values.itemsize - 1)):
+                return values
+        codes, found = _distinct(values, "data")
+        numbers = [len(self) if value is None else self.number_of(value) for value in found]
+        if None in numbers and not unknown_is_missing:
+            stray = numbers.index(None)
+            raise ValueError(
+                f"data, {where(int((codes == stray).argmax()))}: {found[stray]!r} is not one of the {len(self)} "
+                f"symbols {self}. {self._remedy(found[stray])}"
+            )
+        numbers = [len(self) if number is None else number for number in (*numbers, None)]
+        return np.array(numbers, np.min_scalar_type(len(self))).take(codes)
+
+    def _remedy(self, stray: Any) -> str:
+        if len(matches := self._loose.get(_loosely(stray), [])) > 1:
+            return f"It could be any of {[self[number] for number in matches]}: spell it exactly."
+        if (
+            isinstance(stray, str | tuple)
+            and len(stray) > 1
+            and all(self.number_of(part) is not None for part in stray)
+        ):
+            return "If each item is a whole sequence, pass [list(item) for item in data]."
+        return (
+            'Declare every symbol with Categorical(symbols=[...]), or skip strays with Categorical(unknown="missing").'
+        )
+
+    def states_in(self, values: np.ndarray, argument: str, where: Where) -> np.ndarray:
+        """The numbers of states given by name or, failing that, by number; -1 where one is missing."""
+        codes, found = _distinct(values, argument)
+        numbers = [-1 if value is None else self.number_of(value) for value in found]
+        by_number = Alphabet(range(len(self)))
+        if None in numbers and all(value is None or by_number.number_of(value) is not None for value in found):
+            return by_number.states_in(values, argument, where)
+        if None in numbers:
+            stray = numbers.index(None)
+            raise ValueError(
+                f"{argument}, {where(int((codes == stray).argmax()))}: {found[stray]!r} is not one of the states "
+                f"{self}. Give their names or their numbers from 0; HMM([...]) names them, and None is an unknown label."
+            )
+        return np.array([*numbers, -1], np.int16).take(codes)
+
+    def __str__(self) -> str:
+        shown = map(repr, self) if len(self) <= 12 else [*map(repr, self[:8]), "...", *map(repr, self[-2:])]
+        return f"[{', '.join(shown)}]"
+
+
+def _refuse_if_not_symbols(found: list[Any], steps: int) -> None:
+    """Catch data that would be read as symbols without complaint, but were almost surely meant otherwise."""
+    if all(isinstance(value, str) for value in found) and len(found) > steps / 2:
+        letters = "".join(found)
+        few_letters = (
+            len(set(letters)) <= 5 and len(letters) >= 3 * len(found) and len(letters) >= 1.5 * len(set(letters))
+        )
+        is_long = len(letters) >= 20 * len(found)
+        if is_long or (few_letters and len(found) == steps):
+            raise ValueError(
+                f"data: a list of strings is one sequence of words, but {found[0][:30]!r} looks like a sequence of "
+                "letters. For several of those pass [list(item) for item in data]; for words, give Categorical(symbols=...)."
+            )
+    if all(isinstance(value, tuple) for value in found) and (len(set(map(len, found))) > 1 or len(found) == steps):
+        raise ValueError(
+            f"data: a tuple is one symbol, but {found[0][:10]!r} looks like a sequence. For several sequences pass "
+            "[list(item) for item in data]; for tuples as symbols, give Categorical(symbols=...)."
+        )
+    if sum(isinstance(value, float) for value in found) > max(20, steps / 2):
+        raise ValueError(
+            f"data: {len(found)} distinct values in {steps} steps look like measurements, not symbols. "
+            "Use a Normal emission, or give Categorical(symbols=...)."
+        )
