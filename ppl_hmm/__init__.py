@@ -1,1 +1,49 @@
 """Hidden Markov models as Pyro programs."""
+
+from ppl_hmm.chain.distribution import HiddenMarkov
+from ppl_hmm.chain.handlers import marginalize
+from ppl_hmm.chain.sites import hidden_chain
+from ppl_hmm.data.sequences import Sequences
+from ppl_hmm.graphs import FactorGraph
+from ppl_hmm.inference.diagnostics import ConvergenceWarning
+from ppl_hmm.inference.fit import DegenerateWarning, Fit, fit
+from ppl_hmm.inference.posterior import sample_posterior
+from ppl_hmm.model.categorical import Categorical
+from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.normal import MultivariateNormal, Normal
+from ppl_hmm.model.parameters import Partial
+from ppl_hmm.model.poisson import Poisson
+from ppl_hmm.model.priors import InverseWishart
+from ppl_hmm.queries.simulate import simulate
+from ppl_hmm.queries.verbs import backward, filter, forward, log_joint, log_likelihood, sample_paths, smooth, viterbi
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "HMM",
+    "Categorical",
+    "ConvergenceWarning",
+    "DegenerateWarning",
+    "FactorGraph",
+    "Fit",
+    "HiddenMarkov",
+    "InverseWishart",
+    "MultivariateNormal",
+    "Normal",
+    "Partial",
+    "Poisson",
+    "Sequences",
+    "backward",
+    "filter",
+    "fit",
+    "forward",
+    "hidden_chain",
+    "log_joint",
+    "log_likelihood",
+    "marginalize",
+    "sample_paths",
+    "sample_posterior",
+    "simulate",
+    "smooth",
+    "viterbi",
+]

@@ -1,1 +1,1 @@
-"""Fits and posteriors."""
+"""Learning parameters: point estimates and posteriors."""

@@ -1,0 +1,112 @@
+"""R-hat and bulk ESS, as ArviZ defines them, for many quantities at once: its own take milliseconds for each."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft
+from scipy.special import ndtri
+
+GOOD_R_HAT = 1.01
+GOOD_ESS = 400
+_MOST_CHECKED = 600
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit or a posterior cannot be trusted as it is."""
+
+
+class Diagnosis(NamedTuple):
+    r_hat: float
+    r_hat_of: str  # the quantity with the worst
+    ess: float
+    ess_of: str
+
+    @property
+    def is_good(self) -> bool:
+        return self.r_hat < GOOD_R_HAT and self.ess > GOOD_ESS
+
+
+def _split(draws: np.ndarray) -> np.ndarray:
+    half = draws.shape[-1] // 2
+    return np.concatenate([draws[..., :half], draws[..., -half:]], 1)
+
+
+def _normal_scores(draws: np.ndarray) -> np.ndarray:
+    flat = draws.reshape(len(draws), -1)
+    size = flat.shape[1]
+    shuffle = np.random.default_rng(0).permutation(size)  # so that ties are not broken by chain
+    scores = np.empty(flat.shape)
+    np.put_along_axis(scores, shuffle[flat[:, shuffle].argsort()], ndtri((np.arange(size) + 5 / 8) / (size + 1 / 4)), 1)
+    return scores.reshape(draws.shape)
+
+
+def _variances(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Within chains, and overall."""
+    within = draws.var(-1, ddof=1).mean(-1)
+    return within, within * (1 - 1 / draws.shape[-1]) + draws.mean(-1).var(-1, ddof=1)
+
+
+def r_hat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For draws (quantities, chains, draws), of which there are at least 8 in a chain."""
+    draws = _split(draws)
+    bulk, length = _normal_scores(draws), draws.shape[-1]
+    tail = _normal_scores(np.abs(draws - np.median(draws, (1, 2), keepdims=True)))
+    (within, overall), (tail_within, tail_overall) = _variances(bulk), _variances(tail)
+    r_hat = np.sqrt(np.maximum(overall / within, tail_overall / tail_within))
+
+    size = fft.next_fast_len(2 * length, real=True)
+    spectrum = fft.rfft(bulk - bulk.mean(-1, keepdims=True), size)
+    covariance = fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(1), size)[:, :length] / length
+    correlation = 1 - (within[:, None] - covariance) / overall[:, None]
+    correlation[:, 0] = 1
+    # Geyer's estimate: add pairs of lags while they stay positive, and never let them rise.
+    pairs = correlation[:, : length - 2 : 2] + correlation[:, 1 : length - 1 : 2]
+    time = 2 * np.minimum.accumulate(np.maximum(pairs, 0), 1).sum(1) - 1
+    return r_hat, bulk[0].size / np.maximum(time, 1 / np.log10(bulk[0].size))
+
+
+def diagnose(values: dict[str, np.ndarray]) -> Diagnosis:
+    """The worst R-hat and ESS among variables (chains, draws, ...). Of a large one, entries from all over it count."""
+    columns, places = [], []
+    for name, draws in values.items():
+        flat = draws.reshape(*draws.shape[:2], -1)
+        entries = np.arange(0, flat.shape[-1], flat.shape[-1] // _MOST_CHECKED + 1)
+        picked = np.moveaxis(flat, -1, 0)[entries]
+        varies = picked.min((1, 2)) < picked.max((1, 2))
+        columns.append(picked[varies])
+        places += [(name, entry) for entry in entries[varies]]
+    if not places:
+        return Diagnosis(1.0, "", np.inf, "")
+    if columns[0].shape[-1] < 8:
+        return Diagnosis(np.inf, places[0][0], 0.0, places[0][0])
+    r_hat, ess = r_hat_and_ess(np.concatenate(columns))
+
+    def label(number: np.intp) -> str:
+        name, entry = places[number]
+        return f"{name}{list(map(int, np.unravel_index(entry, values[name].shape[2:]))) or ''}"
+
+    return Diagnosis(float(r_hat.max()), label(r_hat.argmax()), float(ess.min()), label(ess.argmin()))
+
+
+def explain(diagnosis: Diagnosis, lp: np.ndarray, modes: int, idle_states: int, slow: str) -> str:
+    """Why a posterior falls short, in plain words. `lp` is (chains, draws), and `slow` the remedy for slow mixing."""
+    found = (
+        f"This posterior is not reliable yet: the worst R-hat is {diagnosis.r_hat:.3f}, for {diagnosis.r_hat_of}, and the "
+        f"least bulk ESS is {diagnosis.ess:.0f}, for {diagnosis.ess_of} (wanted: below {GOOD_R_HAT} and above {GOOD_ESS})."
+    )
+    if (lp.size < 2000 and diagnosis.ess > lp.size / 10) or lp.shape[1] < 8:
+        return f"{found} {lp.size} draws are too few to tell. Ask for more draws."
+    if diagnosis.r_hat > 1.1 and (modes > 1 or np.ptp(lp.mean(1)) > lp.std(1).mean()):
+        return (
+            f"{found} The posterior has several modes: the chains settled on different explanations of the data, not just "
+            "different labels, and rarely move between them, so the modes' weights are unknown. Look at each chain, "
+            "and choose among them with stronger priors, some labels or another number of states."
+        )
+    if idle_states:
+        return (
+            f"{found} {idle_states} of the states explain almost no data, so they are not identified. Try fewer states."
+        )
+    return (
+        f"{found} The chains mix slowly, which happens when the data barely tell the states apart. "
+        f"Try fewer states or stronger priors, or {slow}."
+    )

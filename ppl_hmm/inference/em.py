@@ -1,0 +1,111 @@
+"""EM on an HMM with conjugate priors, and the race among starts that finds the best optimum."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ppl_hmm.inference.problem import Problem
+from ppl_hmm.inference.starts import variations, varied_starts
+from ppl_hmm.kernels.learning import Priors, climb, compiled_climb
+from ppl_hmm.kernels.plan import Plan, make_plan
+from ppl_hmm.kernels.threads import in_parallel
+
+# Each round of a race: how many updates the runners get, and the share of the starts that go on to the next.
+_ROUNDS = ((8, 1 / 2), (12, 1 / 4), (25, 1 / 8), (60, 1 / 16), (200, 1 / 16))
+_RACE_TOL = 1e-3
+_RACE_STEPS = 50_000  # longer data are raced on a sample
+
+
+@dataclass
+class Run:
+    """One start, as far as it has climbed."""
+
+    theta: np.ndarray
+    history: list[float] = field(default_factory=list)
+    log_likelihood: float = -np.inf
+    converged: bool = False
+    collapsed: float = 0.0  # the weight of a state whose variance collapsed
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Smaller is better. A collapsed run's likelihood is unbounded, and so says nothing."""
+        return self.collapsed > 0, -self.history[-1]
+
+
+@dataclass
+class Climber:
+    problem: Problem
+    priors: Priors
+    max_iter: int
+    worst_collapse: float = 0.0
+
+    def advance(self, run: Run, plan: Plan, updates: int, tol: float, *, alone: bool) -> None:
+        """Give a run more updates, within `max_iter`. One that is `alone` has all the cores for each update."""
+        problem, done = self.problem, max(len(run.history) - 1, 0)
+        history = np.empty(min(updates, self.max_iter - done) + 1)
+        loop = climb if alone and len(plan.groups) > 1 else compiled_climb
+        result = loop(
+            problem.evidence, self.priors, plan, 1 + problem.states + problem.statistics, run.theta, tol, history
+        )
+        run.history[done:] = history[: result.updates + 1].tolist()
+        run.log_likelihood, run.converged = result.log_likelihood, result.converged
+        run.collapsed = max(run.collapsed, result.collapsed)
+        self.worst_collapse = max(self.worst_collapse, run.collapsed)
+
+    def finish(self, run: Run, tol: float) -> Run:
+        self.advance(run, self.problem.steps.plan(self.problem.states, weighted=True), self.max_iter, tol, alone=True)
+        if run.log_likelihood == -np.inf:
+            self.problem.refuse_impossible(run.theta)
+        return run
+
+    def optima(self, restarts: int | None, rng: np.random.Generator) -> list[Run]:
+        """The best few optima that a race finds, best first, each close to converged."""
+        problem = self.problem
+        count = restarts or int(np.clip(6400 / problem.nanoseconds_a_step, 8, 64))
+        plan, is_sample = _race_plan(problem, rng)
+        runs = self._race(varied_starts(problem, count, rng), plan)
+        for _ in range(3 if count >= 8 and problem.states > 1 else 0):
+            fresh = varied_starts(problem, min(count, 4 * problem.states), rng)
+            best, nearby = runs[0], self._race(variations(problem, runs[0].theta, fresh, rng), plan)
+            runs = sorted(runs + nearby, key=lambda run: run.rank)
+            if runs[0].history[-1] < best.history[-1] + 0.05:
+                break
+        distinct = [
+            run
+            for before, run in zip([None, *runs], runs)
+            if not before or abs(before.history[-1] - run.history[-1]) > 0.05
+        ]
+        if not is_sample:
+            return distinct
+        runs = [Run(run.theta) for run in distinct[:3]]
+        for run in runs:
+            self.advance(run, problem.steps.plan(problem.states, weighted=True), 20, _RACE_TOL, alone=True)
+        return sorted(runs, key=lambda run: run.rank)
+
+    def _race(self, thetas: np.ndarray, plan: Plan) -> list[Run]:
+        runs = [Run(np.ascontiguousarray(theta)) for theta in thetas]
+        for updates, share in _ROUNDS:
+            going = [run for run in runs if not run.converged and not run.collapsed]
+            in_parallel(
+                lambda i, going=going, updates=updates: self.advance(going[i], plan, updates, _RACE_TOL, alone=False),
+                len(going),
+            )  # type: ignore[misc]
+            runs = sorted(runs, key=lambda run: run.rank)[: max(2, round(share * len(thetas)))]
+        return runs
+
+
+def _race_plan(problem: Problem, rng: np.random.Generator) -> tuple[Plan, bool]:
+    """All the data, or if they are long, blocks from all over them. Also return whether it is such a sample."""
+    steps, block = problem.steps, 2000
+    weights = np.ones(steps.count) if steps.weights is None else steps.weights
+    lengths = steps.lengths * (weights > 0)
+    # A block from mid-sequence does not start from pi, which matters if the model rules some starts out.
+    if lengths.sum() <= 2 * _RACE_STEPS or (lengths.max() > block and not problem.free[:, : 1 + problem.states].all()):
+        return steps.plan(problem.states, weighted=True), False
+    counts = -(-lengths // block)
+    sequence = np.repeat(np.arange(steps.count), counts)
+    skipped = (np.arange(len(sequence)) - np.repeat(counts.cumsum() - counts, counts)) * block
+    sizes, order = np.minimum(lengths[sequence] - skipped, block), rng.permutation(len(sequence))
+    kept = order[: np.searchsorted(sizes[order].cumsum(), _RACE_STEPS) + 1]
+    starts = steps.offsets[sequence] + skipped
+    return make_plan(starts[kept], sizes[kept], weights[sequence[kept]], problem.states, in_order=False), True

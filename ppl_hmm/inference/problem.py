@@ -1,0 +1,57 @@
+"""An HMM with its data, in the form that the EM and Gibbs kernels take."""
+
+from functools import cached_property
+from typing import NoReturn
+
+import numpy as np
+
+from ppl_hmm.data.sequences import Data, read
+from ppl_hmm.kernels.learning import Priors, chain_at
+from ppl_hmm.kernels.moves import stride_for
+from ppl_hmm.model.family import Values
+from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.priors import Added, Use, dirichlet_counts
+from ppl_hmm.queries.binding import Bound
+
+
+class Problem:
+    def __init__(self, model: HMM, data: Data) -> None:
+        self.steps = read(data, model.emission.event_dim)
+        self.model = model.adapted(self.steps)
+        self.evidence = self.model.evidence(self.steps)
+        self.states = len(model.states)
+        self.statistics = model.emission.statistics(self.evidence.observations)
+
+    @cached_property
+    def resolved(self) -> HMM:
+        return self.model.with_default_priors(self.evidence.observations)
+
+    def priors(self, use: Use) -> Added:
+        model = self.model if use == "mle" else self.resolved
+        pi, A = (
+            dirichlet_counts(name, model.parameters[name].prior, model.parameters[name].free(model.shapes[name]), use)
+            for name in ("pi", "A")
+        )
+        emission = model.emission.prior_counts(self.evidence.observations, self.states, use)
+        priors = Priors(pi.counts, A.counts, emission.counts, use == "draw")
+        return Added(priors, pi.log_constant + A.log_constant + emission.log_constant)
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        """Which entries of theta are unknown."""
+        model = self.model
+        marks = {name: parameter.free(model.shapes[name]).astype(float) for name, parameter in model.parameters.items()}
+        return model.pack(marks) > 0
+
+    @property
+    def nanoseconds_a_step(self) -> float:
+        """A rough cost of one pass. Budgets rest on this, not on the clock, so that a seed fixes the result."""
+        stride, is_measured = stride_for(self.states), hasattr(self.evidence.observations, "partial")
+        return 15 + stride * stride / 16 + is_measured * self.statistics * stride / 8
+
+    def theta_from(self, guesses: Values) -> np.ndarray:
+        """Starting values (..., K, columns), with the fixed entries put in."""
+        return self.model.pack({name: p.keep_fixed(guesses[name]) for name, p in self.model.parameters.items()})
+
+    def refuse_impossible(self, theta: np.ndarray) -> NoReturn:
+        Bound(chain_at(self.evidence, theta, False), self.steps, self.model.states).refuse_impossible()

@@ -1,0 +1,1 @@
+"""HMM, its emission families and their priors."""

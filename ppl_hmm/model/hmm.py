@@ -1,0 +1,196 @@
+"""HMM: a ready Pyro program."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ppl_hmm.chain.observed import from_steps
+from ppl_hmm.chain.sites import hidden_chain
+from ppl_hmm.data.sequences import Data, read
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.kernels.learning import Evidence
+from ppl_hmm.kernels.moves import MOST_STATES, lanes_for
+from ppl_hmm.kernels.sweeps import NO_LABELS
+from ppl_hmm.model.categorical import Categorical
+from ppl_hmm.model.family import Family, Observations, Values
+from ppl_hmm.model.parameters import Immutable, Parameter
+from ppl_hmm.model.priors import default_dirichlet
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class HMM(Immutable):
+    """A hidden Markov model. `states` is a count or a list of names.
+
+    `pi` (K,) is the distribution of the state that emits the first observation, and `A[i, j]` the chance of a move
+    from i to j. Each parameter, here or in the emission, is a value (fixed), a Pyro distribution (its prior) or left
+    out (a default prior). Called on data, the model is a Pyro program.
+
+    >>> print(HMM(["rain", "sun"], pi=[0.6, 0.4], emission=Categorical(symbols=["walk", "shop"])))
+    HMM with states ['rain', 'sun']
+      pi = [0.6, 0.4]
+      A ~ Dirichlet(concentration=0.5)
+      Categorical emission
+        B ~ Dirichlet(concentration=0.5)
+        symbols = ['walk', 'shop']
+    """
+
+    states: Alphabet
+    emission: Family
+    _pi: Parameter
+    _A: Parameter
+
+    def __init__(
+        self, states: int | Iterable[Any], pi: Any = None, A: Any = None, emission: Family | None = None
+    ) -> None:
+        is_count = isinstance(states, int | np.integer)
+        names = range(states) if isinstance(states, int | np.integer) else Alphabet.declared("states", states)
+        if not 0 < len(names) <= MOST_STATES:
+            raise ValueError(f"states: expected from 1 to {MOST_STATES}, got {states if is_count else len(names)}.")
+        if not isinstance(emission := Categorical() if emission is None else emission, Family):
+            raise TypeError(
+                f"emission: expected a family, such as ph.Categorical() or ph.Normal(), got {emission!r:.80}. "
+                "A torch distribution belongs in ph.hidden_chain."
+            )
+        pi, A = (
+            Parameter("pi", "simplex", ("state",)).given(pi),
+            Parameter("A", "simplex", ("state", "to_state")).given(A),
+        )
+        self._set(states=Alphabet(names))._assemble(pi, A, emission)
+
+    def _assemble(self, pi: Parameter, A: Parameter, emission: Family) -> Self:
+        count = len(self.states)
+        steps = A.values.shape[:-2] if A.values is not None and A.is_fixed else ()
+        pi, A = pi.shaped((count,)), A.shaped((*steps, count, count))
+        if shapes := emission.shapes(count):
+            emission = emission.with_parameters(*[p.shaped(shapes[name]) for name, p in emission.parameters.items()])
+        return self._set(_pi=pi, _A=A, emission=emission)
+
+    def _with_emission(self, emission: Family) -> Self:
+        return self if emission is self.emission else self._with()._assemble(self._pi, self._A, emission)
+
+    @property
+    def pi(self) -> Any:
+        """The fixed values, else the prior, else None."""
+        return self._pi.prior if self._pi.values is None else self._pi.values
+
+    @property
+    def A(self) -> Any:
+        return self._A.prior if self._A.values is None else self._A.values
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        return {"pi": self._pi, "A": self._A, **self.emission.parameters}
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        count = len(self.states)
+        if (shapes := self.emission.shapes(count)) is None:
+            raise ValueError("emission: its symbols or dimensions come from the data. Use model.resolve(data).")
+        return {"pi": (count,), "A": (count, count), **shapes}
+
+    @property
+    def moves_by_step(self) -> bool:
+        return self._A.values is not None and self._A.values.ndim > 2
+
+    def coords(self) -> dict[str, list[Any]]:
+        """The names along each of the parameters' dimensions."""
+        return {"state": list(self.states), "to_state": list(self.states), **self.emission.coords()}
+
+    def resolve(self, data: Data) -> Self:
+        """This model with its default priors and its symbols filled in from the data."""
+        steps = read(data, self.emission.event_dim)
+        model = self.adapted(steps)
+        return model.with_default_priors(model.emission.observe(steps))
+
+    def adapted(self, steps: Steps | None) -> Self:
+        return self._with_emission(self.emission.adapted(steps))
+
+    def with_default_priors(self, observations: Observations | None) -> Self:
+        """Fill in the priors that are lacking. Without observations, only those that do not depend on them."""
+        count, emission = len(self.states), self.emission
+        pi, A = (p._replace(prior=default_dirichlet(count)) if p.lacks_prior else p for p in (self._pi, self._A))
+        lacking = [parameter for parameter in emission.parameters.values() if parameter.lacks_prior]
+        if lacking and (observations is not None or getattr(emission, "symbols", None)):
+            priors = emission.default_priors(observations, count)
+            emission = emission.with_parameters(*[p._replace(prior=priors[p.name]) for p in lacking])
+        return self._with(_pi=pi, _A=A, emission=emission)
+
+    def with_coords(self, coords: dict[str, list[Any]]) -> Self:
+        """With the symbols or columns under which some parameters were learned."""
+        if "state" in coords and list(map(str, coords["state"])) != list(map(str, self.states)):
+            raise ValueError(
+                f"params: they were learned for the states {coords['state']}, but this model has {self.states}."
+            )
+        return self._with_emission(self.emission.with_coords(coords))
+
+    def fixed_at(self, values: Mapping[str, Any], steps: Steps | None = None) -> Self:
+        """With these parameters fixed. Symbols that it still lacks come from `steps`."""
+        if not values:
+            return self
+        emission = self.with_coords(getattr(values, "coords", {})).emission.fixed_at(
+            {name: value for name, value in values.items() if name not in ("pi", "A")}
+        )
+        pi, A = (p.given(values[p.name]) if p.name in values else p for p in (self._pi, self._A))
+        return self._with()._assemble(pi, A, emission.adapted(steps))
+
+    def pack(self, values: Values) -> np.ndarray:
+        """Values as the matrix (..., K, columns) that the kernels take."""
+        return np.concatenate([values["pi"][..., None], values["A"], self.emission.pack(values)], -1)
+
+    def unpack(self, theta: np.ndarray) -> Values:
+        count = len(self.states)
+        return {"pi": theta[..., 0], "A": theta[..., 1 : 1 + count], **self.emission.unpack(theta[..., 1 + count :])}
+
+    @cached_property
+    def theta(self) -> np.ndarray:
+        """The fixed values, packed. Where A changes by step, this holds its first matrix."""
+        if unknown := [name for name, parameter in self.parameters.items() if not parameter.is_fixed]:
+            raise ValueError(
+                f"params: the model does not fix {', '.join(unknown)}. Pass params= as a dict of values, "
+                "a result of ph.fit, or a posterior from ph.sample_posterior."
+            )
+        values: Any = {name: parameter.values for name, parameter in self.parameters.items()}
+        return self.pack(values | {"A": values["A"].reshape(-1, *self.shapes["A"])[0]})
+
+    def evidence(self, steps: Steps) -> Evidence:
+        labels = NO_LABELS if steps.labels is None else self.states.states_in(steps.labels, "labels", steps.where)
+        return Evidence(lanes_for(len(self.states)), self.emission.observe(steps), labels)
+
+    def __call__(self, data: Data = None, *, lengths: Any = None) -> Any:
+        """Run as a Pyro program: sample each unknown, then the chain "z". Without data, draw `lengths` steps."""
+        steps = None if data is None else read(data, self.emission.event_dim, lengths)
+        model = self.adapted(steps)
+        observations = None if steps is None else model.emission.observe(steps)
+        values = model.with_default_priors(observations).sample_parameters()
+        pi, A, emission = values.pop("pi"), values.pop("A"), model.emission.distribution(**values)
+        if steps is None:
+            return hidden_chain("z", pi, A, emission, lengths=lengths)
+        observed = from_steps(torch.tensor(model.emission.numbers(observations)), steps, self.states)
+        hidden_chain("z", pi, A, emission, obs=observed)
+        return data
+
+    def sample_parameters(self) -> dict[str, torch.Tensor]:
+        if lacking := [name for name, parameter in self.parameters.items() if parameter.lacks_prior]:
+            raise ValueError(
+                f"{', '.join(lacking)}: the default prior depends on data, and there are none. "
+                "Give a value or a prior, or use model.resolve(data)."
+            )
+        return {name: parameter.sample(self.shapes[name]) for name, parameter in self.parameters.items()}
+
+    def __repr__(self) -> str:
+        model = self.with_default_priors(None)
+        lines = [f"HMM with states {self.states}", model._pi, model._A, f"{type(self.emission).__name__} emission"]
+        return "\n  ".join(map(str, lines)) + "".join(f"\n    {line}" for line in model.emission.describe())
+
+
+class Params(dict[str, Any]):
+    """Values by name, which remember the symbols that their columns stand for."""
+
+    def __init__(self, values: Mapping[str, Any] = {}, coords: dict[str, list[Any]] | None = None) -> None:
+        super().__init__(values)
+        self.coords = coords or {}

@@ -1,0 +1,295 @@
+"""Measurements, one or several a step."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from scipy.special import gammaln
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppl_hmm.data.numbers import as_numbers
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.kernels.conjugate import FIXED, GaussianPrior, Measurements
+from ppl_hmm.model.family import EVERY, Family, Rows, Values
+from ppl_hmm.model.parameters import Parameter
+from ppl_hmm.model.priors import Added, InverseWishart, NotConjugate, RootInverseGamma, Use, argument, is_exactly
+
+MOST_DIMENSIONS = 1000
+
+
+def _bounds(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's middle and range. A constant column takes its own size as its range."""
+    low, high = np.array([[np.fmin.reduce(column), np.fmax.reduce(column)] for column in values.T]).T
+    middle = np.where(low == low, (low + high) / 2, 0.0)
+    return middle, np.where(high > low, high - low, np.where(middle == 0, 1.0, np.abs(middle)))
+
+
+def _spreads(values: np.ndarray, ranges: np.ndarray, states: int) -> np.ndarray:
+    """For each column, a width that even a narrow state is likely to exceed: the least gap between quantiles.
+
+    The standard deviation would not do. It measures how far apart the states are, and would swamp narrow ones.
+    """
+    spreads = ranges / 10
+    for number, column in enumerate(values[:: len(values) // 4096 + 1].T):
+        distinct = np.unique(column[column == column])
+        if (bins := min(4 * states, 32, len(distinct) - 1)) > 0:
+            edges = distinct[np.arange(bins + 1) * (len(distinct) - 1) // bins]
+            spreads[number] = min(spreads[number], max((edges[1:] - edges[:-1]).min(), 1e-6 * ranges[number]))
+    return spreads
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class _Gaussian(Family):
+    """To the kernels, a Normal is a MultivariateNormal of one dimension."""
+
+    def _spread_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray, float, float]:
+        """As an inverse Wishart: degrees of freedom (K,), scale (K, D, D), and what the declared coordinates add to
+        the degrees of freedom of its density and to its log."""
+        raise NotImplementedError
+
+    @property
+    def _spread(self) -> Parameter:
+        return list(self.parameters.values())[1]
+
+    def _measurements(self, values: np.ndarray, steps: Steps) -> Measurements:
+        values = as_numbers(values, "data", steps.where).reshape(len(values), -1)
+        values.flags.writeable = False  # Numba would compile once more for arrays that are not
+        is_partial = False
+        if values.shape[1] > 1 and np.isnan(values.sum()):
+            missing = np.isnan(values)
+            is_partial = bool((missing != missing[:, :1]).any())
+        return Measurements(values, is_partial or None)
+
+    def statistics(self, observations: Measurements) -> int:
+        size = observations.values.shape[1]
+        return 1 + size + size * size
+
+    def prior_counts(self, observations: Measurements, states: int, use: Use) -> Added:
+        size, loc, log_constant = observations.values.shape[1], self.parameters["loc"], 0.0
+        free_mean, free_spread = (
+            np.ones(states, bool) if p.values is None else np.isnan(p.values).reshape(states, -1)[:, 0]
+            for p in (loc, self._spread)
+        )
+        mean, precision = np.zeros((states, size)), np.zeros((states, size, size))
+        if use != "mle" and loc.prior is not None:
+            shape = (states, size)[: 1 + self.event_dim]
+            if is_exactly(loc.prior, "Normal"):
+                scales = argument(loc.prior, "scale", shape).reshape(states, size)
+                precision, log_determinant = np.eye(size) / scales[..., None] ** 2, -2 * np.log(scales).sum(-1)
+            elif self.event_dim and is_exactly(loc.prior, "MultivariateNormal"):
+                precision = np.linalg.inv(argument(loc.prior, "covariance_matrix", precision.shape))
+                log_determinant = np.linalg.slogdet(precision)[1]
+            else:
+                raise NotConjugate("loc", loc.prior, "Normal")
+            mean, precision = (
+                argument(loc.prior, "loc", shape).reshape(states, size),
+                precision * free_mean[:, None, None],
+            )
+            log_constant += float((log_determinant - size * np.log(2 * np.pi)) @ free_mean) / 2
+
+        count, scatter, least_scale = np.zeros(states), np.zeros((states, size, size)), np.zeros(size)
+        uncounted = 0.0
+        if use == "mle":
+            least_scale = 1e-10 * _bounds(observations.values)[1]
+        elif self._spread.prior is not None:
+            df, scatter, more_df, more_log = self._spread_prior(states, size)
+            log_gamma = gammaln((df[:, None] - np.arange(size)) / 2).sum(-1) + size * (size - 1) / 4 * np.log(np.pi)
+            log_constant += float(
+                (df / 2 * (np.linalg.slogdet(scatter)[1] - size * np.log(2)) - log_gamma + more_log) @ free_spread
+            )
+            count, uncounted = (df + more_df, 0.0) if use == "map" else (df, float(more_df))
+        prior = GaussianPrior(
+            free_mean, mean, precision, np.where(free_spread, count, FIXED), scatter, least_scale, uncounted
+        )
+        return Added(prior, log_constant)
+
+    def guess(self, sample: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:
+        sample = sample.reshape(len(sample), -1)
+        middle, ranges = _bounds(sample)
+        centred = sample - middle
+        mean = weights @ centred
+        variance = np.maximum(weights @ centred**2 - mean**2, 0) + _spreads(sample, ranges, weights.shape[1]) ** 2 / 4
+        covariance = variance[..., None] * np.eye(sample.shape[1])
+        return self.unpack(np.concatenate([mean + middle, covariance.reshape(*mean.shape[:2], -1)], -1))
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Normal(_Gaussian):
+    """Measurements with a mean `loc` and a standard deviation `scale` in each state.
+
+    The conjugate priors are a Normal on `loc`, and `variance=dist.InverseGamma(...)` in place of `scale`.
+    """
+
+    def __init__(self, loc: Any = None, scale: Any = None, *, variance: Any = None) -> None:
+        if scale is not None and variance is not None:
+            raise ValueError("Normal: scale and variance describe the same thing. Give only one of them.")
+        name, spread = ("scale", scale) if variance is None else ("variance", variance)
+        loc, spread = (
+            Parameter("loc", "real", ("state",)).given(loc),
+            Parameter(name, "positive", ("state",)).given(spread),
+        )
+        self._set(parameters={"loc": loc, name: spread})
+
+    @classmethod
+    def of(cls, distribution: Distribution) -> Self | None:
+        return cls(distribution.loc, distribution.scale) if is_exactly(distribution, "Normal") else None
+
+    def fixed_at(self, values: dict[str, Any]) -> Self:
+        if "scale" in values and "variance" in self.parameters:
+            scale = Parameter("scale", "positive", ("state",)).given(values["scale"]).values
+            values = {
+                "variance": np.square(scale),
+                **{name: value for name, value in values.items() if name != "scale"},
+            }
+        return super().fixed_at(values)
+
+    def observe(self, steps: Steps) -> Measurements:
+        return self._measurements(steps.values, steps)
+
+    def numbers(self, observations: Measurements, rows: Rows = EVERY) -> np.ndarray:
+        return observations.values[rows, 0]
+
+    def default_priors(self, observations: Measurements, states: int) -> dict[str, Distribution]:
+        middle, ranges = _bounds(observations.values)
+        loc, scale, one, rate = torch.from_numpy(
+            np.concatenate([middle, ranges, [1], _spreads(observations.values, ranges, states) ** 2])
+        )
+        kind = RootInverseGamma if "scale" in self.parameters else dist.InverseGamma
+        return {
+            "loc": dist.Normal(loc, scale, validate_args=False),
+            self._spread.name: kind(one, rate, validate_args=False),
+        }
+
+    def _spread_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray, float, float]:
+        name, prior = self._spread.name, self._spread.prior
+        if not (type(prior) is RootInverseGamma if name == "scale" else is_exactly(prior, "InverseGamma")):
+            raise NotConjugate(name, prior, "given as variance=dist.InverseGamma(...)")
+        df, scale = 2 * argument(prior, "concentration", (states,)), 2 * argument(prior, "rate", (states,))
+        return df, scale[:, None, None], *((1, np.log(2)) if name == "scale" else (2, 0.0))
+
+    def pack(self, values: Values) -> np.ndarray:
+        variance = values["variance"] if "variance" in self.parameters else values["scale"] ** 2
+        return np.concatenate([values["loc"][..., None], variance[..., None]], -1)
+
+    def unpack(self, columns: np.ndarray) -> Values:
+        values = {"loc": columns[..., 0], "scale": np.sqrt(columns[..., 1])}
+        return values | {"variance": columns[..., 1]} if "variance" in self.parameters else values
+
+    def features(self, values: Values) -> np.ndarray:
+        return np.stack([values["loc"], np.log(values["scale"])], -1)
+
+    def distribution(self, **values: Tensor) -> Distribution:
+        return dist.Normal(values["loc"], values["scale"] if "scale" in values else values["variance"].sqrt())
+
+    def draw(self, values: Values, path: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.normal(values["loc"][path], values["scale"][path])
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class MultivariateNormal(_Gaussian):
+    """D measurements a step, with a mean `loc` (K, D) and a `covariance` (K, D, D). Any of them may be missing.
+
+    The conjugate priors are a Normal or MultivariateNormal on `loc`, and `InverseWishart` on `covariance`.
+    """
+
+    columns: tuple[Any, ...] | None  # a DataFrame's names, or else 0 to D - 1
+    event_dim: ClassVar[int] = 1
+
+    def __init__(self, loc: Any = None, covariance: Any = None) -> None:
+        loc = Parameter("loc", "real", ("state", "feature")).given(loc)
+        if (
+            loc.values is not None
+            and loc.values.ndim == 2
+            and (np.isnan(loc.values) != np.isnan(loc.values[:, :1])).any()
+        ):
+            raise ValueError(
+                "loc: a state's mean must be wholly fixed or wholly free. Give a row of numbers or of None."
+            )
+        covariance = Parameter("covariance", "covariance", ("state", "feature", "other_feature")).given(covariance)
+        self._set(parameters={"loc": loc, "covariance": covariance}, columns=None)
+
+    @classmethod
+    def of(cls, distribution: Distribution) -> Self | None:
+        is_plain = is_exactly(distribution, "MultivariateNormal")
+        return cls(distribution.loc, distribution.covariance_matrix) if is_plain else None
+
+    @property
+    def _size(self) -> int | None:
+        return len(self.columns) if self.columns else self.parameters["loc"].last_size or self._spread.last_size
+
+    def shapes(self, states: int) -> dict[str, tuple[int, ...]] | None:
+        size = self._size
+        return None if size is None else {"loc": (states, size), "covariance": (states, size, size)}
+
+    def coords(self) -> dict[str, list[Any]]:
+        names = list(self.columns or range(self._size or 0))
+        return {"feature": names, "other_feature": names}
+
+    def with_coords(self, coords: dict[str, list[Any]]) -> Self:
+        return self._with(columns=tuple(coords["feature"])) if "feature" in coords else self
+
+    def adapted(self, steps: Steps | None) -> Self:
+        if steps is None or self.columns or self._size not in (None, steps.values.shape[1]):
+            return self
+        if (size := steps.values.shape[1]) > MOST_DIMENSIONS:
+            raise ValueError(
+                f"data: {size} values a step is past the limit of {MOST_DIMENSIONS}. Steps must be the rows."
+            )
+        return self._with(columns=steps.columns or tuple(range(size)))
+
+    def observe(self, steps: Steps) -> Measurements:
+        values = steps.values
+        if values.shape[1] != self._size:
+            raise ValueError(
+                f"data: expected {self._size} values a step, got shape {values.shape}. Steps must be the rows."
+            )
+        if steps.columns and self.columns not in (None, steps.columns, tuple(range(values.shape[1]))):
+            found, wanted = list(map(str, steps.columns)), list(map(str, self.columns or ()))
+            if sorted(found) != sorted(wanted):
+                raise ValueError(
+                    f"data: the model was learned on the columns {wanted}, got {found}. Rename them to match."
+                )
+            values = values[:, [found.index(name) for name in wanted]]
+        return self._measurements(values, steps)
+
+    def numbers(self, observations: Measurements, rows: Rows = EVERY) -> np.ndarray:
+        return observations.values[rows]
+
+    def default_priors(self, observations: Measurements, states: int) -> dict[str, Distribution]:
+        middle, ranges = _bounds(observations.values)
+        scale = torch.from_numpy(np.diag(2 * _spreads(observations.values, ranges, states) ** 2))
+        return {
+            "loc": dist.Normal(torch.from_numpy(middle), torch.from_numpy(ranges), validate_args=False),
+            "covariance": InverseWishart(len(scale) + 1.0, scale, validate_args=False),
+        }
+
+    def _spread_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray, float, float]:
+        if type(prior := self._spread.prior) is not InverseWishart:
+            raise NotConjugate("covariance", prior, "ph.InverseWishart")
+        return argument(prior, "df", (states,)), argument(prior, "scale", (states, size, size)), size + 1, 0.0
+
+    def pack(self, values: Values) -> np.ndarray:
+        return np.concatenate([values["loc"], values["covariance"].reshape(*values["loc"].shape[:-1], -1)], -1)
+
+    def unpack(self, columns: np.ndarray) -> Values:
+        size = int(columns.shape[-1] ** 0.5)
+        return {"loc": columns[..., :size], "covariance": columns[..., size:].reshape(*columns.shape[:-1], size, size)}
+
+    def features(self, values: Values) -> np.ndarray:
+        scales = np.sqrt(values["covariance"].diagonal(0, -2, -1))
+        i, j = np.tril_indices(scales.shape[-1], -1)
+        return np.concatenate(
+            [values["loc"], np.log(scales), values["covariance"][..., i, j] / scales[..., i] / scales[..., j]], -1
+        )
+
+    def distribution(self, **values: Tensor) -> Distribution:
+        return dist.MultivariateNormal(values["loc"], values["covariance"])
+
+    def draw(self, values: Values, path: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        drawn = rng.standard_normal((len(path), values["loc"].shape[1]))
+        for state, (loc, lower) in enumerate(zip(values["loc"], np.linalg.cholesky(values["covariance"]))):
+            drawn[path == state] = loc + drawn[path == state] @ lower.T
+        return drawn

@@ -1,0 +1,85 @@
+"""Counts."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+import torch
+from scipy.special import gammaln
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ppl_hmm.data.numbers import as_counts
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.kernels.conjugate import FIXED, Counts, GammaPrior
+from ppl_hmm.kernels.emitters import codes_of
+from ppl_hmm.model.family import EVERY, Family, Rows, Values, decoded
+from ppl_hmm.model.parameters import Parameter
+from ppl_hmm.model.priors import Added, NotConjugate, Use, argument, is_exactly
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Poisson(Family):
+    """Counts with a mean `rate` in each state. Its conjugate prior is a Gamma."""
+
+    def __init__(self, rate: Any = None) -> None:
+        self._set(parameters={"rate": Parameter("rate", "nonnegative", ("state",)).given(rate)})
+
+    @classmethod
+    def of(cls, distribution: Distribution) -> Self | None:
+        return cls(distribution.rate) if is_exactly(distribution, "Poisson") else None
+
+    def observe(self, steps: Steps) -> Counts:
+        codes = as_counts(steps.values, "data", steps.where)
+        # Each distinct count is scored once. Small counts can serve as their own codes.
+        if codes.dtype.kind != "f" and (largest := int(codes.max())) < 32 + len(codes) // 16:
+            values = np.arange(largest + 1.0)
+        else:
+            codes, values = (
+                pd.factorize(codes) if len(codes) > 64 else (np.where(codes == codes, np.arange(len(codes)), -1), codes)
+            )
+            codes, values = np.where(codes < 0, len(values), codes), np.fmax(values, 0.0)
+        return Counts(codes_of(codes, len(values)), values, gammaln(values + 1))
+
+    def numbers(self, observations: Counts, rows: Rows = EVERY) -> np.ndarray:
+        return decoded(observations.codes, observations.values, rows)
+
+    def default_priors(self, observations: Counts, states: int) -> dict[str, Distribution]:
+        shape, rate = torch.tensor([0.5, 0.5 / observations.values.max(initial=1.0)], dtype=torch.float64)
+        return {"rate": dist.Gamma(shape, rate, validate_args=False)}
+
+    def prior_counts(self, observations: Counts, states: int, use: Use) -> Added:
+        parameter = self.parameters["rate"]
+        prior, free = parameter.prior, parameter.free((states,))
+        events, exposure, log_constant = np.zeros(states), np.zeros(states), 0.0
+        if use != "mle" and prior is not None:
+            if not (is_exactly(prior, "Gamma") or is_exactly(prior, "Exponential")):
+                raise NotConjugate("rate", prior, "Gamma")
+            events = argument(prior, "concentration", (states,)) if is_exactly(prior, "Gamma") else np.ones(states)
+            exposure = argument(prior, "rate", (states,))
+            log_constant = float((events * np.log(exposure) - gammaln(events)) @ free)
+            if use == "map":
+                events -= events >= 1  # below one the density has no mode, so it is taken in log coordinates
+        return Added(
+            GammaPrior(observations.values, np.where(free, events, FIXED), exposure, use == "draw"), log_constant
+        )
+
+    def guess(self, sample: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:
+        return {"rate": weights @ sample + 0.02 * max(sample.mean(), 0.1) * rng.uniform(0.5, 1.5, weights.shape[:2])}
+
+    def pack(self, values: Values) -> np.ndarray:
+        return values["rate"][..., None]
+
+    def unpack(self, columns: np.ndarray) -> Values:
+        return {"rate": columns[..., 0]}
+
+    def features(self, values: Values) -> np.ndarray:
+        return np.sqrt(values["rate"])[..., None]
+
+    def distribution(self, **values: Tensor) -> Distribution:
+        return dist.Poisson(values["rate"])
+
+    def draw(self, values: Values, path: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.poisson(values["rate"][path])

@@ -1,0 +1,143 @@
+"""Priors that Pyro lacks, and reading the conjugate ones as arrays."""
+
+import math
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from scipy.special import gammaln
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from ppl_hmm.chain.declaration import as_numpy, as_tensor
+from ppl_hmm.kernels.conjugate import FIXED
+
+# What a prior is wanted for. It adds nothing for "mle", and its mode and its draws differ in what it adds.
+Use = Literal["mle", "map", "draw"]
+
+
+class InverseWishart(dist.TorchDistribution):
+    """The conjugate prior of a covariance matrix (D, D). Its mean is `scale / (df - D - 1)`."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {"df": constraints.positive, "scale": constraints.positive_definite}
+    support = constraints.positive_definite
+
+    def __init__(self, df: Any, scale: Any, validate_args: bool | None = None) -> None:
+        scale = as_tensor(scale)
+        df = as_tensor(df).to(scale.dtype)
+        if validate_args is not False and (scale.dim() < 2 or not (df > scale.shape[-1] - 1).all()):
+            raise ValueError(
+                f"InverseWishart: expected a scale (D, D) and df above D - 1, got {tuple(scale.shape)} and {df.tolist()}."
+            )
+        batch = df.shape if df.shape == scale.shape[:-2] else torch.broadcast_shapes(df.shape, scale.shape[:-2])
+        self.df, self.scale = df.expand(batch), scale.expand(*batch, -1, -1)
+        super().__init__(batch, scale.shape[-2:], validate_args=validate_args)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "InverseWishart":
+        return InverseWishart(self.df.expand(batch_shape), self.scale, validate_args=False)
+
+    @property
+    def mean(self) -> Tensor:
+        spare = (self.df - self.event_shape[0] - 1)[..., None, None]
+        return torch.where(spare > 0, self.scale / spare, torch.nan)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        size = self.event_shape[0]
+        diagonal = dist.Chi2(self.df[..., None] - torch.arange(size)).sample(sample_shape).sqrt()
+        bartlett = (
+            torch.randn(self._extended_shape(sample_shape), dtype=diagonal.dtype).tril(-1) + diagonal.diag_embed()
+        )
+        root = torch.linalg.solve_triangular(bartlett, torch.linalg.cholesky(self.scale).mT, upper=False)
+        return root.mT @ root
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        size, lower = self.event_shape[0], torch.linalg.cholesky(value)
+        root = torch.linalg.cholesky(self.scale).to(lower.dtype)
+        whitened = torch.linalg.solve_triangular(lower, root, upper=False)
+        return (
+            self.df * (root.diagonal(0, -2, -1).log().sum(-1) - size * math.log(2) / 2)
+            - torch.mvlgamma(self.df / 2, size)
+            - (self.df + size + 1) * lower.diagonal(0, -2, -1).log().sum(-1)
+            - whitened.square().sum((-2, -1)) / 2
+        )
+
+
+class RootInverseGamma(dist.TorchDistribution):
+    """A standard deviation whose square is `InverseGamma(concentration, rate)`."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {"concentration": constraints.positive, "rate": constraints.positive}
+    support = constraints.positive
+
+    def __init__(self, concentration: Any, rate: Any, validate_args: bool | None = None) -> None:
+        self.concentration, self.rate = torch.broadcast_tensors(as_tensor(concentration), as_tensor(rate))
+        super().__init__(self.rate.shape, validate_args=validate_args)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "RootInverseGamma":
+        return RootInverseGamma(self.concentration.expand(batch_shape), self.rate, validate_args=False)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return dist.Gamma(self.concentration, self.rate).sample(sample_shape).rsqrt()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return dist.Gamma(self.concentration, self.rate).log_prob(value**-2) + math.log(2) - 3 * value.log()
+
+
+class NotConjugate(ValueError):
+    """A prior for which EM and Gibbs have no closed-form update."""
+
+    def __init__(self, name: str, prior: Distribution, expected: str) -> None:
+        super().__init__(f"{name}: EM and Gibbs need a conjugate prior, {expected}, got {type(prior).__name__}.")
+
+
+def is_exactly(prior: Distribution, name: str) -> bool:
+    """Whether this is torch's or Pyro's distribution of that name. A subclass may have any density."""
+    return type(prior) in (getattr(dist, name), getattr(torch.distributions, name, None))
+
+
+def argument(prior: Distribution, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.empty(shape)
+    array[...] = as_numpy(getattr(prior, name))
+    return array
+
+
+class Added(NamedTuple):
+    """A prior as the kernels take it, and the constant that completes their log density."""
+
+    counts: Any
+    log_constant: float
+
+
+def default_dirichlet(width: int) -> Distribution:
+    # At most 10 over a row, so that a large vocabulary is not drowned by its prior.
+    return dist.Dirichlet(torch.full((width,), min(0.5, 10 / width), dtype=torch.float64), validate_args=False)
+
+
+def dirichlet_counts(name: str, prior: Distribution | None, free: np.ndarray, use: Use) -> Added:
+    if use == "mle" or prior is None:
+        return Added(np.where(free, 0.0, FIXED), 0.0)
+    if not is_exactly(prior, "Dirichlet"):
+        raise NotConjugate(name, prior, "Dirichlet")
+    concentration = argument(prior, "concentration", free.shape)
+    concentration[~free] = 1.0
+    totals = (concentration * free).sum(-1)
+    log_constant = float(gammaln(totals[totals > 0]).sum() - gammaln(concentration).sum())
+    if use == "map":
+        # With a concentration below one the density has no mode, so that row's is taken in softmax coordinates.
+        concentration -= concentration.min(-1, keepdims=True) >= 1
+    return Added(np.where(free, concentration, FIXED), log_constant)
+
+
+def describe(prior: Distribution) -> dict[str, Any]:
+    """A prior's name and arguments, without the dimensions along which they repeat."""
+    arguments = {}
+    for name in ("covariance_matrix", "loc") if is_exactly(prior, "MultivariateNormal") else prior.arg_constraints:
+        if isinstance(
+            value := vars(prior).get(name, getattr(prior, name, None) if name not in ("probs", "logits") else None),
+            Tensor,
+        ):
+            array = as_numpy(value)
+            while array.ndim and (array == array[0]).all():
+                array = array[0]
+            arguments[name] = array.tolist()
+    return {"distribution": type(prior).__name__, **arguments}

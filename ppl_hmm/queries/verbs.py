@@ -1,0 +1,144 @@
+"""Exact answers. Each verb is `verb(model, data, params=None)`, and `chain=` picks one of a program's chains.
+
+`model` is an HMM or a Pyro program. `params` is a dict of values by name, a Fit, or a posterior, whose draws count
+equally. Labels in the data are evidence: they are part of the likelihood, and every probability is given them.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+from scipy.special import logsumexp
+
+from ppl_hmm.data.sequences import Data, one_a_step
+from ppl_hmm.kernels import forward as filtering
+from ppl_hmm.kernels import viterbi as decoding
+from ppl_hmm.kernels.expect import expect
+from ppl_hmm.kernels.paths import draw_paths
+from ppl_hmm.queries.binding import Bound, Model, bind, bind_each
+from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
+from ppl_hmm.queries.params import Draws, read_params
+from ppl_hmm.queries.results import Path, Probabilities
+
+
+def log_likelihood(
+    model: Model, data: Data, params: Any = None, *, by: Literal["sequence"] | None = None, chain: str | None = None
+) -> Any:
+    """log p(data): a float, or with `by="sequence"` an array. Each sequence's is multiplied by its weight.
+
+    An impossible sequence gives -inf. Over a posterior this is the log of the mean likelihood. For a program the
+    total takes in everything that it observes, unless `chain` is named.
+
+    >>> import ppl_hmm as ph
+    >>> coins = ph.HMM(2, [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], ph.Categorical([[0.8, 0.2], [0.2, 0.8]]))
+    >>> np.exp(ph.log_likelihood(coins, [[0, 0], [1]], by="sequence")).round(3).tolist()
+    [0.322, 0.5]
+    """
+    if by not in (None, "sequence"):
+        raise ValueError(f'by: expected None or "sequence", got {by!r}.')
+    each = []
+    for bound in bind_each(model, data, read_params(params), chain, any_chain=by is None):
+        terms = bound.log_likelihoods()
+        each.append(terms if by else terms.sum() + (bound.rest() if bound.rest else 0.0))
+    mean = each[0] if len(each) == 1 else logsumexp(each, axis=0) - np.log(len(each))
+    return mean if by else float(mean)
+
+
+def log_joint(model: Model, data: Data, path: Any, params: Any = None, *, chain: str | None = None) -> float:
+    """log p(data, path), with the path given as state names or numbers. Missing entries of it are summed over."""
+    each = []
+    for bound in bind_each(model, data, read_params(params), chain):
+        if isinstance(path, Path):
+            path = bound.states.array[path.path]
+        states, labels = (
+            bound.states.states_in(one_a_step("path", path, bound.steps), "path", bound.steps.where),
+            bound.chain.labels,
+        )
+        if len(labels):
+            if ((labels != states) & (labels >= 0) & (states >= 0)).any():
+                return -np.inf
+            states = np.maximum(states, labels)
+        bound.chain = bound.chain._replace(labels=states)
+        each.append(bound.log_likelihoods().sum() + (bound.rest() if bound.rest else 0.0))
+    return float(each[0] if len(each) == 1 else logsumexp(each) - np.log(len(each)))
+
+
+def forward(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> np.ndarray:
+    """log alpha (steps, K): row t is log p(observations up to t, state at t)."""
+    return bind("forward", model, data, params, chain).messages(backward=False)
+
+
+def backward(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> np.ndarray:
+    """log beta (steps, K): row t is log p(observations after t | state at t)."""
+    return bind("backward", model, data, params, chain).messages(backward=True)
+
+
+def filter(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> Probabilities:
+    """Each step's state probabilities (steps, K), given the observations up to that step."""
+    return _averaged(
+        model, data, params, chain, lambda bound, probs: filtering.forward(bound.chain, bound.plan(), probs)
+    )
+
+
+def smooth(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> Probabilities:
+    """Each step's state probabilities (steps, K), given its whole sequence."""
+    return _averaged(
+        model, data, params, chain, lambda bound, probs: expect(bound.chain, bound.plan(), probs, 0).totals
+    )
+
+
+def _averaged(
+    model: Model, data: Data, params: Any, chain: str | None, run: Callable[[Bound, np.ndarray], np.ndarray]
+) -> Probabilities:
+    total, count = np.zeros(0), 0
+    for count, bound in enumerate(bind_each(model, data, read_params(params), chain), 1):
+        if count <= 2:
+            check_size("The table of probabilities", shape := (len(bound.steps.values), len(bound.states)))
+            probs = np.empty(shape)
+        if run(bound, probs).min() == -np.inf:
+            bound.refuse_impossible()
+        total = probs if count == 1 else np.add(total, probs, out=total)
+    return Probabilities(bound.steps, bound.states, total if count == 1 else total / count)
+
+
+def viterbi(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> Path:
+    """The most probable path: `.path` has the states' numbers, `.states` their names.
+
+    >>> import ppl_hmm as ph
+    >>> coins = ph.HMM(2, [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], ph.Categorical([[0.8, 0.2], [0.2, 0.8]]))
+    >>> ph.viterbi(coins, [0, 0, 1, 0, 0, 1, 1, 1]).path.tolist()  # a lone 1 is noise, a run is a switch
+    [0, 0, 0, 0, 0, 1, 1, 1]
+    """
+    bound = bind("viterbi", model, data, params, chain, as_logs=True)
+    path, totals = decoding.viterbi(bound.chain, bound.plan(), len(bound.steps.values))
+    if totals.min() == -np.inf:
+        bind("viterbi", model, data, params, chain).refuse_impossible()
+    log_probs = bound.weighted(bound.by_sequence(totals))
+    return Path(
+        bound.steps, bound.states, path, float(log_probs.sum()) + (bound.rest() if bound.rest else 0.0), log_probs
+    )
+
+
+def sample_paths(
+    model: Model, data: Data, params: Any = None, *, draws: int = 1000, seed: Seed = None, chain: str | None = None
+) -> np.ndarray:
+    """Independent paths given the data, as state numbers (draws, steps).
+
+    Over a posterior, each path comes from one of its draws, and those are used as evenly as they can be.
+    """
+    check_count("draws", draws)
+    rng, values, copies = generator(seed), read_params(params), np.array([draws])
+    if isinstance(values, Draws):
+        picked, copies = np.unique(np.resize(rng.permutation(values.count), draws), return_counts=True)
+        values = Draws({name: array[picked] for name, array in values.values.items()}, values.coords, len(picked))
+    paths, done = np.zeros(0), 0
+    for bound, count in zip(bind_each(model, data, values, chain), copies):
+        if not done:
+            check_size("The table of paths", shape := (draws, len(bound.steps.values)))
+            paths = np.empty(shape, np.int64)
+        if draw_paths(bound.chain, bound.plan(in_order=True), rng, paths[done : done + count]).totals.min() == -np.inf:
+            bound.refuse_impossible()
+        done += count
+    if len(copies) > 1:
+        rng.shuffle(paths)
+    return paths
