@@ -73,8 +73,9 @@ def test_no_steps(lengths):
     check_against_reference(random_case(3, lengths))
 
 
-def test_float32_tables_come_back_in_float32_and_totals_in_float64():
-    case = random_case(3, RAGGED)
+@pytest.mark.parametrize("K", [3, 16])
+def test_float32_tables_come_back_in_float32_and_totals_in_float64(K):
+    case = random_case(K, RAGGED)
     narrow = Case(*(field.astype(np.float32) for field in case[:3]), case.offsets)
     total, _, smoothed, moves, *_ = solve(Case(*(field.astype(float) for field in narrow[:3]), case.offsets), [1] * 6)
     result = cuda.expect(*narrow.tensors())
@@ -102,6 +103,14 @@ def test_gradient_equals_autograd_through_a_plain_loop(schedule, sharing):
     close(ours, plain.item())
     for actual, expected in zip(torch.autograd.grad(ours, leaves), torch.autograd.grad(plain, leaves)):
         close(actual, expected.cpu().numpy())
+
+
+def test_offsets_changed_in_place_are_planned_again():
+    case = random_case(3, [4, 2])
+    arguments = [field.clone() for field in case.tensors()]
+    cuda.log_likelihood(*arguments)
+    arguments[3][1] = 1
+    close(cuda.log_likelihood(*arguments), solve(case._replace(offsets=np.array([0, 1, 6])), [1, 1])[0])
 
 
 @pytest.mark.parametrize(
