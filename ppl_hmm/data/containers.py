@@ -95,7 +95,7 @@ def _holds_sequences(values: Any, event_dim: int) -> bool:
             return False
     elif not isinstance(values, list | tuple):
         return False
-    first = next((value for value in values if _is_row(value) or not pd.isna(value)), None)
+    first: Any = next((value for value in values if _is_row(value) or not pd.isna(value)), None)
     if not _is_sequence(first):
         return False
     if event_dim == 0:
@@ -116,7 +116,8 @@ def _shaped(array: np.ndarray, event_dim: int, argument: str) -> np.ndarray:
         raise AmbiguousShape(
             f"{argument}: shape {array.shape} is ambiguous, as this emission takes one value a step. For "
             f"{len(array)} sequences of {array.shape[1]} steps pass list(data), or give lengths=. For one sequence "
-            f"of {array.shape[1]} values a step use MultivariateNormal, or pick a column: Sequences(frame, columns=...)."
+            f"of {array.shape[1]} values a step use MultivariateNormal, or pick a column: "
+            "Sequences(frame, columns=...)."
         )
     raise ValueError(
         f"{argument}: expected {event_dim + 1} dimension(s), steps first, got shape {array.shape}. "

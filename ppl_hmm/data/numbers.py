@@ -57,7 +57,7 @@ def as_counts(values: np.ndarray, argument: str, where: Where) -> np.ndarray:
     counts = as_numbers(values, argument, where)
     for step in np.flatnonzero((counts < 0) | (counts > np.floor(counts))):
         raise ValueError(
-            f"{argument}, {where(step)}: expected a count, a whole number of 0 or more, got {counts[step]:g}. "
+            f"{argument}, {where(int(step))}: expected a count, a whole number of 0 or more, got {counts[step]:g}. "
             "Use NaN or None for a missing value, and a Normal emission for measurements."
         )
     return counts
@@ -70,12 +70,14 @@ def as_chances(name: str, values: np.ndarray) -> np.ndarray:
         return values / totals
     for place in np.argwhere(~(values >= 0)):
         raise ValueError(
-            f"{name}{place.tolist()}: expected a probability from 0 to 1, got {values[tuple(place)]}. Logs are not taken."
+            f"{name}{place.tolist()}: expected a probability from 0 to 1, got {values[tuple(place)]}. "
+            "If these are logs, pass np.exp of them."
         )
     row = np.argwhere(~(np.abs(totals - 1) <= SUM_TOLERANCE))[0]
     remedy = "If they are rounded or are counts, divide them by their sum."
     if values.ndim > 1 and np.abs(values.sum(-2) - 1).max() <= SUM_TOLERANCE:
         remedy = f"Its columns sum to 1, so it looks transposed: row i belongs to state i. Pass {name}.T."
     raise ValueError(
-        f"{name}{row[:-1].tolist() or ''}: expected probabilities that sum to 1, got a sum of {totals[tuple(row)]:.9g}. {remedy}"
+        f"{name}{row[:-1].tolist() or ''}: expected probabilities that sum to 1, "
+        f"got a sum of {totals[tuple(row)]:.9g}. {remedy}"
     )

@@ -1,5 +1,6 @@
 """Sequences: data with lengths, labels, weights, groups or times."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
@@ -10,7 +11,7 @@ import pandas as pd
 from ppl_hmm.data.containers import AmbiguousShape, as_array, read_values
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.steps import Steps, offsets_of
-from ppl_hmm.data.symbols import is_blank, refuse_near_duplicates
+from ppl_hmm.data.symbols import Alphabet, is_blank, refuse_near_duplicates
 from ppl_hmm.data.times import in_time_order
 
 Data = Any
@@ -86,6 +87,8 @@ class Sequences:
             steps, rows = _grouped(steps, by, times)
         if self._weight_by_row:
             weights = _weights_from_rows(as_array(weights)[rows], steps)
+        elif isinstance(weights, pd.Series | Mapping):
+            weights = _weights_by_name(weights, steps)
         if weights is not None:
             steps.weights = _checked_weights(
                 as_array([weights] if np.ndim(weights) == 0 else weights, "weights"), steps
@@ -115,6 +118,8 @@ def read(data: Data, event_dim: int, lengths: Any = None) -> Steps:
 def one_a_step(argument: str, given: Any, steps: Steps) -> np.ndarray:
     """Read something with an entry for each step: end to end, padded, or a list with None for a whole sequence."""
     lengths = steps.lengths
+    if isinstance(given, pd.Series):
+        given = _aligned(given, steps.index)
     if steps.several and isinstance(given, list | tuple) and len(given) == steps.count != len(steps.values):
         given = [
             [None] * length if part is None else list(part) if isinstance(part, str | tuple) else part
@@ -130,6 +135,15 @@ def one_a_step(argument: str, given: Any, steps: Steps) -> np.ndarray:
     return found.values
 
 
+def _aligned(given: pd.Series, index: pd.Index | None) -> pd.Series:
+    """A Series that has the same rows in another order is matched by its index, as pandas would."""
+    if index is None or len(given) != len(index) or given.index.equals(index):
+        return given
+    if index.is_unique and given.index.is_unique and (places := given.index.get_indexer(index)).min() >= 0:
+        return given.iloc[places]
+    return given
+
+
 def _brief(lengths: np.ndarray) -> str:
     return np.array2string(lengths, threshold=12, separator=", ")
 
@@ -139,14 +153,15 @@ def _split_frame(frame: pd.DataFrame, columns: Any, roles: dict[str, Any]) -> tu
 
     def column(argument: str, name: Any) -> pd.Series:
         if name not in frame.columns and name in frame.index.names:
-            return frame.index.get_level_values(name).to_series()
+            return frame.index.get_level_values(name).to_series(index=frame.index)
         if (found := list(frame.columns).count(name)) != 1:
             raise ValueError(
                 f"{argument}: expected one column named {name!r}, found {found} among {list(frame.columns)}."
             )
         return frame[name]
 
-    taken, values = [], dict(roles)
+    taken: list[Any] = []
+    values = dict(roles)
     for role, given in roles.items():
         if isinstance(given, str) or (isinstance(given, int) and role != "weights"):
             taken, values[role] = [*taken, given], column(role, given)
@@ -197,6 +212,14 @@ def _checked_weights(given: np.ndarray, steps: Steps) -> np.ndarray:
             f"weights, sequence {number}: expected numbers of 0 or more, not all 0, got {weights[number]}."
         )
     return weights
+
+
+def _weights_by_name(given: pd.Series | Mapping[Any, Any], steps: Steps) -> np.ndarray:
+    given = given if isinstance(given, pd.Series) else pd.Series(dict(given))
+    is_unnamed = given.index.equals(pd.RangeIndex(len(given)))
+    if steps.names is None or (is_unnamed and set(steps.names) != set(given.index)):
+        return as_array(given)
+    return as_array(given)[Alphabet(steps.names.tolist()).places_among(given.index.tolist(), "weights")]
 
 
 def _weights_from_rows(given: np.ndarray, steps: Steps) -> np.ndarray:

@@ -62,7 +62,7 @@ def refuse_near_duplicates(argument: str, found: list[Any], to_keep: str) -> Non
         if (other := first.setdefault(_loosely(value), value)) is not value:
             raise ValueError(
                 f"{argument}: {other!r} and {value!r} differ only in case, spaces or type. To merge them, clean the "
-                f"data first, as with column.astype(str).str.strip().str.lower(). {to_keep}."
+                f"data first, as with column.astype('string').str.strip().str.lower(). {to_keep}."
             )
 
 
@@ -126,8 +126,20 @@ class Alphabet(tuple[Any, ...]):
     def number_of(self, value: Any) -> int | None:
         number = self._exact.get(value)
         if number is None and len(matches := self._loose.get(_loosely(value), ())) == 1:
-            return matches[0]
+            return next(iter(matches))
         return number
+
+    def places_among(self, given: list[Any], argument: str) -> np.ndarray:
+        """Where each name lies among the `given` ones. Names that are unrelated to these are taken in order."""
+        numbers = [self.number_of(plain(name)) for name in given]
+        if len(numbers) == len(self) and set(numbers) == set(range(len(self))):
+            return np.argsort(np.array(numbers))
+        if self.is_range or set(numbers) == {None}:
+            return np.arange(len(given))
+        raise ValueError(
+            f"{argument}: expected the names {self}, in any order, got {Alphabet(given)}. "
+            "Rename them, or pass a plain array to go by position."
+        )
 
     def encode(self, values: np.ndarray, where: Where, *, unknown_is_missing: bool = False) -> np.ndarray:
         """Each symbol's number, and `len(self)` where it is missing."""
@@ -138,7 +150,7 @@ class Alphabet(tuple[Any, ...]):
                 return values
         codes, found = _distinct(values, "data")
         numbers = [len(self) if value is None else self.number_of(value) for value in found]
-        if None in numbers and not unknown_is_missing:
+        if None in numbers and (not unknown_is_missing or all(map(self._is_spelt_out, found))):
             stray = numbers.index(None)
             raise ValueError(
                 f"data, {where(int((codes == stray).argmax()))}: {found[stray]!r} is not one of the {len(self)} "
@@ -147,14 +159,15 @@ class Alphabet(tuple[Any, ...]):
         numbers = [len(self) if number is None else number for number in (*numbers, None)]
         return np.array(numbers, np.min_scalar_type(len(self))).take(codes)
 
+    def _is_spelt_out(self, value: Any) -> bool:
+        """Whether a value is no symbol, but a whole sequence of them."""
+        is_long = isinstance(value, str | tuple) and len(value) > 1 and self.number_of(value) is None
+        return is_long and all(self.number_of(part) is not None for part in value)
+
     def _remedy(self, stray: Any) -> str:
         if len(matches := self._loose.get(_loosely(stray), [])) > 1:
             return f"It could be any of {[self[number] for number in matches]}: spell it exactly."
-        if (
-            isinstance(stray, str | tuple)
-            and len(stray) > 1
-            and all(self.number_of(part) is not None for part in stray)
-        ):
+        if self._is_spelt_out(stray):
             return "If each item is a whole sequence, pass [list(item) for item in data]."
         return (
             'Declare every symbol with Categorical(symbols=[...]), or skip strays with Categorical(unknown="missing").'
@@ -171,7 +184,8 @@ class Alphabet(tuple[Any, ...]):
             stray = numbers.index(None)
             raise ValueError(
                 f"{argument}, {where(int((codes == stray).argmax()))}: {found[stray]!r} is not one of the states "
-                f"{self}. Give their names or their numbers from 0; HMM([...]) names them, and None is an unknown label."
+                f"{self}. Give their names or their numbers from 0; HMM([...]) names them, "
+                "and None is an unknown label."
             )
         return np.array([*numbers, -1], np.int16).take(codes)
 
@@ -191,7 +205,8 @@ def _refuse_if_not_symbols(found: list[Any], steps: int) -> None:
         if is_long or (few_letters and len(found) == steps):
             raise ValueError(
                 f"data: a list of strings is one sequence of words, but {found[0][:30]!r} looks like a sequence of "
-                "letters. For several of those pass [list(item) for item in data]; for words, give Categorical(symbols=...)."
+                "letters. For several of those pass [list(item) for item in data]; "
+                "for words, give Categorical(symbols=...)."
             )
     if all(isinstance(value, tuple) for value in found) and (len(set(map(len, found))) > 1 or len(found) == steps):
         raise ValueError(

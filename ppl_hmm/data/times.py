@@ -38,7 +38,8 @@ def in_time_order(steps: Steps, given: np.ndarray, gaps: str | None) -> Steps:
         )
         raise ValueError(
             f"time: the spacing is uneven at {steps.where(step)}: {times[step - 1]} to {times[step]}, against "
-            f'{times[shortest - 1]} to {times[shortest]}. {remedy}, or pass gaps="ignore" to take the rows as consecutive.'
+            f"{times[shortest - 1]} to {times[shortest]}. {remedy}, "
+            'or pass gaps="ignore" to take the rows as consecutive.'
         )
     if (filled := (whole - 1).sum()) > MOST_FILLED:
         raise ValueError(

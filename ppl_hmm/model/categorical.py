@@ -36,6 +36,7 @@ class Categorical(Family):
         if unknown not in ("error", "missing"):
             raise ValueError(f'unknown: expected "error" or "missing", got {unknown!r}.')
         parameter = Parameter("B", "simplex", ("state", "symbol")).given(B)
+        symbols = parameter.column_names if symbols is None else symbols
         alphabet = None if symbols is None else Alphabet.declared("symbols", symbols)
         if alphabet is None and parameter.values is not None:
             alphabet = Alphabet(range(parameter.values.shape[-1]))
@@ -69,6 +70,8 @@ class Categorical(Family):
     def adapted(self, steps: Steps | None) -> Self:
         if self.symbols is not None:
             return self
+        if names := self.parameters["B"].column_names:
+            return self._with(symbols=Alphabet.declared("B", names))
         width = self.parameters["B"].last_size
         if steps is None:
             return self if width is None else self._with(symbols=Alphabet(range(width)))
@@ -94,7 +97,7 @@ class Categorical(Family):
 
     def prior_counts(self, observations: Symbols, states: int, use: Use) -> Added:
         B = self.parameters["B"]
-        added, log_constant = dirichlet_counts("B", B.prior, B.free((states, len(self._alphabet))), use)
+        added, log_constant = dirichlet_counts("B", B.prior, B.free((states, len(self._alphabet))), use, B.values)
         return Added(DirichletPrior(added, use == "draw"), log_constant)
 
     def guess(self, sample: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:

@@ -43,7 +43,12 @@ class Family(Immutable):
     def with_parameters(self, *parameters: Parameter) -> Self:
         return self._with(parameters=self.parameters | {parameter.name: parameter for parameter in parameters})
 
+    def in_own_terms(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Values under the names of its own parameters, where there is another way to give one."""
+        return values
+
     def fixed_at(self, values: dict[str, Any]) -> Self:
+        values = self.in_own_terms(values)
         for stray in values.keys() - self.parameters.keys():
             raise ValueError(
                 f"params: this model has the parameters {['pi', 'A', *self.parameters]}, but not {stray!r}."

@@ -47,10 +47,10 @@ class HMM(Immutable):
     def __init__(
         self, states: int | Iterable[Any], pi: Any = None, A: Any = None, emission: Family | None = None
     ) -> None:
-        is_count = isinstance(states, int | np.integer)
-        names = range(states) if isinstance(states, int | np.integer) else Alphabet.declared("states", states)
-        if not 0 < len(names) <= MOST_STATES:
-            raise ValueError(f"states: expected from 1 to {MOST_STATES}, got {states if is_count else len(names)}.")
+        names = None if isinstance(states, int | np.integer) else Alphabet.declared("states", states)
+        count: Any = states if names is None else len(names)
+        if not 0 < count <= MOST_STATES:
+            raise ValueError(f"states: expected from 1 to {MOST_STATES}, got {count}.")
         if not isinstance(emission := Categorical() if emission is None else emission, Family):
             raise TypeError(
                 f"emission: expected a family, such as ph.Categorical() or ph.Normal(), got {emission!r:.80}. "
@@ -60,10 +60,16 @@ class HMM(Immutable):
             Parameter("pi", "simplex", ("state",)).given(pi),
             Parameter("A", "simplex", ("state", "to_state")).given(A),
         )
-        self._set(states=Alphabet(names))._assemble(pi, A, emission)
+        self._set(states=names or Alphabet(range(count)))._assemble(pi, A, emission)
 
     def _assemble(self, pi: Parameter, A: Parameter, emission: Family) -> Self:
         count = len(self.states)
+        if pi.axes or A.axes or any(parameter.axes for parameter in emission.parameters.values()):
+            names = list(self.states)
+            pi, A = (p.in_order_of({"state": names, "to_state": names}) for p in (pi, A))
+            if emission.shapes(count):
+                coords = {"state": names, **emission.coords()}
+                emission = emission.with_parameters(*[p.in_order_of(coords) for p in emission.parameters.values()])
         steps = A.values.shape[:-2] if A.values is not None and A.is_fixed else ()
         pi, A = pi.shaped((count,)), A.shaped((*steps, count, count))
         if shapes := emission.shapes(count):
@@ -194,3 +200,9 @@ class Params(dict[str, Any]):
     def __init__(self, values: Mapping[str, Any] = {}, coords: dict[str, list[Any]] | None = None) -> None:
         super().__init__(values)
         self.coords = coords or {}
+
+    def copy(self) -> "Params":
+        return Params(self, self.coords)
+
+    def __or__(self, changes: Mapping[str, Any]) -> "Params":  # type: ignore[override]
+        return Params({**self, **changes}, self.coords)

@@ -1,7 +1,7 @@
 """A parameter of an HMM: fixed, unknown, or some of each."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyro
@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
-from ppl_hmm.data.containers import as_array
-from ppl_hmm.data.numbers import SUM_TOLERANCE, as_chances
+from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.model.priors import describe, is_exactly
-
-Support = Literal["simplex", "real", "nonnegative", "positive", "covariance"]
+from ppl_hmm.model.values import Axes, Support, brief, read_parameter
 
 
 class Partial(NamedTuple):
@@ -29,6 +27,13 @@ class Immutable:
     def _set(self, **values: Any) -> Self:
         vars(self).update(values)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickling and copying hand back arrays that can be written to.
+        for held in (*state.values(), *state.get("parameters", {}).values()):
+            if isinstance(held, Parameter) and held.values is not None:
+                held.values.flags.writeable = False
+        self._set(**state)
 
     def _with(self, **changes: Any) -> Self:
         return object.__new__(type(self))._set(
@@ -45,6 +50,7 @@ class Parameter(NamedTuple):
     values: np.ndarray | None = None  # NaN where free; None if all are
     prior: Distribution | None = None
     is_fixed: bool = False
+    axes: Axes = ()
 
     def given(self, given: Any) -> "Parameter":
         """With what the user passed: values, a prior, a Partial or None."""
@@ -53,41 +59,24 @@ class Parameter(NamedTuple):
         values, prior = given if isinstance(given, Partial) else (given, None)
         while isinstance(prior, Independent):
             prior = prior.base_dist
-        values = None if values is None else self._checked(values)
+        values, axes = (None, ()) if values is None else read_parameter(self.name, self.support, values)
         is_fixed = values is not None and not np.isnan(values).any()
-        return Parameter(self.name, self.support, self.dims, values, None if is_fixed else prior, is_fixed)
+        return Parameter(self.name, self.support, self.dims, values, None if is_fixed else prior, is_fixed, axes)
 
-    def _checked(self, given: Any) -> np.ndarray:
-        name = self.name
-        try:
-            if isinstance(given, str):
-                raise TypeError
-            array = (
-                as_array(given, name) if isinstance(given, list | tuple) or np.ndim(given) else np.asarray(float(given))
-            )
-            values = np.array(array.tolist() if array.dtype == object else array, np.float64, order="C")
-        except (TypeError, ValueError):
-            raise ValueError(
-                f"{name}: expected an array of numbers with rows of one length, or a prior, got {given!r:.200}."
-            ) from None
-        free = np.isnan(values)
-        is_partial = free.any()
-        if is_partial and (
-            array.dtype != object
-            or self.support == "covariance"
-            or any(v is not None for v in np.array(array.tolist(), object)[free])
-        ):
-            raise ValueError(
-                f"{name}: expected numbers, got NaN. Where single entries can be left free, None marks them."
-            )
-        if values.size == 0 or values.ndim < (2 if self.support == "covariance" else self.support == "simplex"):
-            raise ValueError(f"{name}: expected an array with dimensions {self.dims}, got shape {values.shape}.")
-        if self.support == "simplex":
-            values = _partial_chances(name, values, free) if is_partial else as_chances(name, values)
-        else:
-            _check_range(name, self.support, values)
+    @property
+    def column_names(self) -> list[Any] | None:
+        return self.axes[1] if len(self.axes) == 2 else None
+
+    def in_order_of(self, coords: dict[str, list[Any]]) -> "Parameter":
+        """With values that came under names, from pandas or a dict, put in the order of the model's names."""
+        if self.values is None or len(self.axes) != len(self.dims):
+            return self
+        values = self.values
+        for axis, (dim, given) in enumerate(zip(self.dims, self.axes)):
+            if given is not None and dim in coords:
+                values = values.take(Alphabet(coords[dim]).places_among(given, f"{self.name}, along {dim}"), axis)
         values.flags.writeable = False
-        return values
+        return self._replace(values=values, axes=())
 
     def shaped(self, shape: tuple[int, ...]) -> "Parameter":
         """Checked against its shape, with a single number repeated for every state."""
@@ -162,11 +151,11 @@ class Parameter(NamedTuple):
         return pyro.deterministic(self.name, torch.where(free, drawn, values))
 
     def __str__(self) -> str:
-        parts = [] if self.values is None else [f"= {_brief(self.values).replace('nan', 'free')}"]
+        parts = [] if self.values is None else [f"= {brief(self.values).replace('nan', 'free')}"]
         if self.prior is not None:
             arguments = describe(self.prior)
             name = arguments.pop("distribution")
-            parts.append(f"~ {name}({', '.join(f'{key}={_brief(value)}' for key, value in arguments.items())})")
+            parts.append(f"~ {name}({', '.join(f'{key}={brief(value)}' for key, value in arguments.items())})")
         elif not self.is_fixed:
             parts.append(f"~ {_DEFAULTS[self.support]}")
         return f"{self.name} {', '.join(parts)}"
@@ -179,41 +168,3 @@ _DEFAULTS = {
     "positive": "RootInverseGamma(concentration=1, rate=spread of the data squared)",
     "covariance": "InverseWishart(df=dimensions + 1, scale=twice each column's spread squared)",
 }
-
-
-def _brief(values: Any) -> str:
-    text = np.array2string(np.asarray(values), separator=", ", threshold=100, formatter={"all": "{:.4g}".format})
-    return " ".join(text.split())
-
-
-def _partial_chances(name: str, values: np.ndarray, free: np.ndarray) -> np.ndarray:
-    known = np.where(free, 0.0, values)
-    left, count = 1 - known.sum(-1, keepdims=True), free.sum(-1, keepdims=True)
-    for row in np.argwhere((left < -SUM_TOLERANCE) & (count > 0)):
-        raise ValueError(
-            f"{name}{row[:-1].tolist() or ''}: the fixed entries sum to {1 - left[tuple(row)]:.9g}, past 1. Lower them."
-        )
-    whole = as_chances(name, np.where(free, np.maximum(left, 0) / np.maximum(count, 1), values))
-    # A lone free entry, or any where nothing is left to share, has only one possible value.
-    return np.where(free & (count > 1) & (left > 1e-12), np.nan, whole)
-
-
-def _check_range(name: str, support: Support, values: np.ndarray) -> None:
-    outside = np.isinf(values) | (
-        values <= 0 if support == "positive" else values < 0 if support == "nonnegative" else False
-    )
-    for place in np.argwhere(outside) if outside.any() else ():
-        kind = support if support in ("positive", "nonnegative") else "real"
-        raise ValueError(f"{name}{place.tolist() or ''}: expected a finite {kind} number, got {values[tuple(place)]}.")
-    if support != "covariance":
-        return
-    try:
-        scales = np.linalg.norm(np.linalg.cholesky(values), axis=-1)
-        is_valid = (np.abs(values - values.mT) <= 1e-5 * scales[..., None] * scales[..., None, :]).all()
-    except np.linalg.LinAlgError:
-        is_valid = False
-    if not is_valid:
-        raise ValueError(
-            f"{name}: expected a symmetric, positive definite matrix (D, D) for each state, got shape {values.shape}: "
-            f"{_brief(values)}. For independent columns, pass np.diag(variances)."
-        )

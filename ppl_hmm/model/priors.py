@@ -28,7 +28,8 @@ class InverseWishart(dist.TorchDistribution):
         df = as_tensor(df).to(scale.dtype)
         if validate_args is not False and (scale.dim() < 2 or not (df > scale.shape[-1] - 1).all()):
             raise ValueError(
-                f"InverseWishart: expected a scale (D, D) and df above D - 1, got {tuple(scale.shape)} and {df.tolist()}."
+                f"InverseWishart: expected a scale (D, D) and df above D - 1, "
+                f"got {tuple(scale.shape)} and {df.tolist()}."
             )
         batch = df.shape if df.shape == scale.shape[:-2] else torch.broadcast_shapes(df.shape, scale.shape[:-2])
         self.df, self.scale = df.expand(batch), scale.expand(*batch, -1, -1)
@@ -113,7 +114,10 @@ def default_dirichlet(width: int) -> Distribution:
     return dist.Dirichlet(torch.full((width,), min(0.5, 10 / width), dtype=torch.float64), validate_args=False)
 
 
-def dirichlet_counts(name: str, prior: Distribution | None, free: np.ndarray, use: Use) -> Added:
+def dirichlet_counts(
+    name: str, prior: Distribution | None, free: np.ndarray, use: Use, values: np.ndarray | None = None
+) -> Added:
+    """The prior is on the shares that a row's free entries take of what its fixed `values` leave."""
     if use == "mle" or prior is None:
         return Added(np.where(free, 0.0, FIXED), 0.0)
     if not is_exactly(prior, "Dirichlet"):
@@ -125,6 +129,9 @@ def dirichlet_counts(name: str, prior: Distribution | None, free: np.ndarray, us
     if use == "map":
         # With a concentration below one the density has no mode, so that row's is taken in softmax coordinates.
         concentration -= concentration.min(-1, keepdims=True) >= 1
+    if values is not None:  # the kernels take the density of the entries themselves, not of their shares
+        left = np.where(free.any(-1), 1 - np.nansum(values, -1), 1.0)
+        log_constant -= float((((concentration - (use == "draw")) * free).sum(-1) * np.log(left)).sum())
     return Added(np.where(free, concentration, FIXED), log_constant)
 
 

@@ -23,6 +23,7 @@ from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.model.normal import MultivariateNormal, Normal
 from ppl_hmm.model.poisson import Poisson
+from ppl_hmm.queries.checks import check_size
 from ppl_hmm.queries.params import Draws, read_params
 
 Model = HMM | Program
@@ -51,8 +52,12 @@ class Bound:
     def log_likelihoods(self) -> np.ndarray:
         return self.weighted(self.by_sequence(forward(self.chain, self.plan())))
 
+    def table(self) -> np.ndarray:
+        check_size("The table of steps by states", shape := (len(self.steps.values), len(self.states)))
+        return np.empty(shape)
+
     def messages(self, backward: bool) -> np.ndarray:
-        out = np.empty((len(self.steps.values), len(self.states)))
+        out = self.table()
         log_messages(self.chain, self.plan(in_order=True), backward, out)
         return out
 
@@ -119,7 +124,7 @@ def _bind_hmm(model: HMM, data: Data, params: Params | Draws, chain: str | None,
             raise ValueError("params: the posterior holds NaN or infinite draws. Drop them, or sample it again.")
         known = model.unpack(model.theta)
         values = {name: np.broadcast_to(value, (params.count, *value.shape)) for name, value in known.items()}
-        thetas = np.ascontiguousarray(model.pack(values | params.values))
+        thetas = np.ascontiguousarray(model.pack(values | model.emission.in_own_terms(params.values)))
     evidence = model.evidence(steps)
     for theta in thetas:
         bound = chain_at(evidence, theta, as_logs)

@@ -1,14 +1,16 @@
 """What a verb's `params` may be: a dict of values, a Fit, or a posterior."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ppl_hmm.model.hmm import Params
 
 
-class Draws(NamedTuple):
+@dataclass(frozen=True)
+class Draws:
     """A posterior, with its chains joined."""
 
     values: dict[str, np.ndarray]  # (draws, ...)

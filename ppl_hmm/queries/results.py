@@ -24,6 +24,10 @@ class _BySequence:
         return (self[number] for number in range(len(self)))
 
     def __getitem__(self, number: int) -> Self:
+        if not isinstance(number, int | np.integer):
+            raise TypeError(
+                f"Expected a sequence's number, got {number!r}. Steps are in the result's arrays and in to_frame()."
+            )
         if not -len(self) <= number < len(self):
             raise IndexError(
                 f"There are {len(self)} sequence(s), so none numbered {number}. Steps are in the result's arrays."
@@ -35,6 +39,7 @@ class _BySequence:
             np.array([0, rows.stop - rows.start]),
             False,
             index=None if index is None else index[rows],
+            columns=self._steps.columns,
         )
         return replace(self, _steps=steps, **self._part(number, rows))
 
@@ -83,7 +88,7 @@ class Path(_States):
         return {
             "path": self.path[rows],
             "log_prob": float(self._log_probs[number]),
-            "_log_probs": self._log_probs[number:],
+            "_log_probs": self._log_probs[number : number + 1],
         }
 
 

@@ -35,7 +35,7 @@ def simulate(
     rng, values = generator(seed), read_params(params)
     if isinstance(values, Draws):
         values = values.one(int(rng.integers(values.count)))
-    length = like if isinstance(like, int | float | np.number) else None
+    length: Any = like if isinstance(like, int | float | np.number) else None
     if length is not None:
         check_count("like", length)
         check_size("The simulation", (int(length), 2))

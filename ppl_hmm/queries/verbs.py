@@ -55,7 +55,8 @@ def log_joint(model: Model, data: Data, path: Any, params: Any = None, *, chain:
             bound.chain.labels,
         )
         if len(labels):
-            if ((labels != states) & (labels >= 0) & (states >= 0)).any():
+            differs = (labels != states) & (labels >= 0) & (states >= 0)
+            if bound.weighted(np.bincount(bound.steps.positions()[0], differs, bound.steps.count)).any():
                 return -np.inf
             states = np.maximum(states, labels)
         bound.chain = bound.chain._replace(labels=states)
@@ -90,11 +91,11 @@ def smooth(model: Model, data: Data, params: Any = None, *, chain: str | None = 
 def _averaged(
     model: Model, data: Data, params: Any, chain: str | None, run: Callable[[Bound, np.ndarray], np.ndarray]
 ) -> Probabilities:
-    total, count = np.zeros(0), 0
+    total: np.ndarray = np.zeros(0)
+    count = 0
     for count, bound in enumerate(bind_each(model, data, read_params(params), chain), 1):
         if count <= 2:
-            check_size("The table of probabilities", shape := (len(bound.steps.values), len(bound.states)))
-            probs = np.empty(shape)
+            probs = bound.table()
         if run(bound, probs).min() == -np.inf:
             bound.refuse_impossible()
         total = probs if count == 1 else np.add(total, probs, out=total)
@@ -127,9 +128,11 @@ def sample_paths(
     Over a posterior, each path comes from one of its draws, and those are used as evenly as they can be.
     """
     check_count("draws", draws)
+    check_size("The table of paths", (draws,))
     rng, values, copies = generator(seed), read_params(params), np.array([draws])
     if isinstance(values, Draws):
-        picked, copies = np.unique(np.resize(rng.permutation(values.count), draws), return_counts=True)
+        picked = rng.permutation(values.count)[:draws]
+        copies = draws // values.count + (np.arange(len(picked)) < draws % values.count)
         values = Draws({name: array[picked] for name, array in values.values.items()}, values.coords, len(picked))
     paths, done = np.zeros(0), 0
     for bound, count in zip(bind_each(model, data, values, chain), copies):

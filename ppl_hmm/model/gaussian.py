@@ -1,0 +1,112 @@
+"""What the Normal families share: their priors as the kernels take them, and the data's own scale."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import gammaln
+
+from ppl_hmm.data.numbers import as_numbers
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.kernels.conjugate import FIXED, GaussianPrior, Measurements
+from ppl_hmm.model.family import Family, Values
+from ppl_hmm.model.parameters import Parameter
+from ppl_hmm.model.priors import Added, NotConjugate, Use, argument, is_exactly
+
+
+def bounds_of(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's middle and range. A constant column takes its own size as its range."""
+    low, high = np.array([[np.fmin.reduce(column), np.fmax.reduce(column)] for column in values.T]).T
+    middle = np.where(low == low, (low + high) / 2, 0.0)
+    ranges = np.where(high > low, high - low, np.where(middle == 0, 1.0, np.abs(middle)))
+    if ranges.min() < 1e-140:
+        raise ValueError(f"data: expected a range of 1e-140 or more, got {ranges.min():g}. Use smaller units.")
+    return middle, ranges
+
+
+def spreads_of(values: np.ndarray, ranges: np.ndarray, states: int) -> np.ndarray:
+    """For each column, a width that even a narrow state is likely to exceed: the least gap between quantiles.
+
+    The standard deviation would not do. It measures how far apart the states are, and would swamp narrow ones.
+    """
+    spreads = ranges / 10
+    for number, column in enumerate(values[:: len(values) // 4096 + 1].T):
+        distinct = np.unique(column[column == column])
+        if (bins := min(4 * states, 32, len(distinct) - 1)) > 0:
+            edges = distinct[np.arange(bins + 1) * (len(distinct) - 1) // bins]
+            spreads[number] = min(spreads[number], max((edges[1:] - edges[:-1]).min(), 1e-6 * ranges[number]))
+    return spreads
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Gaussian(Family):
+    """To the kernels, a Normal is a MultivariateNormal of one dimension."""
+
+    def _spread_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray, float, float]:
+        """As an inverse Wishart: degrees of freedom (K,), scale (K, D, D), and what the declared coordinates add to
+        the degrees of freedom of its density and to its log."""
+        raise NotImplementedError
+
+    @property
+    def _spread(self) -> Parameter:
+        return list(self.parameters.values())[1]
+
+    def _measurements(self, values: np.ndarray, steps: Steps) -> Measurements:
+        values = as_numbers(values, "data", steps.where).reshape(len(values), -1)
+        values.flags.writeable = False  # Numba would compile once more for arrays that are not
+        is_partial = False
+        if values.shape[1] > 1 and np.isnan(values.sum()):
+            missing = np.isnan(values)
+            is_partial = bool((missing != missing[:, :1]).any())
+        return Measurements(values, is_partial or None)
+
+    def statistics(self, observations: Measurements) -> int:
+        size = observations.values.shape[1]
+        return 1 + size + size * size
+
+    def prior_counts(self, observations: Measurements, states: int, use: Use) -> Added:
+        size, loc, log_constant = observations.values.shape[1], self.parameters["loc"], 0.0
+        free_mean, free_spread = (
+            np.ones(states, bool) if p.values is None else np.isnan(p.values).reshape(states, -1)[:, 0]
+            for p in (loc, self._spread)
+        )
+        mean, precision = np.zeros((states, size)), np.zeros((states, size, size))
+        if use != "mle" and loc.prior is not None:
+            shape = (states, size)[: 1 + self.event_dim]
+            if is_exactly(loc.prior, "Normal"):
+                scales = argument(loc.prior, "scale", shape).reshape(states, size)
+                precision, log_determinant = np.eye(size) / scales[..., None] ** 2, -2 * np.log(scales).sum(-1)
+            elif self.event_dim and is_exactly(loc.prior, "MultivariateNormal"):
+                precision = np.linalg.inv(argument(loc.prior, "covariance_matrix", precision.shape))
+                log_determinant = np.linalg.slogdet(precision)[1]
+            else:
+                raise NotConjugate("loc", loc.prior, "Normal")
+            mean, precision = (
+                argument(loc.prior, "loc", shape).reshape(states, size),
+                precision * free_mean[:, None, None],
+            )
+            log_constant += float((log_determinant - size * np.log(2 * np.pi)) @ free_mean) / 2
+
+        count, scatter, least_scale = np.zeros(states), np.zeros((states, size, size)), np.zeros(size)
+        uncounted = 0.0
+        if use == "mle":
+            least_scale = 1e-10 * bounds_of(observations.values)[1]
+        elif self._spread.prior is not None:
+            df, scatter, more_df, more_log = self._spread_prior(states, size)
+            log_gamma = gammaln((df[:, None] - np.arange(size)) / 2).sum(-1) + size * (size - 1) / 4 * np.log(np.pi)
+            log_constant += float(
+                (df / 2 * (np.linalg.slogdet(scatter)[1] - size * np.log(2)) - log_gamma + more_log) @ free_spread
+            )
+            count, uncounted = (df + more_df, 0.0) if use == "map" else (df, float(more_df))
+        prior = GaussianPrior(
+            free_mean, mean, precision, np.where(free_spread, count, FIXED), scatter, least_scale, uncounted
+        )
+        return Added(prior, log_constant)
+
+    def guess(self, sample: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:
+        sample = sample.reshape(len(sample), -1)
+        middle, ranges = bounds_of(sample)
+        centred = sample - middle
+        mean = weights @ centred
+        variance = np.maximum(weights @ centred**2 - mean**2, 0) + spreads_of(sample, ranges, weights.shape[1]) ** 2 / 4
+        covariance = variance[..., None] * np.eye(sample.shape[1])
+        return self.unpack(np.concatenate([mean + middle, covariance.reshape(*mean.shape[:2], -1)], -1))
