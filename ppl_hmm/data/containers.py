@@ -32,8 +32,8 @@ def as_array(values: Any, argument: str = "data") -> np.ndarray:
         dtypes = values.dtypes if isinstance(values, pd.DataFrame) else [values.dtype]
         is_plain = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
         values = values.to_numpy() if is_plain else values.astype(object).to_numpy()
-    elif np.ma.is_masked(values):
-        values = np.where(values.mask, np.nan if values.dtype.kind in "biuf" else None, values.data)
+    elif isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        values = np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
     elif isinstance(values, Iterable) and not isinstance(values, Mapping | Set | bytes):
         if not hasattr(values, "__array__"):
             return _from_list(list(values), argument)
@@ -53,7 +53,7 @@ def _from_list(values: Any, argument: str) -> np.ndarray:
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
         return np.array(values)
     if any(issubclass(kind, _SEQUENCES) for kind in kinds):
-        if any(map(_is_sequence, values)):
+        if any(map(is_sequence, values)):
             return _from_rows(values, argument)
         values = [
             None if value is np.ma.masked else value.item() if hasattr(value, "item") else value for value in values
@@ -74,12 +74,12 @@ def _from_rows(rows: Any, argument: str) -> np.ndarray:
     return _joined([arrays.get(step, missing)[None] for step in range(len(rows))])
 
 
-def _is_sequence(value: Any) -> bool:
+def is_sequence(value: Any) -> bool:
     return isinstance(value, _SEQUENCES) and getattr(value, "ndim", 1) > 0
 
 
 def _is_row(value: Any) -> bool:
-    return isinstance(value, tuple) or _is_sequence(value)
+    return isinstance(value, tuple) or is_sequence(value)
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:
@@ -96,7 +96,7 @@ def _holds_sequences(values: Any, event_dim: int) -> bool:
     elif not isinstance(values, list | tuple):
         return False
     first: Any = next((value for value in values if _is_row(value) or not pd.isna(value)), None)
-    if not _is_sequence(first):
+    if not is_sequence(first):
         return False
     if event_dim == 0:
         return True

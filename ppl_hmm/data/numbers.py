@@ -11,11 +11,14 @@ Where = Callable[[int], str]
 # Wide enough for float32 and for five typed digits; too narrow for .33 three times.
 SUM_TOLERANCE = 2e-5
 
+_NOT_NUMBERS = {np.datetime64, np.timedelta64, np.complex64, np.complex128}  # NumPy would cast them all the same
+
 
 def as_numbers(values: np.ndarray, argument: str, where: Where) -> np.ndarray:
     """Float64, with NaN for what is missing. Numbers written as text are read."""
     try:
-        if values.dtype.kind not in "biufOUST":
+        kind = values.dtype.kind
+        if kind not in "biufOUST" or (kind == "O" and not _NOT_NUMBERS.isdisjoint(map(type, values.flat))):
             raise TypeError
         numbers = np.ascontiguousarray(values, np.float64)
     except (TypeError, ValueError, OverflowError):
@@ -36,7 +39,7 @@ def _number(value: Any, argument: str, where: Where, step: int) -> float:
     if not value.strip() if isinstance(value, str) else pd.isna(value) is True:
         return np.nan
     try:
-        if isinstance(value, complex | np.datetime64 | np.timedelta64):
+        if type(value) in _NOT_NUMBERS:
             raise TypeError
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -57,7 +60,7 @@ def as_counts(values: np.ndarray, argument: str, where: Where) -> np.ndarray:
     counts = as_numbers(values, argument, where)
     for step in np.flatnonzero((counts < 0) | (counts > np.floor(counts))):
         raise ValueError(
-            f"{argument}, {where(int(step))}: expected a count, a whole number of 0 or more, got {counts[step]:g}. "
+            f"{argument}, {where(int(step))}: expected a count, a whole number of 0 or more, got {counts[step]:.15g}. "
             "Use NaN or None for a missing value, and a Normal emission for measurements."
         )
     return counts

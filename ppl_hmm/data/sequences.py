@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from ppl_hmm.data.containers import AmbiguousShape, as_array, read_values
+from ppl_hmm.data.containers import AmbiguousShape, as_array, is_sequence, read_values
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.symbols import Alphabet, is_blank, refuse_near_duplicates
@@ -64,7 +64,12 @@ class Sequences:
         try:
             self.read(0)
         except AmbiguousShape:
-            self.read(1)
+            try:
+                self.read(1)
+            except ValueError as error:
+                if not isinstance(values, pd.DataFrame):
+                    error.add_note("Each row was read as a step. If each is a sequence, pass list(values).")
+                raise
         except ValueError:
             with suppress(TypeError, ValueError):
                 self.read(1)
@@ -120,7 +125,8 @@ def one_a_step(argument: str, given: Any, steps: Steps) -> np.ndarray:
     lengths = steps.lengths
     if isinstance(given, pd.Series):
         given = _aligned(given, steps.index)
-    if steps.several and isinstance(given, list | tuple) and len(given) == steps.count != len(steps.values):
+    is_by_sequence = steps.several and isinstance(given, list | tuple) and len(given) == steps.count
+    if is_by_sequence and (steps.count != len(steps.values) or any(map(is_sequence, given))):
         given = [
             [None] * length if part is None else list(part) if isinstance(part, str | tuple) else part
             for part, length in zip(given, lengths)
@@ -161,11 +167,11 @@ def _split_frame(frame: pd.DataFrame, columns: Any, roles: dict[str, Any]) -> tu
         return frame[name]
 
     taken: list[Any] = []
-    values = dict(roles)
+    values, headings = dict(roles), {name for name in frame.columns if isinstance(name, str)}
     for role, given in roles.items():
         if isinstance(given, str) or (isinstance(given, int) and role != "weights"):
             taken, values[role] = [*taken, given], column(role, given)
-        elif role == "by" and isinstance(given, list) and len(given) != len(frame):
+        elif role == "by" and isinstance(given, list) and (len(given) != len(frame) or set(given) <= headings):
             keys = pd.MultiIndex.from_arrays([column(role, name) for name in given])
             taken, values[role] = [*taken, *given], np.where((np.array(keys.codes) < 0).any(0), None, keys.to_numpy())
     if columns is None:
@@ -182,7 +188,7 @@ def _grouped(steps: Steps, by: Any, times: np.ndarray | None) -> tuple[Steps, np
     keys = {"time": times} if times is not None else {}
     if by is not None:
         keys["by"] = one_a_step("by", by, steps)
-    is_empty = is_blank(steps.values).reshape(len(steps.values), -1).all(1)
+    is_empty = is_blank(steps.values).all(tuple(range(1, steps.values.ndim)))
     kept = np.ones(len(sequence), bool)
     for role, key in keys.items():
         lacking = is_blank(key)

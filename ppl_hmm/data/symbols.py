@@ -1,7 +1,7 @@
 """Symbols and state names of any kind, matched to their numbers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -177,9 +177,10 @@ class Alphabet(tuple[Any, ...]):
         """The numbers of states given by name or, failing that, by number; -1 where one is missing."""
         codes, found = _distinct(values, argument)
         numbers = [-1 if value is None else self.number_of(value) for value in found]
-        by_number = Alphabet(range(len(self)))
-        if None in numbers and all(value is None or by_number.number_of(value) is not None for value in found):
-            return by_number.states_in(values, argument, where)
+        if None in numbers:
+            counted = Alphabet(range(len(self)))
+            by_number = [-1 if value is None else counted.number_of(value) for value in found]
+            numbers = min(numbers, by_number, key=lambda reading: reading.count(None))
         if None in numbers:
             stray = numbers.index(None)
             raise ValueError(
@@ -196,6 +197,16 @@ class Alphabet(tuple[Any, ...]):
 
 def _refuse_if_not_symbols(found: list[Any], steps: int) -> None:
     """Catch data that would be read as symbols without complaint, but were almost surely meant otherwise."""
+    if isinstance(found[0], Sized) and not isinstance(found[0], str | bytes | tuple | frozenset):
+        raise TypeError(
+            f"data: expected symbols, got a {type(found[0]).__name__}. Pass a simulation's .observations, "
+            "and put several sequences in one Sequences."
+        )
+    for gap in {"nan", "NaN", "<NA>"}.intersection(found) if len(found) <= 100 else ():
+        raise ValueError(
+            f"data: the text {gap!r} looks like a missing value that was turned into a string. Replace it with None, "
+            "or if it is a symbol, give Categorical(symbols=...)."
+        )
     if all(isinstance(value, str) for value in found) and len(found) > steps / 2:
         letters = "".join(found)
         few_letters = (

@@ -1,25 +1,24 @@
 """Putting steps in the order of their times, and dealing with gaps."""
 
-import warnings
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ppl_hmm.data.dates import read_times
 from ppl_hmm.data.steps import Steps
 
 MOST_FILLED = 10**8
 
 
 def in_time_order(steps: Steps, given: np.ndarray, gaps: str | None) -> Steps:
-    times, (sequence, _) = _parsed(given), steps.positions()
-    ticks = _ticks(times)
-    order = np.lexsort((ticks, sequence))
+    times, (sequence, _) = read_times(given), steps.positions()
+    order = np.lexsort((times.argsort(kind="stable").argsort(), sequence))
     steps, times = steps.take(order), times[order]
+    clock = _Clock(times, sequence)
     follows = np.flatnonzero(sequence[1:] == sequence[:-1]) + 1
-    spacings = ticks[order][follows] - ticks[order][follows - 1]
+    spacings = clock.ticks[follows] - clock.ticks[follows - 1]
     for step in follows[spacings == 0]:
         raise ValueError(
             f"time: {times[step]} is repeated, at {steps.where(step)}. Drop or combine the repeats, "
@@ -47,88 +46,59 @@ def in_time_order(steps: Steps, given: np.ndarray, gaps: str | None) -> Steps:
         )
     advances = np.ones(len(order), np.int64)
     advances[follows] = whole
-    return _with_gaps_filled(steps, times, advances.cumsum() - 1) if filled else steps
+    return _with_gaps_filled(steps, clock, advances.cumsum() - 1, spacings.min()) if filled else steps
 
 
-def _with_gaps_filled(steps: Steps, times: pd.Index, places: np.ndarray) -> Steps:
+def _with_gaps_filled(steps: Steps, clock: "_Clock", places: np.ndarray, spacing: float) -> Steps:
     rows = np.full(places[-1] + 1, -1)
     rows[places] = np.arange(len(places))
     filled = replace(steps.take(rows), offsets=np.append(places, len(rows))[steps.offsets])
     # The new steps have no row of their own, so all are indexed by time.
-    index = _interpolated(times, places, np.maximum.accumulate(rows)).rename("time")
+    before = np.maximum.accumulate(rows)
+    index = clock.later(before, (np.arange(len(rows)) - places[before]) * spacing).rename("time")
     if steps.several:
         names = pd.RangeIndex(steps.count) if steps.names is None else steps.names.to_flat_index()
         index = pd.MultiIndex.from_arrays([names[filled.positions()[0]], index], names=["sequence", "time"])
     return replace(filled, index=index)
 
 
-def _interpolated(times: pd.Index, places: np.ndarray, before: np.ndarray) -> pd.Index:
-    """Times for all the steps, from the known `times` at `places`. `before` is the known one that each follows."""
-    ticks, after = _ticks(times), np.minimum(before + 1, len(places) - 1)
-    spacing = (ticks[after] - ticks[before]) / np.maximum(places[after] - places[before], 1)
-    ahead = (np.arange(len(before)) - places[before]) * spacing
-    if ticks.dtype.kind == "f":
-        return times[before] + ahead
-    ahead = np.round(ahead).astype(np.int64)
-    if not isinstance(times, pd.DatetimeIndex):
-        return times[before] + (ahead.astype(times.dtype) if isinstance(times, pd.TimedeltaIndex) else ahead)
-    unit, result = _unit(times), times[before].to_series(index=range(len(before)))
-    for count in np.unique(ahead[ahead > 0]).tolist():
-        offset = (
-            pd.offsets.MonthEnd(count)
-            if unit == "ends"
-            else pd.DateOffset(**{unit: count})
-            if unit
-            else pd.Timedelta(count, times.unit)
-        )
-        result[ahead == count] += offset
-    return pd.DatetimeIndex(result)
+class _Clock:
+    """Times as `ticks` whose differences can be compared.
+
+    Months and days vary in length, so where each sequence keeps to one day of the month or one time of day,
+    the ticks count months or days.
+    """
+
+    def __init__(self, times: pd.Index, sequence: np.ndarray) -> None:
+        self.times, self._unit = times, None
+        if isinstance(times, pd.DatetimeIndex):
+            self._wall = wall = times.tz_localize(None)
+            self._time_of_day = wall - wall.normalize()
+            if (self._time_of_day == _least_of_each(self._time_of_day, sequence)).all():
+                self._day = _least_of_each(np.where(wall.is_month_end, 31, wall.day), sequence)
+                self._unit = "M" if (wall.day == np.minimum(self._day, wall.days_in_month)).all() else "D"
+        if self._unit:
+            self.ticks = self._wall.to_period(self._unit).asi8
+        elif isinstance(times, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
+            self.ticks = times.asi8
+        else:
+            self.ticks = times.to_numpy(np.float64 if times.dtype.kind == "f" else np.int64)
+
+    def later(self, rows: np.ndarray, ticks: np.ndarray) -> pd.Index:
+        """The times that many `ticks` after those of `rows`."""
+        times = self.times[rows]
+        if self.ticks.dtype.kind == "f":
+            return times + ticks
+        ticks = np.round(ticks).astype(np.int64)
+        if not self._unit:
+            return times + (ticks.astype(f"m8[{times.unit}]") if times.dtype.kind in "mM" else ticks)
+        periods = self._wall[rows].to_period(self._unit) + ticks
+        wall = periods.to_timestamp() + self._time_of_day[rows]
+        if self._unit == "M":
+            wall += pd.to_timedelta(np.minimum(self._day[rows], periods.days_in_month) - 1, "D")
+        dates = wall.tz_localize(times.tz, ambiguous=np.ones(len(wall), bool), nonexistent="shift_forward")
+        return times.where(ticks == 0, dates.as_unit(times.unit))
 
 
-def _unit(times: pd.DatetimeIndex) -> str | None:
-    """Months and days vary in length, so where the times are calendar dates they are counted as such."""
-    wall = times.tz_localize(None)
-    if (wall - wall.normalize()).nunique() > 1:
-        return None
-    return "ends" if wall.is_month_end.all() else "months" if wall.day.nunique() == 1 else "days"
-
-
-def _ticks(times: pd.Index) -> np.ndarray:
-    if isinstance(times, pd.DatetimeIndex) and (unit := _unit(times)):
-        return times.tz_localize(None).to_period("D" if unit == "days" else "M").asi8
-    if isinstance(times, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
-        return times.asi8
-    return times.to_numpy(np.float64 if times.dtype.kind == "f" else np.int64)
-
-
-def _parsed(given: np.ndarray) -> pd.Index:
-    times = pd.Index(
-        [value.strip() if isinstance(value, str) else value for value in given] if given.dtype.kind in "OU" else given
-    )
-    if isinstance(times, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
-        return times
-    with suppress(TypeError, ValueError):
-        if np.isfinite(numbers := pd.to_numeric(times)).all():
-            return numbers
-    for options in ({"format": "ISO8601"}, {"format": "ISO8601", "utc": True}):
-        with suppress(TypeError, ValueError):
-            return pd.to_datetime(times, **options)
-    for spelling in (None, "mixed"):
-        readings = [reading for first in (False, True) if (reading := _dates(times, spelling, first)) is not None]
-        for row in np.flatnonzero(readings[0] != readings[-1]) if readings else ():
-            raise ValueError(
-                f"time: {times[row]!r} could be {readings[0][row]:%d %B %Y} or {readings[1][row]:%d %B %Y}. "
-                "Convert the column first, with pd.to_datetime(column, format=...)."
-            )
-        if readings:
-            return readings[0]
-    unread = times[pd.to_datetime(times, format="mixed", errors="coerce", utc=True).isna().argmax()]
-    raise ValueError(
-        f"time: expected numbers or dates, got {unread!r}. Convert them with pd.to_datetime(column, format=...)."
-    )
-
-
-def _dates(times: pd.Index, spelling: Any, day_first: bool) -> pd.DatetimeIndex | None:
-    with suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore", category=UserWarning):
-        return pd.to_datetime(times, format=spelling, dayfirst=day_first)
-    return None
+def _least_of_each(values: Any, sequence: np.ndarray) -> np.ndarray:
+    return pd.Series(values).groupby(sequence).transform("min").to_numpy()

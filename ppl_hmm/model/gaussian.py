@@ -33,7 +33,10 @@ def spreads_of(values: np.ndarray, ranges: np.ndarray, states: int) -> np.ndarra
         distinct = np.unique(column[column == column])
         if (bins := min(4 * states, 32, len(distinct) - 1)) > 0:
             edges = distinct[np.arange(bins + 1) * (len(distinct) - 1) // bins]
-            spreads[number] = min(spreads[number], max((edges[1:] - edges[:-1]).min(), 1e-6 * ranges[number]))
+            gaps = np.sort(edges[1:] - edges[:-1])
+            # Values that differ only by rounding must not set the width, and nor must one far outlier.
+            least = min(max(gaps[bins // 2], 1e-12 * ranges[number]), 1e-6 * ranges[number])
+            spreads[number] = min(spreads[number], max(gaps[0], least))
     return spreads
 
 

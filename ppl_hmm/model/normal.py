@@ -138,9 +138,9 @@ class MultivariateNormal(Gaussian):
     def adapted(self, steps: Steps | None) -> Self:
         if steps is None or self.columns or self._size not in (None, steps.values.shape[1]):
             return self
-        if (size := steps.values.shape[1]) > MOST_DIMENSIONS:
+        if not 0 < (size := steps.values.shape[1]) <= MOST_DIMENSIONS:
             raise ValueError(
-                f"data: {size} values a step is past the limit of {MOST_DIMENSIONS}. Steps must be the rows."
+                f"data: expected from 1 to {MOST_DIMENSIONS} values a step, got {size}. Steps must be the rows."
             )
         return self._with(columns=steps.columns or tuple(range(size)))
 

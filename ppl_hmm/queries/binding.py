@@ -15,6 +15,7 @@ from ppl_hmm.chain.summed import chain_of
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.graphs.adapter import WithChain
 from ppl_hmm.kernels.forward import forward, log_messages
 from ppl_hmm.kernels.learning import chain_at
 from ppl_hmm.kernels.moves import Moves
@@ -23,6 +24,7 @@ from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.model.normal import MultivariateNormal, Normal
 from ppl_hmm.model.poisson import Poisson
+from ppl_hmm.model.values import read_parameter
 from ppl_hmm.queries.checks import check_size
 from ppl_hmm.queries.params import Draws, read_params
 
@@ -80,7 +82,9 @@ class ImpossibleData(ValueError):
     """The data have probability zero."""
 
 
-def check_model(model: Any) -> None:
+def check_model(model: Any, chain: str | None = None) -> None:
+    if chain not in (None, "z") and isinstance(model, HMM):
+        raise ValueError(f"chain: an HMM has only the chain 'z', got {chain!r}.")
     if not callable(model):
         hint = " For a fit, pass fit.model, or the model with params=fit." if hasattr(model, "params") else ""
         raise TypeError(f"model: expected an HMM or a Pyro program, got {type(model).__name__}.{hint}")
@@ -96,10 +100,11 @@ def bind_each(
     any_chain: bool = False,
 ) -> Iterator[Bound]:
     """The chain at each of a posterior's draws, or at the one set of values."""
+    check_model(model, chain)
     if isinstance(model, HMM):
-        return _bind_hmm(model, data, params, chain, as_logs)
-    check_model(model)
+        return _bind_hmm(model, data, params, as_logs)
     each = params.each() if isinstance(params, Draws) else [params]
+    model = WithChain(model, params.values if isinstance(params, Draws) else params, any_chain and chain is None)
     return (_bind_program(model, data, values, chain, as_logs, any_chain) for values in each)
 
 
@@ -113,24 +118,28 @@ def bind(verb: str, model: Model, data: Data, params: Any, chain: str | None, *,
     return next(bind_each(model, data, values, chain, as_logs=as_logs))
 
 
-def _bind_hmm(model: HMM, data: Data, params: Params | Draws, chain: str | None, as_logs: bool) -> Iterator[Bound]:
-    if chain not in (None, "z"):
-        raise ValueError(f"chain: an HMM has only the chain 'z', got {chain!r}.")
+def _bind_hmm(model: HMM, data: Data, params: Params | Draws, as_logs: bool) -> Iterator[Bound]:
     steps = read(data, model.emission.event_dim)
     model = model.fixed_at(params.one(0) if isinstance(params, Draws) else params, steps)
-    thetas: Any = [model.theta]
-    if isinstance(params, Draws):
-        if not all(np.isfinite(draws).all() for draws in params.values.values()):
-            raise ValueError("params: the posterior holds NaN or infinite draws. Drop them, or sample it again.")
-        known = model.unpack(model.theta)
-        values = {name: np.broadcast_to(value, (params.count, *value.shape)) for name, value in known.items()}
-        thetas = np.ascontiguousarray(model.pack(values | model.emission.in_own_terms(params.values)))
+    thetas = _thetas_of(model, params) if isinstance(params, Draws) else [model.theta]
     evidence = model.evidence(steps)
     for theta in thetas:
         bound = chain_at(evidence, theta, as_logs)
         if model.moves_by_step:
             bound = bound._replace(moves=moves_at(model, steps, theta, as_logs))
         yield Bound(bound, steps, model.states)
+
+
+def _thetas_of(model: HMM, draws: Draws) -> np.ndarray:
+    """Each draw, checked and packed. The model supplies what the posterior lacks."""
+    values = {name: np.broadcast_to(v, (draws.count, *v.shape)) for name, v in model.unpack(model.theta).items()}
+    for name, drawn in model.emission.in_own_terms(draws.values).items():
+        if not np.isfinite(drawn).all():
+            raise ValueError(f"{name}: the posterior holds NaN or infinite draws. Drop them, or sample it again.")
+        checked = read_parameter(name, model.parameters[name].support, drawn)[0]
+        is_shared = checked.ndim < values[name].ndim  # one value for all states
+        values[name] = np.broadcast_to(checked[:, None] if is_shared else checked, values[name].shape)
+    return np.ascontiguousarray(model.pack(values))
 
 
 def moves_at(model: HMM, steps: Steps, theta: np.ndarray, as_logs: bool) -> Moves:

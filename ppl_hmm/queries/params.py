@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_hmm.data.symbols import plain
 from ppl_hmm.model.hmm import Params
 
 
@@ -36,7 +37,11 @@ def read_params(params: Any) -> Params | Draws:
         arrays = {
             str(name): array.transpose("chain", "draw", ...).to_numpy() for name, array in posterior.data_vars.items()
         }
-        coords = {str(name): coord.to_numpy().tolist() for name, coord in posterior.coords.items()}
+        coords = {
+            str(name): list(map(plain, coord.to_numpy().flat))
+            for name, coord in posterior.coords.items()
+            if name not in ("chain", "draw")
+        }
         count = posterior.sizes["chain"] * posterior.sizes["draw"]
         return Draws({name: array.reshape(count, *array.shape[2:]) for name, array in arrays.items()}, coords, count)
     if isinstance(params, Mapping):

@@ -31,7 +31,7 @@ def simulate(
     >>> "".join(ph.simulate(flip_flop, 5).observations)
     'ababa'
     """
-    check_model(model)
+    check_model(model, chain)
     rng, values = generator(seed), read_params(params)
     if isinstance(values, Draws):
         values = values.one(int(rng.integers(values.count)))
