@@ -14,8 +14,11 @@ from ppl_hmm.model.normal import MultivariateNormal, Normal
 from ppl_hmm.model.parameters import Partial
 from ppl_hmm.model.poisson import Poisson
 from ppl_hmm.model.priors import InverseWishart
+from ppl_hmm.queries.best_paths import all_paths, best_paths
+from ppl_hmm.queries.chances import chance_of, which_model
 from ppl_hmm.queries.simulate import simulate
 from ppl_hmm.queries.verbs import backward, filter, forward, log_joint, log_likelihood, sample_paths, smooth, viterbi
+from ppl_hmm.workflow.diagrams import plot_state_diagram, plot_trellis
 
 __version__ = "0.1.0"
 
@@ -33,7 +36,10 @@ __all__ = [
     "Partial",
     "Poisson",
     "Sequences",
+    "all_paths",
     "backward",
+    "best_paths",
+    "chance_of",
     "filter",
     "fit",
     "forward",
@@ -41,9 +47,12 @@ __all__ = [
     "log_joint",
     "log_likelihood",
     "marginalize",
+    "plot_state_diagram",
+    "plot_trellis",
     "sample_paths",
     "sample_posterior",
     "simulate",
     "smooth",
     "viterbi",
+    "which_model",
 ]

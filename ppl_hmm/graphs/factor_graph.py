@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+class ImpossibleEvidence(ValueError):
+    """Every assignment has weight zero."""
+
+
 class FactorGraph:
     """A product of tables over discrete variables.
 
@@ -214,7 +218,7 @@ class FactorGraph:
 
         factor = bisect.bisect_left(range(len(tables.names) - 1), True, key=is_impossible_through)
         scope = [network.names[variable] for variable in tables.scopes[factor]]
-        return ValueError(
+        return ImpossibleEvidence(
             f"The evidence is impossible: {tables.names[factor]!r}, a factor over {scope}, is zero for every "
             "assignment that the factors before it allow. Check that observation, or make the zeros that rule it "
             "out small positive numbers."

@@ -53,7 +53,7 @@ def draw(
         box = {**BOXES[network.kind(node)], "linewidth": 2.5 if order is not None and node == order[0] else 1}
         if network.kind(node) == "variable" and len(name) > LONGEST_NAME_IN_A_CIRCLE:
             box["boxstyle"] = "round,pad=0.6,rounding_size=1.1"
-        _write(ax, places[node], name, fontsize=9, bbox=box, zorder=3)
+        write(ax, places[node], name, fontsize=9, bbox=box, zorder=3)
 
     if log_messages is not None and order is not None:
         rank = order.argsort()
@@ -66,13 +66,13 @@ def draw(
         for way, colour, x, align in (("inward", INWARD, 0, "left"), ("outward", OUTWARD, 1, "right")):
             if shown in (way, "both"):
                 key = f"{'to' if way == 'inward' else 'from'} the root, {network.names[order[0]]}"
-                _write(ax, (x, 0), key, color=colour, fontsize=8, ha=align, va="bottom", transform=ax.transAxes)
+                write(ax, (x, 0), key, color=colour, fontsize=8, ha=align, va="bottom", transform=ax.transAxes)
     if title:
         ax.set_title(title, fontsize=10)
     return ax
 
 
-def _write(ax: "Axes", place: Any, text: str, **style: Any) -> None:
+def write(ax: "Axes", place: Any, text: str, **style: Any) -> None:
     # Names are the user's own: "$x$" is text, not a formula.
     ax.text(place[0], place[1], text, **{"ha": "center", "va": "center", "parse_math": False, "usetex": False, **style})
 
@@ -85,7 +85,7 @@ def _arrow(ax: "Axes", start: np.ndarray, end: np.ndarray, text: str, colour: st
     ax.annotate("", middle + 0.05 * left + 0.14 * along, middle + 0.05 * left - 0.14 * along, arrowprops=style)
     ha = "left" if left[0] > 0.4 else "right" if left[0] < -0.4 else "center"
     va = "bottom" if left[1] > 0.4 else "top" if left[1] < -0.4 else "center"
-    _write(ax, middle + 0.09 * left, text, color=colour, fontsize=7.5, ha=ha, va=va, zorder=4)
+    write(ax, middle + 0.09 * left, text, color=colour, fontsize=7.5, ha=ha, va=va, zorder=4)
 
 
 def _describe(log_message: np.ndarray) -> str:

@@ -95,7 +95,7 @@ class _Reading:
             if site.support is not None:
                 count = math.prod(site.shape)
                 self.numbers[name] = np.arange(count).reshape(site.shape) + len(self.variables)
-                self.variables += [_element_name(name, index) for index in _indices(site)]
+                self.variables += element_names(name, site)
                 self.supports += [site.support] * count
         self.sizes = [len(support) for support in self.supports]
         self.elements = [element for name in sites for element in self._elements(name)]
@@ -164,7 +164,7 @@ class _Reading:
                     "check that its parameters are valid for all values of the hidden sites."
                 )
             first = site.log_prob.detach().cpu().numpy()  # row 0 repeats the first run
-            if not (np.array_equal(plain[name][0], first) or _agree(plain[name][0], first).all()):
+            if not (np.array_equal(plain[name][0], first) or agree(plain[name][0], first).all()):
                 raise ValueError(
                     f"Site {name!r} scored the same values differently in two runs. Draw random numbers only with "
                     "pyro.sample, and do not let the program change its data."
@@ -176,7 +176,7 @@ class _Reading:
             tables[index] = scores[source][:, position][rows(shape, strides)].reshape(shape)
             actual.append(plain[source][design.rows :, position])
             predicted.append(plain[source][probes[:, list(scope)] @ np.array(strides, np.int64), position])
-        agrees = _agree(actual, predicted).all(axis=1)
+        agrees = agree(actual, predicted).all(axis=1)
         if not agrees.all():
             name, _, _, scope = self.elements[design.factors[agrees.argmin()]]
             raise ValueError(
@@ -232,12 +232,16 @@ class _Reading:
         )
 
 
-def _agree(first: Any, second: Any) -> np.ndarray:
+def agree(first: Any, second: Any) -> np.ndarray:
     return np.isclose(first, second, rtol=1e-9, atol=1e-9)
 
 
 def _indices(site: Site) -> Iterator[tuple[int, ...]]:
     return itertools.product(*map(range, site.shape))
+
+
+def element_names(name: str, site: Site) -> list[str]:
+    return [_element_name(name, index) for index in _indices(site)]
 
 
 def _element_name(site: str, index: tuple[int, ...]) -> str:

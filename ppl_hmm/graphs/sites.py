@@ -29,6 +29,8 @@ class Site:
     support: torch.Tensor | None  # (states, *event) if the site is hidden
     log_prob: torch.Tensor  # flat, scaled and, if observed, masked
     is_parameter: bool  # continuous and fixed by `params`
+    is_scaled: bool
+    value: torch.Tensor
     # Only a watched run learns these two.
     parents: Sites = NO_SITES
     present: np.ndarray | bool = True  # flat; False where a mask hides the element whatever the hidden states are
@@ -63,6 +65,23 @@ def run_sites(
     return scorer.sites
 
 
+def is_whole_plate(site: Message) -> bool:
+    """Return whether the site holds a plate's indices, and refuse a random subsample of them."""
+    if not site_is_subsample(site):
+        return False
+    if site["value"] is None and site["fn"].subsample_size is not None and site["fn"].subsample_size < site["fn"].size:
+        raise ValueError(f"Plate {site['name']!r} draws a random subsample. Remove subsample_size for an exact answer.")
+    return True
+
+
+def first_state(site: Message) -> torch.Tensor | None:
+    """Return a site's value with every element at state 0, or None if its values cannot be listed."""
+    base, _ = _elementwise(site["fn"])
+    if not getattr(base, "has_enumerate_support", False):
+        return None
+    return _support(site["name"], base)[0].expand(base.batch_shape + base.event_shape).clone()
+
+
 def changing_site(name: str) -> ValueError:
     return ValueError(
         f"Site {name!r} exists, or has its shape or support, only for some values of the hidden sites before it, so "
@@ -86,12 +105,8 @@ class _Scorer(Messenger):
             msg["value"] = torch.as_tensor(self.params[msg["name"]], dtype=torch.float64)
 
     def _pyro_sample(self, msg: Message) -> None:
-        name, fn = msg["name"], msg["fn"]
-        if site_is_subsample(msg):
-            if msg["value"] is None and fn.subsample_size is not None and fn.subsample_size < fn.size:
-                raise ValueError(f"Plate {name!r} draws a random subsample. Remove subsample_size for an exact answer.")
-            return
-        if msg["infer"].get("_deterministic"):
+        name = msg["name"]
+        if is_whole_plate(msg) or msg["infer"].get("_deterministic"):
             return
         if name in self.sites:
             raise ValueError(f"The program has two sites named {name!r}. In a loop, name them as in f'{name}_{{t}}'.")
@@ -136,7 +151,7 @@ class _Scorer(Messenger):
             log_prob = _log_prob(name, fn, msg["value"])
             if mask is not None:
                 log_prob = torch.where(torch.as_tensor(mask), log_prob, 0.0)
-        if isinstance(scale, torch.Tensor) or scale != 1:
+        if is_scaled := isinstance(scale, torch.Tensor) or scale != 1:
             log_prob = log_prob * scale
         msg["done"] = True
 
@@ -151,6 +166,8 @@ class _Scorer(Messenger):
             support=support,
             log_prob=log_prob.reshape(-1).double(),
             is_parameter=name in self.params and not is_discrete,
+            is_scaled=is_scaled,
+            value=msg["value"],
         )
         if mask is not None and self.dependence is not None and not self.dependence.sites(mask):
             site.present = torch.as_tensor(mask).expand(full).reshape(-1).cpu().numpy()

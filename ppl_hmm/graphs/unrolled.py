@@ -1,0 +1,251 @@
+"""Find the Markov chains among a program's discrete sites, and tabulate them.
+
+One watched run shows what each site depends on. After that the even steps all take one state and the odd steps
+another, under two nested `torch.vmap`s, so a single run scores every move and every emission.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ppl_hmm.data.steps import Steps, offsets_of
+from ppl_hmm.graphs.program import PROBES, agree, element_names
+from ppl_hmm.graphs.sites import Site, changing_site, run_sites
+
+LEAST_LOG_CHANCE = -700.0  # the kernels take moves as probabilities, which end about here
+
+
+class NotOneChain(ValueError):
+    """The hidden sites do not form first-order chains over one set of states."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"model: {cause}, so the program is not one first-order hidden chain. ph.log_likelihood still gives its "
+            "total, and ph.FactorGraph.from_program its marginals and best assignment. For the other verbs, combine "
+            "the hidden sites of a step into one state."
+        )
+
+
+class Scores(NamedTuple):
+    """Log probabilities. `moves` and `emitted` have a row for each element of each hidden site."""
+
+    moves: Tensor
+    emitted: Tensor
+    rest: Tensor  # of the observed sites that no state affects
+
+
+class Unrolled:
+    """The chains that `program` declares site by site. `values` fixes its unknowns; `outside` sites are not scored."""
+
+    def __init__(self, program: Callable[[], Any], values: Mapping[str, Any], outside: set[str]) -> None:
+        self._program, self._is_batchable = program, True
+        sites = self._sites = run_sites(program, values, {}, True)
+        _refuse_unscorable(sites, outside)
+        self._hidden = {name: site for name, site in sites.items() if site.support is not None}
+        self.free = [
+            name for name, site in sites.items() if not (site.parents or name in self._hidden.keys() | outside)
+        ]
+        self.states = _count_states(self._hidden)
+        self._emitters = _emitters_of(sites)
+        self._runs = _runs_of(self._hidden)
+        self._is_odd = {name: step % 2 == 1 for run in self._runs for step, name in enumerate(run)}
+        self._sizes = [math.prod(site.shape) for site in self._hidden.values()]
+        self._rows = dict(zip(self._hidden, np.split(np.arange(sum(self._sizes)), np.cumsum(self._sizes)[:-1])))
+        self.steps, self.places = self._lay_out()
+
+    def tabulate(self, values: Mapping[str, Any]) -> Scores:
+        """Moves (rows, from, to) and emissions (rows, state). A first step has pi for every `from`."""
+
+        def at_pair(even: Tensor, odd: Tensor) -> Scores:
+            states = [(odd if self._is_odd[name] else even).expand(len(rows)) for name, rows in self._rows.items()]
+            return self._score(values, states)
+
+        every = torch.arange(self.states)
+        moves, emitted, rest = self._map(lambda even: self._map(lambda odd: at_pair(even, odd), every), every)
+        is_odd = torch.from_numpy(np.repeat([self._is_odd[name] for name in self._hidden], self._sizes))
+        moves = torch.where(is_odd, moves, moves.transpose(0, 1))
+        return Scores(moves.permute(2, 0, 1), emitted.diagonal(), rest[0, 0])
+
+    def tabulate_and_check(self, values: Mapping[str, Any]) -> Scores:
+        """As `tabulate`, having settled how the program can be run and tried the tables on random paths."""
+        try:
+            tables = self.tabulate(values)
+        except Exception:  # if it is a true error, it comes back with a plain traceback
+            self._is_batchable = False
+            tables = self.tabulate(values)
+        moves, emitted = tables.moves.detach().numpy(), tables.emitted.detach().numpy()
+        rows, before = np.arange(len(moves)), np.arange(len(moves))
+        for run in self._runs:
+            for earlier, later in zip(run, run[1:]):
+                before[self._rows[later]] = self._rows[earlier]
+        paths = np.random.default_rng(0).integers(self.states, size=(PROBES, len(rows)))
+        found = self._map(lambda path: self._score(values, list(path.split(self._sizes))), torch.from_numpy(paths))
+        is_predicted = agree(found.moves.detach().numpy(), moves[rows, paths[:, before], paths])
+        is_predicted &= agree(found.emitted.detach().numpy(), emitted[rows, paths])
+        faults = {
+            "or what it emits has a log probability of NaN. Hide missing observations with poutine.mask, and check "
+            "that the parameters are valid": np.isnan(moves).any((1, 2)) | np.isnan(emitted).any(1),
+            "or what it emits reads other elements of its plate, or random numbers of its own. Use a Python loop in "
+            "place of the plate, and draw only with pyro.sample": ~is_predicted.all(0),
+            "has probabilities that do not sum to one. Mask a hidden site with poutine.mask, not with .mask()": (
+                np.abs(np.exp(moves).sum(-1) - 1).max(-1) > 1e-5
+            ),
+        }
+        for fault, is_found in faults.items():
+            for name in self._names_where(is_found):
+                raise ValueError(f"Site {name!r} {fault}.")
+        for name in self._names_where(((moves < LEAST_LOG_CHANCE) & (moves > -np.inf)).any((1, 2))):
+            raise NotOneChain(f"site {name!r} has a move whose chance is too small for a float, yet not zero")
+        return tables
+
+    def _names_where(self, is_found: np.ndarray) -> list[str]:
+        """The first site with such an element. Padding may hold anything."""
+        rows = np.intersect1d(np.flatnonzero(is_found), self.places)
+        return [name for name, own in self._rows.items() if own[0] <= rows[0] <= own[-1]] if len(rows) else []
+
+    def _map(self, function: Callable[[Tensor], Scores], batch: Tensor) -> Scores:
+        if not self._is_batchable:
+            return Scores(*map(torch.stack, zip(*map(function, batch))))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")  # vmap is not the user's choice
+            return torch.vmap(function)(batch)
+
+    def _score(self, values: Mapping[str, Any], states: list[Tensor]) -> Scores:
+        # A program that cannot be batched may branch on a state, and so use more sites than it did at first.
+        sites = run_sites(self._program, values, dict(zip(self._hidden, states)), not self._is_batchable)
+        for name in [*sites, *self._sites]:
+            if name not in sites or name not in self._sites or not sites[name].is_like(self._sites[name]):
+                raise changing_site(name)
+            if not sites[name].parents <= self._sites[name].parents:
+                raise NotOneChain(f"site {name!r} depends on {sorted(sites[name].parents)} in one branch")
+        emitted = [
+            sum(
+                (_by_element(sites[emitter].log_prob, sites[emitter], site).sum(1) for emitter in self._emitters[name]),
+                torch.zeros(size, dtype=torch.float64),
+            )
+            for (name, site), size in zip(self._hidden.items(), self._sizes)
+        ]
+        rest = sum((sites[name].log_prob.sum() for name in self.free), torch.zeros((), dtype=torch.float64))
+        return Scores(torch.cat([sites[name].log_prob for name in self._hidden]), torch.cat(emitted), rest)
+
+    def _lay_out(self) -> tuple[Steps, np.ndarray]:
+        """The sequences, each to its last unmasked step, and the row (sequences, longest) of the tables at each step."""
+        seen = np.concatenate([self._first_seen(name) for name in self._hidden])
+        is_present = np.concatenate([_present(site) for site in self._hidden.values()]) | ~np.isnan(seen)
+        sequences = [
+            rows[: np.flatnonzero(is_present[rows])[-1] + 1]
+            for run in self._runs
+            for rows in np.stack([self._rows[name] for name in run], 1)
+            if is_present[rows].any()
+        ]
+        if not sequences:
+            raise ValueError("data: expected at least one step, but the program masks them all.")
+        lengths, rows = list(map(len, sequences)), np.concatenate(sequences)
+        names = pd.Index(
+            [each for name, site in self._hidden.items() for each in element_names(name, site)], name="site"
+        )
+        several = len(sequences) > 1 or any(site.shape for site in self._hidden.values())
+        places = np.stack([np.pad(rows, (0, max(lengths) - len(rows)), "edge") for rows in sequences])
+        return Steps(seen[rows], offsets_of(lengths), several, index=names[rows]), places
+
+    def _first_seen(self, name: str) -> np.ndarray:
+        """For each element of a hidden site, the first number that it emits, or NaN if all are masked."""
+        seen = np.full(len(self._rows[name]), np.nan)
+        for site in (self._sites[emitter] for emitter in reversed(self._emitters[name])):
+            count = len(site.log_prob)
+            numbers = site.value.detach().double().nan_to_num().reshape(-1)
+            numbers = (
+                numbers.reshape(count, -1)[:, 0] if len(numbers) and len(numbers) % count == 0 else torch.zeros(count)
+            )
+            shown = _by_element(torch.where(torch.tensor(_present(site)), numbers, torch.nan), site, self._hidden[name])
+            first = shown.numpy()[np.arange(len(seen)), shown.isnan().numpy().argmin(1)]
+            seen = np.where(np.isnan(first), seen, first)
+        return seen
+
+
+def _present(site: Site) -> np.ndarray:
+    return np.broadcast_to(site.present, len(site.log_prob))
+
+
+def _by_element(flat: Tensor, site: Site, hidden: Site) -> Tensor:
+    """Arrange an observed site's elements in a row for each element of the hidden site that emits them."""
+    if not hidden.shape:
+        return flat[None]
+    axes = [site.plates[plate] for plate in sorted(hidden.plates, key=hidden.plates.__getitem__)]
+    others = [axis for axis in range(len(site.shape)) if axis not in axes]
+    return flat.reshape(site.shape).permute(*axes, *others).reshape(math.prod(hidden.shape), -1)
+
+
+def _refuse_unscorable(sites: dict[str, Site], outside: set[str]) -> None:
+    for name, site in sites.items():
+        if site.parents and name in outside:
+            raise ValueError(
+                f"Site {name!r} is an unknown whose distribution depends on the hidden state {min(site.parents)!r}. "
+                "Only observed sites may: give it obs=, or draw it once for each state before the loop."
+            )
+        if site.is_scaled and (site.parents or site.support is not None):
+            raise ValueError(
+                f"Site {name!r} lies in poutine.scale, which could weight its sequence or temper its states. Remove "
+                "that, or use ph.hidden_chain with Sequences(weights=...)."
+            )
+
+
+def _count_states(hidden: dict[str, Site]) -> int:
+    counts = {len(site.support): name for name, site in hidden.items() if site.support is not None}
+    if len(counts) > 1:
+        raise NotOneChain(
+            "the sites " + " and ".join(f"{name!r} ({count} states)" for count, name in counts.items()) + " differ"
+        )
+    return next(iter(counts))
+
+
+def _sole_parent(name: str, site: Site, sites: dict[str, Site]) -> str:
+    if len(site.parents) > 1:
+        first, second, *more = (other for other in sites if other in site.parents)
+        raise NotOneChain(
+            f"site {name!r} depends on the hidden sites {first!r}, {second!r}{' and more' * bool(more)} (every later "
+            "site depends on a state that reaches Python, through `if`, `.item()` or indexing a list)"
+        )
+    (parent,) = site.parents
+    if not _plate_sizes(sites[parent]).items() <= _plate_sizes(site).items():
+        raise NotOneChain(f"site {name!r} reads {parent!r} from outside that site's plates")
+    return parent
+
+
+def _plate_sizes(site: Site) -> dict[str, int]:
+    return {plate: site.shape[axis] for plate, axis in site.plates.items()}
+
+
+def _emitters_of(sites: dict[str, Site]) -> dict[str, list[str]]:
+    """The observed sites that depend on each site."""
+    emitters: dict[str, list[str]] = {name: [] for name in sites}
+    for name, site in sites.items():
+        if site.parents and site.support is None:
+            emitters[_sole_parent(name, site, sites)].append(name)
+    return emitters
+
+
+def _runs_of(hidden: dict[str, Site]) -> list[list[str]]:
+    """The hidden sites, strung together in the order of their steps."""
+    runs: list[list[str]] = []
+    ending_at: dict[str, list[str]] = {}
+    for name, site in hidden.items():
+        if len(site.plates) < len(site.shape):
+            raise NotOneChain(
+                f"site {name!r} holds states of shape {site.shape} that no pyro.plate declares independent"
+            )
+        if not site.parents:
+            runs.append(run := [])
+        elif (parent := _sole_parent(name, site, hidden)) not in ending_at or site.plates != hidden[parent].plates:
+            raise NotOneChain(f"site {parent!r} branches into several hidden states, {name!r} among them")
+        else:
+            run = ending_at.pop(parent)
+        run.append(name)
+        ending_at[name] = run
+    return runs

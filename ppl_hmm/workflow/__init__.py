@@ -1,0 +1,1 @@
+"""Pictures, checks and what else follows an answer."""
