@@ -5,8 +5,8 @@ from ppl_hmm.chain.handlers import marginalize
 from ppl_hmm.chain.sites import hidden_chain
 from ppl_hmm.data.sequences import Sequences
 from ppl_hmm.graphs import FactorGraph
-from ppl_hmm.inference.diagnostics import ConvergenceWarning
-from ppl_hmm.inference.fit import DegenerateWarning, Fit, fit
+from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning, SlowProgramWarning
+from ppl_hmm.inference.fit import Fit, fit
 from ppl_hmm.inference.posterior import sample_posterior
 from ppl_hmm.model.categorical import Categorical
 from ppl_hmm.model.hmm import HMM
@@ -36,6 +36,7 @@ __all__ = [
     "Partial",
     "Poisson",
     "Sequences",
+    "SlowProgramWarning",
     "all_paths",
     "backward",
     "best_paths",

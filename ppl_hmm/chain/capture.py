@@ -1,16 +1,20 @@
 """Running a program once, at given parameter values, to see the chains it declares."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
+import pyro
 import torch
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.runtime import _inspect
+from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 
 from ppl_hmm.chain.declaration import Declaration, as_tensor
 from ppl_hmm.chain.distribution import HiddenMarkov
+from ppl_hmm.chain.fixing import ParamSetter
 from ppl_hmm.chain.handlers import ChainHandler
 from ppl_hmm.chain.observed import unobserved
 from ppl_hmm.chain.running import exact_log_prob, isolated
@@ -18,7 +22,7 @@ from ppl_hmm.chain.running import exact_log_prob, isolated
 Program = Callable[[Any], Any]
 
 
-class Run(ChainHandler):
+class Run(ChainHandler, ParamSetter):
     """What one run of a program declared. Use it inside `isolated`."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -48,20 +52,18 @@ class Run(ChainHandler):
     def _pyro_sample(self, site: dict[str, Any]) -> None:
         name, distribution = site["name"], site["fn"]
         if site_is_subsample(site):
-            # An exact answer takes all the data, whatever minibatch a plate asks for.
-            if site["value"] is None:
-                site["value"] = torch.arange(distribution.size)
-        elif not site["is_observed"] and name in self._given:
+            return
+        if not site["is_observed"] and name in self._given:
             site["value"] = _value_for(name, self._given[name], distribution)
         elif site["value"] is None:
             self.unknown(site)
 
     def _pyro_param(self, site: dict[str, Any]) -> None:
         if site["name"] in self._given:
-            site["value"] = as_tensor(self._given[site["name"]]).double()
+            self.set_param(site, as_tensor(self._given[site["name"]]).double())
 
     def _pyro_post_param(self, site: dict[str, Any]) -> None:
-        self.values[site["name"]] = site["value"]
+        self.values[site["name"]] = self.value_of(site["value"])
 
     def _pyro_post_sample(self, site: dict[str, Any]) -> None:
         name, distribution = site["name"], site["fn"]
@@ -72,17 +74,35 @@ class Run(ChainHandler):
         elif not site["is_observed"] or site["infer"].get("_deterministic"):
             self.values[name] = site["value"]
         elif torch.is_tensor(site["value"]):
-            density = exact_log_prob(distribution, site["value"])
-            self.other_evidence += float(scale_and_mask(density, site["scale"], site["mask"]).sum())
+            self.observe(site)
+
+    def observe(self, site: dict[str, Any]) -> None:
+        density = exact_log_prob(site["fn"], site["value"])
+        self.other_evidence += float(scale_and_mask(density, site["scale"], site["mask"]).sum())
+
+    def then(
+        self,
+        program: Program,
+        data: Any,
+        read: Callable[[Any], Any],
+        *,
+        seed: int | None = None,
+        gradients: bool = False,
+        validate: bool = True,
+    ) -> Any:
+        """Run the program, and return `read(self)`, which is computed in the same isolation."""
+        validation = nullcontext() if validate else pyro.validation_enabled(False)
+        with isolated(seed), torch.set_grad_enabled(gradients), validation, _without_minibatches():
+            with self:
+                program(data)
+            if not self.chains:
+                raise ValueError(
+                    "model: the program declares no chain. Call ph.hidden_chain(name, pi, A, emission, obs=data) in it."
+                )
+            return read(self)
 
     def of(self, program: Program, data: Any, seed: int | None = None) -> "Run":
-        with isolated(seed), torch.no_grad(), self:
-            program(data)
-        if not self.chains:
-            raise ValueError(
-                "model: the program declares no chain. Call ph.hidden_chain(name, pi, A, emission, obs=data) in it."
-            )
-        if np.isnan(self.other_evidence):
+        if np.isnan(self.then(program, data, lambda run: run.other_evidence, seed=seed)):
             raise ValueError(
                 "model: an observed site or factor outside the chain has a log density of NaN. Check its data."
             )
@@ -98,15 +118,34 @@ class Run(ChainHandler):
         return chain
 
 
-def _value_for(name: str, given: Any, distribution: Any) -> torch.Tensor:
-    value, shape = as_tensor(given).double(), distribution.shape()
-    if value.shape != shape and value.numel() != 1:
+@contextmanager
+def _without_minibatches() -> Iterator[None]:
+    """An exact answer takes all the data. A plate settles its size before any handler is asked, hence the patch."""
+    choose = vars(SubsampleMessenger)["_subsample"]
+    SubsampleMessenger._subsample = staticmethod(
+        lambda name, size=None, subsample_size=None, subsample=None, *rest, **options: choose(
+            name, size, None, subsample, *rest, **options
+        )
+    )
+    try:
+        yield
+    finally:
+        SubsampleMessenger._subsample = choose
+
+
+def value_for(name: str, given: Any, shape: tuple[int, ...]) -> torch.Tensor:
+    if (value := as_tensor(given).double()).shape != shape and value.numel() != 1:
         raise ValueError(f"params[{name!r}]: expected shape {tuple(shape)}, got {tuple(value.shape)}.")
+    return value.expand(shape)
+
+
+def _value_for(name: str, given: Any, distribution: Any) -> torch.Tensor:
+    value = value_for(name, given, distribution.shape())
     is_index = (
         getattr(distribution, "has_enumerate_support", False)
         and not distribution.enumerate_support(False).is_floating_point()
     )
-    return value.expand(shape).long() if is_index else value.expand(shape)
+    return value.long() if is_index else value
 
 
 class Simulation(Run):

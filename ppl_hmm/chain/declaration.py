@@ -12,7 +12,7 @@ from torch import Tensor
 from torch import distributions as dist
 
 from ppl_hmm.chain.observed import Observed
-from ppl_hmm.chain.running import exact_log_prob, exact_logits
+from ppl_hmm.chain.running import bounded_log_prob, exact_log_prob, exact_logits, support_of, untraced
 from ppl_hmm.data.numbers import as_chances
 from ppl_hmm.kernels.moves import MOST_STATES, SAME_MATRIX, Moves, lanes_for, make_moves
 from ppl_hmm.kernels.paths import draw_from_prior
@@ -140,20 +140,26 @@ class Declaration:
         """The values with a legal one in place of each that is missing, and which are present if not all are."""
         values, where = self.observed.values, self.observed.steps.where
         assert values is not None
-        present = None
-        if values.is_floating_point() and (missing := values.isnan().reshape(len(values), -1)).any():
-            present = ~missing.any(1)
-            for step in torch.nonzero(~present & ~missing.all(1)).flatten().tolist():
-                raise ValueError(
-                    f"obs, {where(step)}: only part of this step is missing, which a Pyro distribution cannot score. "
-                    "Use ph.HMM with ph.MultivariateNormal in a verb, or mark the whole step as missing."
-                )
-            if values.dim() == 1 and self.emission.support.is_discrete:
-                legal = values.new_zeros(())
-            else:
-                legal = values[present][0].detach() if present.any() else self._any_legal_value().to(values.dtype)
-            values = torch.where(present.reshape(-1, *[1] * (values.dim() - 1)), values, legal)
-        return values, present
+        with untraced():
+            missing = values.isnan().reshape(len(values), -1)
+        if not missing.any():
+            return values, None
+        present = ~missing.any(1)
+        for step in torch.nonzero(~present & ~missing.all(1)).flatten().tolist():
+            raise ValueError(
+                f"obs, {where(step)}: only part of this step is missing, which a Pyro distribution cannot score. "
+                "Use ph.HMM with ph.MultivariateNormal in a verb, or mark the whole step as missing."
+            )
+        if self._is_counted:
+            legal = values.new_zeros(())
+        else:
+            legal = values[present][0].detach() if present.any() else self._any_legal_value().to(values.dtype)
+        return torch.where(present.reshape(-1, *[1] * (values.dim() - 1)), values, legal), present
+
+    @property
+    def _is_counted(self) -> bool:
+        """Whether each observation is one whole number."""
+        return not self.emission.event_shape and support_of(self.emission).is_discrete
 
     def _any_legal_value(self) -> Tensor:
         with torch.random.fork_rng(devices=[]):
@@ -164,13 +170,17 @@ class Declaration:
         values, present = self.filled
         if self.is_steady and isinstance(self.emission, dist.Categorical):
             self._refuse_strays(values, self.emission.support.check(values))
-            logits = exact_logits(self.emission).reshape(self.states, -1).T
-            codes = values.long() if present is None else torch.where(present, values.long(), len(logits))
-            return torch.cat([logits, torch.zeros_like(logits[:1])]), codes.cpu().numpy()
-        scores = self._log_probs(values, present)
-        return scores if present is None else torch.where(present[:, None], scores, 0.0), None
+            scores, codes = exact_logits(self.emission).reshape(self.states, -1).T, values.long()
+        elif self.is_steady and self._is_counted and not values.requires_grad and len(values) > 64:
+            distinct, codes = values.unique(return_inverse=True)  # each is scored once
+            scores = self._log_probs(distinct, present, codes)
+        else:
+            scores = self._log_probs(values, present)
+            return scores if present is None else torch.where(present[:, None], scores, 0.0), None
+        codes = codes if present is None else torch.where(present, codes, len(scores))
+        return torch.cat([scores, torch.zeros_like(scores[:1])]), codes.cpu().numpy()
 
-    def _log_probs(self, values: Tensor, present: Tensor | None) -> Tensor:
+    def _log_probs(self, values: Tensor, present: Tensor | None, codes: Any = slice(None)) -> Tensor:
         emission, observed = self.emission, self.observed
         if values.dtype != torch.float64:
             values = values.to(self.pi.dtype)
@@ -179,13 +189,15 @@ class Declaration:
         def by_step(table: Tensor) -> Tensor:
             return table.reshape(len(values), -1) if self.is_steady else observed.flatten(table, 1)
 
-        if not pyro.distributions.util.is_validation_enabled() or (inside := emission.support.check(laid_out)).all():
+        if not pyro.distributions.util.is_validation_enabled():
+            return by_step(bounded_log_prob(emission, laid_out))
+        if (inside := support_of(emission).check(laid_out)).all():
             return by_step(exact_log_prob(emission, laid_out))
         # A value beyond one state's bounds is impossible there. One that no parameters could allow is bad input.
         if inside.shape[-1] == 1 < self.states:
-            self._refuse_strays(values, by_step(inside)[:, 0] | (False if present is None else ~present))
+            self._refuse_strays(values[codes], by_step(inside)[codes, 0] | (False if present is None else ~present))
         with pyro.validation_enabled(False):
-            return by_step(torch.where(inside, exact_log_prob(emission, laid_out), -torch.inf))
+            return by_step(bounded_log_prob(emission, laid_out))
 
     def _refuse_strays(self, values: Tensor, inside: Tensor) -> None:
         if not inside.all():

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_hmm.chain.running import untraced
 from ppl_hmm.data.containers import check_padded, read_lengths
 from ppl_hmm.data.numbers import as_numbers
-from ppl_hmm.data.sequences import read
+from ppl_hmm.data.sequences import Sequences, read
 from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.symbols import Alphabet
 
@@ -81,9 +82,17 @@ def observe(obs: Any, lengths: Any, event_dim: int, states: int) -> Observed:
             if lengths is not None:
                 check_padded(obs.shape, read_lengths(lengths))
             return from_padded(obs, lengths, event_dim, (len(obs),))
-    steps = read(obs, event_dim, lengths)
-    if isinstance(obs, Tensor) and obs.numel() == steps.values.size:
-        values = obs.reshape(steps.values.shape)
+    with untraced():
+        steps = read(obs, event_dim, lengths)
+    given = getattr(obs, "_values", None) if isinstance(obs, Sequences) else obs
+    tensors = [part for part in (given if isinstance(given, list | tuple) else [given]) if isinstance(part, Tensor)]
+    if given is obs and sum(part.numel() for part in tensors) == steps.values.size:
+        values = torch.cat([part.reshape(-1) for part in tensors]).reshape(steps.values.shape)
+    elif any(part.requires_grad for part in tensors):
+        raise ValueError(
+            "obs: these values depend on the parameters, and would lose their gradient here. "
+            "Pass them as one tensor, padded if it comes with lengths=, or as a list with a tensor for each sequence."
+        )
     else:
         numbers = steps.values if steps.values.dtype.kind in "biu" else as_numbers(steps.values, "obs", steps.where)
         values = torch.tensor(numbers, dtype=torch.float64 if numbers.dtype.kind == "f" else torch.int64)

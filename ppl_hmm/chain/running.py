@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyro
@@ -11,6 +11,7 @@ from pyro import poutine
 from torch import Tensor
 from torch import distributions as dist
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 # Pyro's handler stack, its parameter store and torch's default dtype and generator are all global.
 _LOCK = threading.RLock()
@@ -52,6 +53,13 @@ def isolated(seed: int | None = None) -> Iterator[None]:
             torch.set_default_dtype(dtype)
 
 
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Read what belongs to the data, such as which values are missing, unseen by a compiler that is tracing."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
 def safe_log(probs: Tensor) -> Tensor:
     """log, with a gradient of zero rather than NaN at zero."""
     positive = probs > 0
@@ -83,6 +91,22 @@ def exact_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
         counts = torch.stack(torch.broadcast_tensors(value.to(trials.dtype), trials - value), -1)
         return _counts_log_prob(safe_log(torch.stack([distribution.probs, 1 - distribution.probs], -1)), counts)
     return distribution.log_prob(value)
+
+
+def support_of(distribution: dist.Distribution) -> Any:
+    """Its support, or the real numbers if it declares none."""
+    with suppress(NotImplementedError):
+        if not (distribution.support is None or dist.constraints.is_dependent(distribution.support)):
+            return distribution.support
+    return dist.constraints.independent(dist.constraints.real, len(distribution.event_shape))
+
+
+def bounded_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
+    """As `exact_log_prob`, and -inf outside the support, which may depend on the parameters."""
+    density = exact_log_prob(distribution, value)
+    if isinstance(distribution, pyro.distributions.Unit | pyro.distributions.MaskedDistribution):
+        return density
+    return torch.where(support_of(distribution).check(value), density, -torch.inf)
 
 
 def _validate(distribution: dist.Distribution, value: Tensor) -> None:

@@ -16,12 +16,16 @@ from ppl_hmm.kernels.plan import make_plan, rows_for
 from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
 
 
+class InvalidChain(ValueError):
+    """Parameters at which a chain has no likelihood."""
+
+
 def chain_of(moves: Moves, scores: Tensor, codes: np.ndarray | None, observed: Observed) -> Chain:
     logs = as_numpy(scores)
     if not logs.max() < np.inf:
         row, state = np.argwhere(~(logs < np.inf))[0]
-        place = observed.steps.where(row) if codes is None else f"symbol {row}"
-        raise ValueError(
+        place = observed.steps.where(row if codes is None else int((codes == row).argmax()))
+        raise InvalidChain(
             f"emission: its log density in state {state} is {logs[row, state]} at {place}. "
             "Look for a missing covariate, an invalid parameter, or a value on the edge of the support."
         )
@@ -35,6 +39,8 @@ class _SummedOut(torch.autograd.Function):
     def forward(
         ctx: Any, pi: Tensor, A: Tensor, scores: Tensor, which: np.ndarray, codes: Any, observed: Observed
     ) -> Tensor:
+        if not ((pi >= 0).all() and (A >= 0).all()):
+            raise InvalidChain("pi and A: expected probabilities, got a negative number or NaN.")
         moves, steps = moves_of(as_numpy(pi), as_numpy(A), which, False), observed.steps
         ctx.chain, ctx.steps, ctx.by_step = chain_of(moves, scores, codes, observed), steps, codes is None
         ctx.save_for_backward(pi, A, scores)

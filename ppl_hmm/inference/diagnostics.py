@@ -1,5 +1,7 @@
 """R-hat and bulk ESS, as ArviZ defines them, for many quantities at once: its own take milliseconds for each."""
 
+import inspect
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +10,28 @@ from scipy.special import ndtri
 
 GOOD_R_HAT = 1.01
 GOOD_ESS = 400
+GOOD_PARETO_K = 0.7
 _MOST_CHECKED = 600
 
 
 class ConvergenceWarning(UserWarning):
     """A fit or a posterior cannot be trusted as it is."""
+
+
+class DegenerateWarning(UserWarning):
+    """The objective has no maximum, as a variance can shrink to zero."""
+
+
+class SlowProgramWarning(UserWarning):
+    """A program cannot be compiled, and runs in Python."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn from the line that called into this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("ppl_hmm", "functools"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 class Diagnosis(NamedTuple):
@@ -110,3 +129,19 @@ def explain(diagnosis: Diagnosis, lp: np.ndarray, modes: int, idle_states: int, 
         f"{found} The chains mix slowly, which happens when the data barely tell the states apart. "
         f"Try fewer states or stronger priors, or {slow}."
     )
+
+
+def explain_divergences(diverging: np.ndarray, target_accept: float) -> str:
+    if not diverging.any():
+        return ""
+    return (
+        f"{diverging.sum()} of {diverging.size} draws diverged (see sample_stats.diverging), so NUTS may have missed "
+        f"part of the posterior. Try target_accept={1 - (1 - target_accept) / 4:.3g}, stronger priors, or for a "
+        "hierarchy its non-centred form."
+    )
+
+
+def explain_approximation(pareto_k: float, modes: int) -> str:
+    found = [f"its Pareto k is {pareto_k:.2f} (wanted: below {GOOD_PARETO_K})"] if pareto_k >= GOOD_PARETO_K else []
+    found += [f"it covers only the best of {modes} modes of similar height"] if modes > 1 else []
+    return f'This approximation is not reliable: {" and ".join(found)}. Use method="nuts".' if found else ""

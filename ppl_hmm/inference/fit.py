@@ -1,7 +1,7 @@
 """Point estimates."""
 
-import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -9,56 +9,51 @@ from typing import Any, Literal
 import numpy as np
 
 from ppl_hmm.data.sequences import Data
-from ppl_hmm.inference.diagnostics import ConvergenceWarning
+from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning, warn
 from ppl_hmm.inference.em import Climber, Run
+from ppl_hmm.inference.output import Estimate
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.starts import varied_starts
+from ppl_hmm.inference.subject import NoClosedForm, Subject, subject_of
 from ppl_hmm.inference.symmetry import Symmetry, relabelled
-from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.hmm import Params
+from ppl_hmm.model.priors import NotConjugate
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, check_count, generator
 from ppl_hmm.queries.params import Draws, read_params
 
-
-class DegenerateWarning(UserWarning):
-    """The likelihood has no maximum, as a variance can shrink to zero."""
+_AVOID_COLLAPSE = 'Use method="map" with priors that keep scales from zero, as the default ones do, or fewer states.'
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit:
     """A point estimate. Pass it to any verb as `params`."""
 
-    params: Params  # every parameter by name, the fixed ones too
+    params: Params  # by name: an HMM's parameters, the fixed ones too, or a program's unknown and deterministic sites
     log_likelihood: float
     history: np.ndarray  # the objective at the start, then after each update
     converged: bool
     method: str
-    _problem: Problem = field(repr=False)
+    _subject: Subject = field(repr=False)
 
     @cached_property
-    def model(self) -> HMM:
-        """The model with its unknowns fixed at the estimate."""
-        return self._problem.model.fixed_at(self.params)
+    def model(self) -> Any:
+        """The HMM or program with its unknowns fixed at the estimate."""
+        return self._subject.fixed_at(self.params)
 
     @property
-    def resolved(self) -> HMM:
+    def resolved(self) -> Any:
         """The model with the priors and symbols that it had in this fit."""
-        return self._problem.resolved
+        return self._subject.resolved
 
     @cached_property
     def free_parameters(self) -> int:
-        model = self._problem.model
-        return sum(parameter.degrees_of_freedom(model.shapes[name]) for name, parameter in model.parameters.items())
+        return self._subject.free_parameters()
 
     @cached_property
     def observations(self) -> float:
         """How many steps were seen, each counted by its sequence's weight."""
-        steps, labels = self._problem.steps, self._problem.evidence.labels
-        numbers = self._problem.model.emission.numbers(self._problem.evidence.observations).reshape(
-            len(steps.values), -1
-        )
-        seen = (numbers == numbers).any(1) | (labels >= 0 if len(labels) else False)
-        return float(seen.sum() if steps.weights is None else seen @ np.repeat(steps.weights, steps.lengths))
+        return self._subject.observations()
 
     @property
     def aic(self) -> float:
@@ -87,7 +82,7 @@ def fit(
     tol: float = 1e-6,
     seed: Seed = None,
 ) -> Fit:
-    """Estimate the unknown parameters: by counting if every step is labelled, else by EM.
+    """Estimate the unknown parameters: by EM where its updates have a closed form, else by gradients.
 
     By default `restarts` varied starts race, and the best is run until about `tol` of the objective is left to gain.
     Interchangeable states are then put in order of emission mean. `init`, a dict of values or a Fit, means one
@@ -107,24 +102,31 @@ def fit(
         check_count("restarts", restarts)
         if init is not None and restarts > 1:
             raise ValueError("init means one start, so it cannot go with restarts. Give only one of them.")
-    if not isinstance(model, HMM) or model.moves_by_step:
-        raise TypeError("model: fit takes an HMM with one matrix A.")
-    return _fit_by_em(model, data, method, restarts, init, max_iter, float(tol), lambda: generator(seed))
+    if isinstance(given := read_params(init), Draws):
+        raise TypeError("init: expected a dict of values or a Fit, got a posterior.")
+    start = None if init is None else given
+    subject, found = subject_of(model, data, method, start), None
+    with suppress(NoClosedForm, NotConjugate):
+        found = _fit_by_em(subject, method, restarts, start, max_iter, float(tol), lambda: generator(seed))
+    if found is None:
+        from ppl_hmm.inference.general.engines import maximise
+
+        found = maximise(subject, restarts, start, max_iter, float(tol), generator(seed))
+    _warn_of_trouble(found, max_iter, tol)
+    params, converged = subject.params(found.values), found.converged and not found.collapsed
+    return Fit(params, found.log_likelihood, np.array(found.history), converged, method, subject)
 
 
 def _fit_by_em(
-    model: HMM,
-    data: Data,
+    subject: Subject,
     method: Any,
     restarts: int | None,
-    init: Any,
+    init: Params | None,
     max_iter: int,
     tol: float,
     rng: Callable[[], np.random.Generator],
-) -> Fit:
-    if isinstance(given := read_params(init), Draws):
-        raise TypeError("init: expected a dict of values or a Fit, got a posterior.")
-    problem = Problem(model.with_coords(given.coords), data)
+) -> Estimate:
+    problem = subject.conjugate()
     priors, log_constant = problem.priors(method)
     climber, labels = Climber(problem, priors, max_iter), problem.evidence.labels
     is_counted = (
@@ -138,23 +140,22 @@ def _fit_by_em(
         run = climber.finish(Run(varied_starts(problem, 1, generator(0))[0]), 0.0)
         run.converged = max_iter > 0
     elif init is not None:
-        run = climber.finish(Run(_start_at(problem, given, rng)), tol)
+        run = climber.finish(Run(_start_at(problem, subject.to_conjugate(init), rng)), tol)
     else:
         run = climber.finish(climber.optima(restarts, rng())[0], tol)
         symmetry = Symmetry.of(problem.model, labels, with_priors=method == "map")
         run.theta = relabelled(problem.model, symmetry, run.theta[None], 0)[0]
-    _warn_of_trouble(run, climber, tol)
-    params = Params(
-        {name: value.copy() for name, value in problem.model.unpack(run.theta).items()}, problem.model.coords()
-    )
-    return Fit(
-        params,
-        run.log_likelihood,
-        np.array(run.history) + log_constant,
-        run.converged and not run.collapsed,
-        method,
-        problem,
-    )
+    size = np.prod(problem.model.shapes.get("loc", (1,))[1:]) if climber.worst_collapse else 0
+    if not run.collapsed and climber.worst_collapse > size + 8:  # any likelihood is unbounded on one or two points
+        warn(
+            "The likelihood is degenerate: it grows without bound as a state's variance collapses onto about "
+            f"{climber.worst_collapse:.0f} repeated values. This fit is the best local maximum away from that. "
+            + _AVOID_COLLAPSE,
+            DegenerateWarning,
+        )
+    collapsed = f"a state's variance collapsed onto about {run.collapsed:.3g} repeated or collinear values"
+    values, history = subject.from_conjugate(problem.model.unpack(run.theta)), np.array(run.history) + log_constant
+    return Estimate(values, run.log_likelihood, history, run.converged, collapsed if run.collapsed else "")
 
 
 def _start_at(problem: Problem, given: Params, rng: Callable[[], np.random.Generator]) -> np.ndarray:
@@ -167,22 +168,24 @@ def _start_at(problem: Problem, given: Params, rng: Callable[[], np.random.Gener
     return model.pack(values)  # type: ignore[arg-type]
 
 
-def _warn_of_trouble(run: Run, climber: Climber, tol: float) -> None:
-    remedy = 'Use method="map", whose default priors prevent this, or fewer states.'
-    size = np.prod(climber.problem.model.shapes.get("loc", (1,))[1:]) if climber.worst_collapse else 0
-    if run.collapsed:
-        message = (
-            f"The maximum-likelihood fit is degenerate: a state's variance collapsed onto about {run.collapsed:.3g} "
-            f"repeated or collinear values, where the likelihood has no bound. It was held at its last valid value. {remedy}"
+def _warn_of_trouble(found: Estimate, max_iter: int, tol: float) -> None:
+    history = found.history
+    if found.collapsed:
+        warn(
+            f"The fit is degenerate: {found.collapsed}, where the objective has no bound. It was held at its last "
+            f"valid value. {_AVOID_COLLAPSE}",
+            DegenerateWarning,
         )
-        warnings.warn(message, DegenerateWarning, stacklevel=4)
-    elif climber.worst_collapse > size + 8:  # any likelihood is unbounded on one or two points, which is no news
-        message = (
-            f"The likelihood is degenerate: it grows without bound as a state's variance collapses onto about "
-            f"{climber.worst_collapse:.0f} repeated values. This fit is the best local maximum away from that. {remedy}"
+    elif not found.converged and tol > 0 and len(history) > max_iter:
+        gain = f", and the last still gained {history[-1] - history[-2]:.3g}" if len(history) > 1 else ""
+        warn(
+            f"The fit has not converged: it stopped at max_iter={max_iter} updates{gain}. "
+            "Raise max_iter, or go on with init=fit.",
+            ConvergenceWarning,
         )
-        warnings.warn(message, DegenerateWarning, stacklevel=4)
-    if not run.converged and not run.collapsed and tol > 0:
-        gain = f", and the last still gained {run.history[-1] - run.history[-2]:.3g}" if len(run.history) > 1 else ""
-        message = f"EM has not converged: it stopped at max_iter={climber.max_iter} updates{gain}. Raise max_iter, or go on with init=fit."
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    elif not found.converged and tol > 0:
+        warn(
+            "The fit has not converged: no step raises the objective, although its gradient is not zero. It may be at "
+            "a kink, a jump or the edge of what the model allows. Write constraints as the supports of the priors.",
+            ConvergenceWarning,
+        )

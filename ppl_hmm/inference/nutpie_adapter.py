@@ -43,7 +43,7 @@ def sample_nuts(
     seed: int | None = None,
     target_accept: float = 0.8,
     max_depth: int = 10,
-    progress: bool = False,
+    progress: bool | None = False,
     threads: int | None = None,
 ) -> NutsResult:
     """Run one chain from each row of `starts` (chains, dimension), with a low-rank mass matrix.
@@ -51,7 +51,7 @@ def sample_nuts(
     `new_density` is called once for each chain, and returns its function `x -> (log density, gradient)`.
     A point where either is not finite counts as a divergence; an exception stops every chain and is raised here.
     Up to `threads` chains run at once (by default, one for each core): pass 1 for a density that is not
-    thread-safe. The draws depend on `seed`, and not on `threads`.
+    thread-safe. The draws depend on `seed`, and not on `threads`. `progress=None` shows a bar after a second.
     """
     starts = np.array(starts, dtype=np.float64)
     if starts.ndim != 2 or not starts.size:
@@ -64,7 +64,13 @@ def sample_nuts(
     chains = [_Chain(number, new_density(), start, warmup + draws, stop) for number, start in enumerate(starts)]
     seeds = np.random.SeedSequence(seed).generate_state(len(chains), np.uint64).tolist()
     settings = {"draws": draws, "tune": warmup, "target_accept": target_accept, "maxdepth": max_depth}
-    bar = tqdm(total=len(chains) * (warmup + draws), desc="NUTS", unit="draw", disable=not progress)
+    bar = tqdm(
+        total=len(chains) * (warmup + draws),
+        desc="NUTS",
+        unit="draw",
+        disable=progress is False,
+        delay=0 if progress else 1,
+    )
     # One sampler for each chain: nutpie does not say which chain is asking for a start or a density.
     with bar, ThreadPoolExecutor(threads or _core_count(), "nuts") as pool:
         try:

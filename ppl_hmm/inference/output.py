@@ -5,27 +5,36 @@ import warnings
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.problem import Problem
-from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.priors import describe
 
 Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]  # each with the names of its dimensions
+StateAxes = dict[str, dict[str, tuple[int, ...]]]  # by chain and site, the axes that were shown to be its states
 
 
-def variables(model: HMM, thetas: np.ndarray) -> Variables:
-    """The unknowns' draws. Fixed parameters are left out, as ArviZ cannot diagnose a constant."""
-    found = {}
-    for name, draws in model.unpack(thetas).items():
-        parameter = model.parameters.get(name) or model.parameters["variance"]
-        if not parameter.is_fixed:
-            found[name] = (("chain", "draw", *parameter.dims), np.ascontiguousarray(draws))
-    return found
+class Estimate(NamedTuple):
+    """What any optimiser returns."""
+
+    values: dict[str, np.ndarray]
+    log_likelihood: float
+    history: Any
+    converged: bool
+    collapsed: str  # in words, what fell to zero, if anything
+
+
+class Drawn(NamedTuple):
+    """What any sampler returns."""
+
+    values: dict[str, np.ndarray]  # (chains, draws, ...)
+    stats: dict[str, np.ndarray]
+    axes: StateAxes
+    record: dict[str, Any]
 
 
 def observed_data(problem: Problem) -> Variables:
@@ -38,11 +47,11 @@ def observed_data(problem: Problem) -> Variables:
         numbers = numbers.astype(np.int64)
     return {
         "z_obs": (("step", "feature")[: numbers.ndim], numbers.copy()),
-        **_layout(problem.steps, problem.evidence.labels),
+        **layout_of(problem.steps, problem.evidence.labels),
     }
 
 
-def _layout(steps: Steps, labels: np.ndarray) -> Variables:
+def layout_of(steps: Steps, labels: np.ndarray) -> Variables:
     found = {"sequence": steps.positions()[0]} if steps.several else {}
     if isinstance(steps.index, pd.DatetimeIndex):
         found["time"] = steps.index.tz_localize(None).to_numpy()
@@ -53,8 +62,12 @@ def _layout(steps: Steps, labels: np.ndarray) -> Variables:
     return {name: (("step",), values) for name, values in found.items()}
 
 
-def describe_priors(model: HMM) -> str:
-    return json.dumps({name: describe(p.prior) for name, p in model.parameters.items() if p.prior is not None})
+def describe_priors(priors: dict[str, Any], elsewhere: dict[str, Any] | None = None) -> str:
+    """As JSON. Arguments that differ `elsewhere`, at other values of the unknowns, are left out."""
+    found = {name: describe(prior) for name, prior in priors.items()}
+    for name, prior in (elsewhere or {}).items():
+        found[name] = {key: value for key, value in describe(prior).items() if found[name].get(key) == value}
+    return json.dumps(found)
 
 
 @cache

@@ -1,63 +1,124 @@
 """Posteriors."""
 
 import time
-import warnings
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from ppl_hmm.data.sequences import Data
-from ppl_hmm.inference.diagnostics import ConvergenceWarning, explain
-from ppl_hmm.inference.gibbs import Gibbs
-from ppl_hmm.inference.output import describe_priors, observed_data, to_arviz, variables
-from ppl_hmm.inference.problem import Problem
-from ppl_hmm.model.hmm import HMM
+from ppl_hmm.inference.diagnostics import (
+    ConvergenceWarning,
+    diagnose,
+    explain,
+    explain_approximation,
+    explain_divergences,
+    warn,
+)
+from ppl_hmm.inference.gibbs import FractionalWeights, Gibbs
+from ppl_hmm.inference.output import Drawn, to_arviz
+from ppl_hmm.inference.subject import NoClosedForm, Subject, subject_of
+from ppl_hmm.model.priors import NotConjugate
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, check_count, generator, recordable
+
+_WARMUP = {"gibbs": 300, "nuts": 400, "svi": 400, "laplace": 0}
 
 
 def sample_posterior(
     model: Model,
     data: Data,
     *,
-    method: str = "auto",
+    method: Literal["auto", "gibbs", "nuts", "svi", "laplace"] = "auto",
     draws: int = 1000,
     warmup: int | None = None,
     chains: int = 4,
     thin: int | None = None,
+    target_accept: float = 0.8,
     relabel: bool = True,
     seed: Seed = None,
     progress: bool | None = None,
 ) -> Any:
     """Draw from the posterior of the unknown parameters, and return the installed ArviZ's own result type.
 
-    Gibbs runs `warmup` sweeps, then `thin` for each draw; by default, as many as the chains need to mix. `relabel`
-    aligns interchangeable states across draws and chains. The progress bar shows after a second, or as `progress`
-    says. A `ConvergenceWarning` says why, if R-hat is not below 1.01 or bulk ESS not above 400.
+    - "auto" is Gibbs where every prior is conjugate, else NUTS.
+    - Gibbs runs `warmup` sweeps, then `thin` for each draw; by default, as many as the chains need to mix.
+    - NUTS adapts for `warmup` draws, to the acceptance rate `target_accept`.
+    - "laplace" is a Gaussian at the mode, and "svi" improves it by `warmup` variational steps. Trust either only if
+      `posterior.attrs["pareto_k"]` is below 0.7.
+
+    `relabel` aligns interchangeable states across draws and chains. The progress bar shows after a second, or as
+    `progress` says. A `ConvergenceWarning` says why, if the result cannot be trusted: R-hat is not below 1.01, bulk
+    ESS is not above 400, NUTS diverged or an approximation is poor.
     """
     began, seed = time.perf_counter(), recordable(seed)
-    if method not in ("auto", "gibbs"):
-        raise ValueError(f'method: expected "auto" or "gibbs", got {method!r}.')
+    if method not in ("auto", *_WARMUP):
+        raise ValueError(f"method: expected one of {['auto', *_WARMUP]}, got {method!r}.")
     for name, value, least in (("draws", draws, 1), ("chains", chains, 1), ("warmup", warmup, 0), ("thin", thin, 1)):
         if value is not None:
             check_count(name, value, least)
-    if not isinstance(model, HMM) or model.moves_by_step:
-        raise TypeError("model: sample_posterior takes an HMM with one matrix A.")
-    problem, warmup = Problem(model, data), 300 if warmup is None else warmup
-    if not problem.free.any():
+    subject, drawn = subject_of(model, data, "draw"), None
+    if not subject.free_parameters():
         raise ValueError(
             "model: every parameter is fixed, so there is no posterior. Leave some out, or give them priors."
         )
+
+    def warmup_of(engine: str) -> int:
+        return _WARMUP[engine] if warmup is None or engine == "laplace" else warmup
+
+    if method in ("auto", "gibbs"):
+        try:
+            drawn = _gibbs(subject, chains, draws, warmup_of("gibbs"), thin, relabel, generator(seed), progress)
+        except (NoClosedForm, NotConjugate, FractionalWeights) as reason:
+            if method == "gibbs":
+                raise ValueError(f'{reason} Or use method="nuts", which takes any model.') from None
+        method = "nuts" if drawn is None else "gibbs"
+    if drawn is None:
+        from ppl_hmm.inference.general import engines
+
+        if method == "nuts":
+            settings = {"warmup": warmup_of(method), "target_accept": target_accept, "progress": progress}
+            drawn = engines.nuts(subject, chains, draws, thin or 1, relabel, generator(seed), **settings)
+            trouble = _trouble_with_nuts(drawn, target_accept)
+        else:
+            drawn = engines.approximate(subject, chains, draws, warmup_of(method), relabel, generator(seed))
+            trouble = explain_approximation(drawn.record["pareto_k"], drawn.record["modes"])
+        drawn.record.update({"warning": trouble} if trouble else {})
+    if "warning" in drawn.record:
+        warn(drawn.record["warning"], ConvergenceWarning)
+    (posterior, coords), observed = subject.variables(drawn.values, drawn.axes), subject.observed_data()
+    record = {"method": method, "seed": str(seed), "warmup": warmup_of(method), "priors": subject.priors()}
+    record |= drawn.record | {"sampling_time": time.perf_counter() - began}
+    return to_arviz(posterior, drawn.stats, observed, coords, record)
+
+
+def _gibbs(
+    subject: Subject,
+    chains: int,
+    draws: int,
+    warmup: int,
+    thin: int | None,
+    relabel: bool,
+    rng: np.random.Generator,
+    progress: bool | None,
+) -> Drawn:
+    problem = subject.conjugate()
+    problem.priors("draw")  # so that no bar is shown for a model that is not conjugate
     with tqdm(desc="Gibbs", unit=" sweeps", disable=progress is False, delay=0 if progress else 1) as bar:
-        sampler = Gibbs(problem, chains, generator(seed), bar)
+        sampler = Gibbs(problem, chains, rng, bar)
         sampled = sampler.sample(draws, warmup, thin, relabel)
-    record = {"method": "gibbs", "seed": str(seed), "warmup": warmup, "thin": sampled.thin, "modes": sampled.modes}
+    record: dict[str, Any] = {"thin": sampled.thin, "modes": sampled.modes}
     if not sampled.diagnosis.is_good:
-        slow = f"run more sweeps for each draw, such as thin={4 * sampled.thin}"
-        record["warning"] = explain(
-            sampled.diagnosis, sampled.lp, sampled.modes, sampler.idle_states(sampled.thetas), slow
+        slow, idle = (
+            f"run more sweeps for each draw, such as thin={4 * sampled.thin}",
+            sampler.idle_states(sampled.thetas),
         )
-        warnings.warn(str(record["warning"]), ConvergenceWarning, stacklevel=2)
-    record |= {"priors": describe_priors(problem.resolved), "sampling_time": time.perf_counter() - began}
-    posterior, observed = variables(problem.model, sampled.thetas), observed_data(problem)
-    return to_arviz(posterior, {"lp": sampled.lp}, observed, problem.model.coords(), record)
+        record["warning"] = explain(sampled.diagnosis, sampled.lp, sampled.modes, idle, slow)
+    return Drawn(subject.from_conjugate(problem.model.unpack(sampled.thetas)), {"lp": sampled.lp}, {}, record)
+
+
+def _trouble_with_nuts(drawn: Drawn, target_accept: float) -> str:
+    found = [explain_divergences(drawn.stats["diverging"], target_accept)]
+    if not (diagnosis := diagnose(drawn.values)).is_good:
+        found.append(explain(diagnosis, drawn.stats["lp"], drawn.record["modes"], 0, "ask for more warmup and draws"))
+    return " ".join(filter(None, found))

@@ -3,5 +3,6 @@
 from ppl_hmm.tape.density import CompiledDensity, compile_density
 from ppl_hmm.tape.foreign import FOREIGN_SIGNATURE, Foreign
 from ppl_hmm.tape.refusal import CannotCompile
+from ppl_hmm.tape.tracing import Tracer
 
-__all__ = ["FOREIGN_SIGNATURE", "CannotCompile", "CompiledDensity", "Foreign", "compile_density"]
+__all__ = ["FOREIGN_SIGNATURE", "CannotCompile", "CompiledDensity", "Foreign", "Tracer", "compile_density"]

@@ -29,6 +29,11 @@ class CompiledDensity:
         self._extras = assemble(graph, np.concatenate([graph.inputs[:0], *map(np.ravel, extras.values())]))
         self._density = assemble(graph, np.append(log_density, gradient(graph, log_density)))
 
+    @property
+    def work(self) -> int:
+        """How many elements one evaluation computes or moves."""
+        return int(self._density.code[:, 1].sum())
+
     def new_evaluator(self) -> Callable[[Floats], tuple[float, Floats]]:
         """A function `x -> (log density, gradient)` with memory of its own. Make one for each thread."""
         program, memory, shape = self._density, self._density.new_memory(), (self.dimension,)
@@ -57,11 +62,11 @@ class CompiledDensity:
         return {name: part.reshape(batch + shape) for (name, shape), part in zip(self._shapes.items(), parts)}
 
 
-def compile_density(function: Function, example: Any) -> CompiledDensity:
+def compile_density(function: Function, example: Any, *, reference: Function | None = None) -> CompiledDensity:
     """Compile a torch function of one float64 vector, by running it at `example` and checking it nearby.
 
     `function` returns a scalar log density, or that and a dict of extra tensors. Raises `CannotCompile`
-    where the function must run eagerly. Its own exceptions pass through.
+    where the function must run eagerly. Its own exceptions pass through. The check is against `reference`, if given.
 
     >>> density = compile_density(lambda x: (-x.square().sum() / 2, {"scale": x[0].exp()}), [0.5, 0.5])
     >>> density.new_evaluator()(np.array([1.0, 2.0]))
@@ -77,7 +82,7 @@ def compile_density(function: Function, example: Any) -> CompiledDensity:
         log_density, extras = _unpack(tracer.run(function))
         extra_cells = {name: tracer.cells(tensor) for name, tensor in extras.items()}
         compiled = CompiledDensity(tracer.graph, tracer.cells(log_density).reshape(()), extra_cells)
-        _check(compiled, function, start, tolerance=1e-3 if tracer.single_precision else 1e-7)
+        _check(compiled, reference or function, start, tolerance=1e-3 if tracer.single_precision else 1e-7)
     return compiled
 
 

@@ -47,6 +47,7 @@ class Foreign:
         self.routine = routine
         self.integers = np.array(integers, dtype=np.int64, order="C")
         self.scratch_size = scratch_size
+        self.owned: Any = None  # Whatever `integers` holds addresses of, so that it lives as long.
 
     def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
         """The routine's result for these CPU tensors, as a float64 scalar with first derivatives."""

@@ -1,0 +1,136 @@
+"""The general path's point estimate and posteriors, from a `Subject`'s density."""
+
+from typing import Any
+
+import numpy as np
+
+from ppl_hmm.inference.general.approximations import Gaussian, pareto_k, variational
+from ppl_hmm.inference.general.ascent import Ascent, checked, covariance_root
+from ppl_hmm.inference.general.density import Density
+from ppl_hmm.inference.general.labels import relabelled
+from ppl_hmm.inference.general.search import Search
+from ppl_hmm.inference.gibbs import MODE_GAP
+from ppl_hmm.inference.nutpie_adapter import sample_nuts
+from ppl_hmm.inference.output import Drawn, Estimate
+from ppl_hmm.inference.subject import Subject
+from ppl_hmm.model.hmm import Params
+from ppl_hmm.queries.binding import bind
+from ppl_hmm.queries.checks import check_size
+
+_MOST_DENSE = 2000  # unknowns for which a covariance matrix is worth its cost
+
+
+def maximise(
+    subject: Subject, restarts: int | None, init: Params | None, max_iter: int, tol: float, rng: np.random.Generator
+) -> Estimate:
+    density = subject.density
+    if not density.dimension:
+        point = np.zeros(0)
+        if not np.isfinite(total := density.log_likelihood(point)):
+            _refuse_impossible(density, point)
+        return Estimate(subject.from_sites(density.values(point)), total, [total], True, "")
+    search = Search(density, rng, max_iter)
+    if init is None:
+        runs = search.optima(restarts, subject.starts, seconds=1.5)
+    else:
+        centre, spread = density.locate(subject.to_sites(init))
+        for name, unknown in density.unknowns.items():
+            if np.isnan(spread[unknown.place]).any():
+                raise ValueError(f"init[{name!r}]: expected a value within the support of its prior.")
+        runs = [search.ascent(search.scattered(centre, spread))]
+    for run in runs:  # a run may show only now that it collapses
+        if run.climb(max_iter, tol).value == -np.inf or not search.collapsed(run):
+            break
+    if run.value == -np.inf or search.collapsed(run):
+        run = runs[0]
+    if run.value == -np.inf:
+        _refuse_impossible(density, run.x)
+    point = run.x if init is not None else relabelled(density, run.x[None], 0)[0][0]
+    history = run.history + [run.value] * (max_iter + 1 - len(run.history) if tol == 0 else 0)
+    values, fallen = subject.from_sites(density.values(point)), search.collapsed(run)
+    return Estimate(
+        values, density.log_likelihood(point), history, run.converged, f"{fallen!r} fell towards zero" if fallen else ""
+    )
+
+
+def _refuse_impossible(density: Density, point: np.ndarray) -> None:
+    values = density.values(point)
+    for name in density.survey.chains:
+        bound = bind("fit", lambda data: density.program(data), density.data, values, name)
+        if bound.log_likelihoods().min() == -np.inf:
+            bound.refuse_impossible()
+    raise ValueError(
+        "model: its log density or gradient is not finite at any start that was tried. Check its priors, factors and "
+        "other observed sites, and that no covariate is NaN."
+    )
+
+
+def _modes(subject: Subject, count: int, rng: np.random.Generator) -> list[Gaussian]:
+    """Laplace's approximation at the best optimum, and at any other within MODE_GAP of it."""
+    density = subject.density
+    search, evaluate = Search(density, rng, 1000), density.new_evaluator()
+    best, *others = search.optima(None, subject.starts, seconds=0.2)
+    if best.value == -np.inf:
+        _refuse_impossible(density, best.x)
+
+    def around(run: Ascent) -> Gaussian:
+        # The neck of a funnel is the highest point, but holds no mass.
+        x, widths = (run.start, np.ones(len(run.x))) if search.collapsed(run) else (run.x, run.widths)
+        return Gaussian(x, covariance_root(evaluate, x, widths) if len(x) <= _MOST_DENSE else np.zeros(0))
+
+    near = [run for run in others if run.converged and run.value > best.value - MODE_GAP]
+    return [around(run) for run in [best, *near][:count]]
+
+
+def _scattered(density: Density, mode: Gaussian, rng: np.random.Generator) -> np.ndarray:
+    """A point about half as far out again as a typical draw, or nearer if the density falls away too steeply."""
+    evaluate, noise = density.new_evaluator(), rng.standard_normal(density.dimension)
+    step, least = 1.5 * (mode.root @ noise if mode.root.size else noise), evaluate(mode.mean)[0] - 3 * noise @ noise - 5
+    for _ in range(40):
+        if checked(evaluate, mode.mean + step)[0] > least:
+            return mode.mean + step
+        step /= 2
+    return mode.mean
+
+
+def _drawn(subject: Subject, points: np.ndarray, stats: dict[str, Any], relabel: bool, record: dict[str, Any]) -> Drawn:
+    density = subject.density
+    size = sum(value.numel() for value in density.survey.values.values())
+    check_size("The posterior, with its deterministic sites", (*points.shape[:2], size))
+    flat, axes = relabelled(density, points.reshape(-1, density.dimension), int(stats["lp"].argmax()), align=relabel)
+    record["compiled"] = int(density.compiled is not None)
+    return Drawn(subject.from_sites(density.values(flat.reshape(points.shape))), stats, axes, record)
+
+
+def nuts(
+    subject: Subject, chains: int, draws: int, thin: int, relabel: bool, rng: np.random.Generator, **settings: Any
+) -> Drawn:
+    density = subject.density
+    check_size("The posterior", (chains, draws * thin + settings["warmup"], density.dimension))
+    modes = _modes(subject, chains, rng)
+    starts = [_scattered(density, modes[chain % len(modes)], rng) for chain in range(chains)]
+    threads, seed = None if density.compiled else 1, int(rng.integers(2**63))
+    found = sample_nuts(density.new_evaluator, starts, draws=draws * thin, seed=seed, threads=threads, **settings)
+    stats = {name: values[:, thin - 1 :: thin] for name, values in found.stats.items()}
+    stats["diverging"] = found.stats["diverging"].reshape(chains, draws, thin).any(-1)
+    record = {"modes": len(modes), "thin": thin, "divergences": int(stats["diverging"].sum())}
+    return _drawn(subject, found.draws[:, thin - 1 :: thin], stats, relabel, record)
+
+
+def approximate(
+    subject: Subject, chains: int, draws: int, steps: int, relabel: bool, rng: np.random.Generator
+) -> Drawn:
+    """Laplace's approximation, improved by `steps` of variational inference."""
+    density = subject.density
+    if density.dimension > _MOST_DENSE:
+        raise ValueError(
+            f"method: a full covariance of {density.dimension} unknowns is past the limit of {_MOST_DENSE}. "
+            'Use method="nuts", or a Pyro autoguide on ph.marginalize(program).'
+        )
+    check_size("The posterior", (chains, draws, density.dimension))
+    evaluate, modes = density.new_evaluator(), _modes(subject, chains, rng)
+    points, log_q = variational(evaluate, modes[0], steps, rng).draw(chains * draws, rng)
+    lp = np.array([checked(evaluate, point)[0] for point in points])
+    stats = {"lp": lp.reshape(chains, draws), "log_weight": (lp - log_q).reshape(chains, draws)}
+    record = {"modes": len(modes), "pareto_k": pareto_k(lp - log_q), "elbo": float(np.mean(lp - log_q))}
+    return _drawn(subject, points.reshape(chains, draws, -1), stats, relabel, record)

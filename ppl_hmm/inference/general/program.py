@@ -1,0 +1,138 @@
+"""A user's program as a `Subject`."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+
+from ppl_hmm.chain.capture import Program
+from ppl_hmm.chain.declaration import as_numpy
+from ppl_hmm.chain.fixing import Fixed
+from ppl_hmm.data.sequences import Data
+from ppl_hmm.inference.general.coordinates import coordinates_for
+from ppl_hmm.inference.general.density import Density
+from ppl_hmm.inference.general.labels import evident_axes
+from ppl_hmm.inference.general.recognition import Recognised, recognise
+from ppl_hmm.inference.general.walk import Walk, base_of
+from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, layout_of
+from ppl_hmm.inference.problem import Problem
+from ppl_hmm.inference.subject import steps_seen
+from ppl_hmm.model.family import Values
+from ppl_hmm.model.hmm import Params
+from ppl_hmm.model.priors import Use
+
+
+class OfProgram:
+    def __init__(self, program: Program, data: Data, use: Use) -> None:
+        self.resolved, self.density = program, Density(program, data, use)
+        self._survey = self.density.survey
+
+    @cached_property
+    def _recognised(self) -> Recognised:
+        return recognise(self.density)
+
+    def conjugate(self) -> Problem:
+        return self._recognised.problem
+
+    def from_conjugate(self, values: Values) -> Values:
+        found = {site: values[name] for name, site in self._recognised.sites.items()}
+        if len(found) < len(self._survey.values):  # there are deterministic sites
+            leading, parts = values["pi"].shape[:-1], []
+            for name, site in self._survey.priors.items():
+                free = coordinates_for(name, site["fn"].support)[0].inv(torch.tensor(found[name]))
+                parts.append(as_numpy(free).reshape(*leading, -1))
+            found = self.density.values(np.concatenate([np.zeros((*leading, 0)), *parts], -1)) | found
+        return {name: found[name] for name in self._survey.values}
+
+    def to_conjugate(self, init: Params) -> Params:
+        given = self.to_sites(init)
+        return Params({name: given[site] for name, site in self._recognised.sites.items() if site in given})
+
+    def starts(self, count: int, rng: np.random.Generator) -> list[Mapping[str, Any]]:
+        return []
+
+    def to_sites(self, init: Params) -> Mapping[str, Any]:
+        for stray in init.keys() - self._survey.values.keys():
+            raise ValueError(f"init: the program has the unknowns {list(self._survey.unknowns)}, but not {stray!r}.")
+        return init
+
+    def from_sites(self, values: Values) -> Values:
+        return values
+
+    def fixed_at(self, params: Params) -> Fixed:
+        return Fixed(self.resolved, {name: params[name] for name in self._survey.unknowns})
+
+    def free_parameters(self) -> int:
+        return self.density.dimension
+
+    def observations(self) -> float:
+        chains = [chain.observed for chain in self._survey.chains.values()]
+        others = sum(site["value"].numel() for site in self._survey.observed.values())
+        return others + sum(steps_seen(as_numpy(chain.values), chain.labels, chain.steps) for chain in chains)
+
+    def params(self, values: Values) -> Params:
+        return Params({name: value.copy() for name, value in values.items()})
+
+    @cached_property
+    def _elsewhere(self) -> Walk:
+        """A run at a point where no two values are equal by chance."""
+        noise = np.random.default_rng(0).normal(0, 0.1, self.density.dimension)
+        return self.density.walk(self._survey.centre + noise * self._survey.spread, lambda walk: walk)
+
+    def variables(self, values: Values, axes: StateAxes) -> tuple[Variables, dict[str, list[Any]]]:
+        names: dict[str, dict[int, str]] = {name: {} for name in values}
+        for chain in self._survey.chains:
+            prefix = f"{chain}_" if len(self._survey.chains) > 1 else ""
+            for name, found in (evident_axes(self._elsewhere, chain) | axes.get(chain, {})).items():
+                names.get(name, {}).update(zip(found, (f"{prefix}state", f"{prefix}to_state")))
+        for name, site in self._survey.priors.items():
+            plates = [frame for frame in site["cond_indep_stack"] if frame.vectorized]
+            names[name] |= {len(site["fn"].batch_shape) + frame.dim: frame.name for frame in plates}
+        variables: Variables = {}
+        sizes: dict[str, int] = {}
+        for name, draws in values.items():
+            dims = ["chain", "draw"]
+            for axis, size in enumerate(draws.shape[2:]):
+                dim = names[name].get(axis)
+                if dim is None or dim in dims or dim in values or sizes.get(dim, size) != size:
+                    dim = f"{name}_dim_{axis}"
+                dims.append(dim)
+                sizes[dim] = size
+            variables[name] = (tuple(dims), np.ascontiguousarray(draws))
+        return variables, {dim: list(range(size)) for dim, size in sizes.items()}
+
+    def observed_data(self) -> Variables:
+        """Without anything that depends on the parameters, such as residuals."""
+        found: Variables = {}
+        for number, (name, chain) in enumerate(self._survey.chains.items()):
+            observed, step = chain.observed, f"{name}_step" if number else "step"
+            if _is_same(observed.values, self._elsewhere.chains[name].observed.values):
+                found[f"{name}_obs"] = _variable(f"{name}_obs", observed.values, (step,))
+            if not number:
+                found |= layout_of(observed.steps, np.zeros(0) if observed.labels is None else observed.labels)
+        for name, site in self._survey.observed.items():
+            if not isinstance(site["fn"], dist.Unit) and _is_same(
+                site["value"], self._elsewhere.observed[name]["value"]
+            ):
+                found[name] = _variable(name, site["value"], ())
+        return found
+
+    def priors(self) -> str:
+        """A prior that depends on other sites is given by its name alone."""
+        here, there = (
+            {name: base_of(site["fn"]) for name, site in walk.priors.items()}
+            for walk in (self._survey, self._elsewhere)
+        )
+        return describe_priors(here, there)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return np.array_equal(as_numpy(a), as_numpy(b), equal_nan=True)
+
+
+def _variable(name: str, tensor: Any, leading: tuple[str, ...]) -> tuple[tuple[str, ...], np.ndarray]:
+    others = [f"{name}_dim_{axis}" for axis in range(len(leading), tensor.dim())]
+    return (*leading, *others), tensor.detach().cpu().numpy().copy()

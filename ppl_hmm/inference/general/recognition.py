@@ -1,0 +1,116 @@
+"""Proving that a program is a plain HMM with conjugate priors, so that EM and Gibbs can take it.
+
+The program is traced. Two traced tensors with the same cells are the same function of the unknowns, and one with no
+variable cell is a constant. A Python branch on an unknown stops the trace, so the proof holds at every point.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ppl_hmm.chain.declaration import Declaration, as_numpy
+from ppl_hmm.data.sequences import Sequences
+from ppl_hmm.inference.general.density import Density
+from ppl_hmm.inference.general.walk import Walk, base_of
+from ppl_hmm.inference.problem import Problem
+from ppl_hmm.inference.subject import NoClosedForm
+from ppl_hmm.model.categorical import Categorical
+from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.normal import MultivariateNormal, Normal
+from ppl_hmm.model.poisson import Poisson
+from ppl_hmm.model.priors import InverseWishart, RootInverseGamma, is_exactly
+from ppl_hmm.tape import CannotCompile, Tracer
+
+# Each family, and the attribute of its distribution that holds each of its parameters.
+_FAMILIES: dict[str, tuple[Any, dict[str, str]]] = {
+    "Categorical": (Categorical, {"B": "probs"}),
+    "Poisson": (Poisson, {"rate": "rate"}),
+    "Normal": (Normal, {"loc": "loc", "scale": "scale"}),
+    "MultivariateNormal": (MultivariateNormal, {"loc": "loc", "covariance": "covariance_matrix"}),
+}
+_PRIORS = ("Dirichlet", "Gamma", "Exponential", "Normal", "MultivariateNormal", "InverseGamma")
+
+
+class Recognised(NamedTuple):
+    problem: Problem
+    sites: dict[str, str]  # the program's name for each of the HMM's unknowns
+
+
+def _require(holds: Any, what: str) -> None:
+    if not holds:
+        raise NoClosedForm(f"model: EM and Gibbs need {what}.")
+
+
+def recognise(density: Density) -> Recognised:
+    """Raises `NoClosedForm`, with the reason."""
+    survey = density.survey
+    _require(len(survey.chains) == 1, "a program with one chain")
+    _require(not survey.observed, f"a program that observes nothing but its chain, not {list(survey.observed)}")
+    _require(not survey.held and survey.priors.keys() == survey.unknowns.keys(), "a program without pyro.param")
+    ((name, chain),) = survey.chains.items()
+    kind = next((kind for kind in _FAMILIES if is_exactly(chain.emission, kind)), "")
+    _require(kind, f"an emission among {list(_FAMILIES)}")
+    is_steady = (chain.pi.dim(), chain.A.dim(), len(chain.emission.batch_shape)) == (1, 2, 1)
+    _require(is_steady, "the same pi, A and emission at every step of every sequence")
+    for site in survey.priors.values():
+        prior = base_of(site["fn"])
+        is_known = type(prior) in (InverseWishart, RootInverseGamma) or any(is_exactly(prior, n) for n in _PRIORS)
+        _require(is_known, f"a conjugate prior for {site['name']!r}, not {type(prior).__name__}")
+
+    tracer = Tracer(torch.tensor(survey.centre, requires_grad=True))
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            walk, received, forms, constants = tracer.run(lambda x: density.walk(x, lambda w: _read(w, name, kind)))
+    except CannotCompile as refusal:
+        raise NoClosedForm(f"model: EM and Gibbs need a program that can be traced, but {refusal}") from None
+    _require(not tracer.depends_on_input(constants), "priors and observations that depend on no other site")
+    weights = [walk.scales[name], *[site["scale"] for site in walk.priors.values()]]
+    is_plain = all(site["mask"] is None for site in walk.priors.values()) and not tracer.depends_on_input(weights)
+    _require(is_plain and all((torch.as_tensor(weight) == 1).all() for weight in weights), "no scale and no mask")
+
+    given, sites = {}, {}
+    for parameter, tensor in received.items():
+        if not tracer.depends_on_input(tensor):
+            given[parameter] = as_numpy(tensor)
+            continue
+        cells = tracer.cells(tensor)
+        found = [(role, site) for role, site, form in forms if np.array_equal(tracer.cells(form), cells)]
+        found = [(role or parameter, site) for role, site in found if not role or parameter == "scale"]
+        _require(found, f"the chain's {parameter} to be a constant, or a sampled site as it is")
+        role, sites[found[0][0]] = found[0]
+        given[role] = base_of(survey.priors[sites[role]]["fn"])
+    _require(sorted(sites.values()) == sorted(survey.priors), "each sampled site to be one parameter of the chain")
+    return Recognised(_problem(chain, _FAMILIES[kind][0], given), sites)
+
+
+def _read(walk: Walk, name: str, kind: str) -> tuple[Walk, dict[str, Tensor], list[tuple[str, str, Tensor]], list[Any]]:
+    """What the chain received, each form in which a site could have reached it, and what must be constant."""
+    chain, forms, constants = walk.chains[name], [], []
+    received = {parameter: getattr(chain.emission, held) for parameter, held in _FAMILIES[kind][1].items()}
+    for site_name, site in walk.priors.items():
+        prior, value = base_of(site["fn"]), site["value"]
+        constants += [getattr(prior, argument) for argument in prior.arg_constraints]
+        if is_exactly(prior, "Dirichlet"):
+            forms += [("", site_name, value / value.sum(-1, keepdim=True))]
+            forms += [("", site_name, dist.Categorical(logits=value.log()).probs)]
+        else:
+            forms += [("", site_name, value), ("variance", site_name, value.sqrt())]
+    return walk, {"pi": chain.pi, "A": chain.A, **received}, forms, [*constants, chain.observed.values]
+
+
+def _problem(chain: Declaration, family: Any, given: dict[str, Any]) -> Problem:
+    observed, steps = chain.observed, chain.observed.steps
+    if family is Categorical:
+        given["symbols"] = range(chain.emission.param_shape[-1])
+    data = Sequences(
+        as_numpy(observed.values),
+        lengths=steps.lengths,
+        labels=None if observed.labels is None else np.where(observed.labels < 0, np.nan, observed.labels),
+        weights=steps.weights,
+    )
+    problem = Problem(HMM(chain.states, given.pop("pi"), given.pop("A"), family(**given)), data)
+    problem.priors("map")  # a prior on the wrong parameter, such as a Gamma on a mean, raises NotConjugate
+    return problem

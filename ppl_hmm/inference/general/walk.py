@@ -1,0 +1,159 @@
+"""One run of a program with its unknowns read from unconstrained coordinates, and the terms of its density."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro.distributions.util import scale_and_mask
+from torch import Tensor
+from torch.distributions import Distribution, Independent, Transform
+
+from ppl_hmm.chain.capture import Run, value_for
+from ppl_hmm.chain.declaration import as_numpy, as_tensor
+from ppl_hmm.chain.fixing import is_parameter_of_module
+from ppl_hmm.chain.running import bounded_log_prob, exact_log_prob
+from ppl_hmm.inference.general.coordinates import Kind, Sticks, Unknown, coordinates_for
+from ppl_hmm.model.priors import Use, is_exactly
+
+Site = dict[str, Any]
+
+
+def base_of(distribution: Distribution) -> Distribution:
+    while isinstance(distribution, Independent):
+        distribution = distribution.base_dist
+    return distribution
+
+
+class Walk(Run):
+    def __init__(self, unknowns: dict[str, Unknown], x: Tensor, held: Mapping[str, Any]) -> None:
+        super().__init__(held)
+        self.unknowns, self._x = unknowns, x
+        self.priors: dict[str, Site] = {}
+        self.observed: dict[str, Site] = {}  # outside the chains, factors included
+        self._free: dict[str, tuple[Tensor, Transform]] = {}
+
+    def free(self, site: Site, shape: tuple[int, ...], transform: Transform, kind: Kind) -> Tensor:
+        if (unknown := self.unknowns.get(site["name"])) is None or unknown.shape != shape:
+            raise _unsteady(site["name"])
+        return self._x[unknown.place].reshape(unknown.free_shape)
+
+    def _value(self, site: Site, shape: tuple[int, ...], support: Any) -> Tensor:
+        transform, kind = coordinates_for(site["name"], support)
+        self._free[site["name"]] = self.free(site, tuple(shape), transform, kind), transform
+        return transform(self._free[site["name"]][0])
+
+    def unknown(self, site: Site) -> None:
+        if site["name"] in self.priors:
+            raise ValueError(f"model: two sites are named {site['name']!r}. Give each its own name.")
+        site["value"], self.priors[site["name"]] = self._value(site, site["fn"].shape(), site["fn"].support), site
+
+    def observe(self, site: Site) -> None:
+        self.observed[site["name"]] = site
+
+    def _pyro_param(self, site: Site) -> None:
+        name = site["name"]
+        if name in self._given or site["value"] is not None:
+            super()._pyro_param(site)
+        elif name in self.values:
+            self.set_param(site, self.values[name])
+        else:
+            declared = self.declared(site)
+            self.set_param(site, self._value(site, declared[0].shape, declared[1]))
+
+    def declared(self, site: Site) -> tuple[Tensor, Any]:
+        """A `pyro.param`'s present value and its constraint."""
+        name, store = site["name"], pyro.get_param_store()
+        if is_parameter_of_module(site):
+            return site["args"][1], torch.distributions.constraints.real
+        if name not in self.unknowns or name in store:
+            return site["fn"](*site["args"], **site["kwargs"]), store._constraints[name]
+        return torch.empty(self.unknowns[name].shape), site["kwargs"]["constraint"]
+
+    def log_evidence(self) -> Any:
+        """Of what is observed outside the chains."""
+        return sum(_total(bounded_log_prob(site["fn"], site["value"]), site) for site in self.observed.values())
+
+    def log_prior(self, use: Use) -> Any:
+        for name in self.unknowns.keys() - self._free.keys():
+            raise _unsteady(name)
+        return 0.0 if use == "mle" else sum(self._log_prior_of(site, use) for site in self.priors.values())
+
+    def _log_prior_of(self, site: Site, use: Use) -> Tensor:
+        (free, transform), prior, value = self._free[site["name"]], base_of(site["fn"]), site["value"]
+        if is_exactly(prior, "Dirichlet"):
+            logs, alpha = Sticks.logs(free), prior.concentration
+            density = ((alpha - 1) * logs).sum(-1) + alpha.sum(-1).lgamma() - alpha.lgamma().sum(-1)
+            density = density.reshape(*site["fn"].batch_shape, -1).sum(-1)
+        else:
+            density = exact_log_prob(site["fn"], value)
+        if use == "draw":
+            return _total(density, site) + transform.log_abs_det_jacobian(free, value).sum()
+        if (least := _least_concentration(prior)) is None:
+            return _total(density, site)
+        # Below one the density has no mode, so that row's is taken in the unconstrained coordinates.
+        return _total(density, site) + torch.where(least < 1, transform.log_abs_det_jacobian(free, value), 0.0).sum()
+
+
+def _least_concentration(prior: Distribution) -> Tensor | None:
+    if is_exactly(prior, "Beta"):
+        prior = prior._dirichlet
+    if is_exactly(prior, "Dirichlet"):
+        return prior.concentration.amin(-1)
+    return prior.concentration if is_exactly(prior, "Gamma") else None
+
+
+def _total(density: Tensor, site: Site) -> Tensor:
+    return scale_and_mask(density, site["scale"], site["mask"]).sum()
+
+
+def _unsteady(name: str) -> ValueError:
+    return ValueError(
+        f"model: the site {name!r} comes, goes or changes shape from one run to the next. Declare the same unknowns "
+        "in every run, and choose among them with torch.where."
+    )
+
+
+class Survey(Walk):
+    """A run that finds the unknowns, and the coordinates of `values` or else of a typical point of each prior."""
+
+    def __init__(self, values: Mapping[str, Any], *, holds_params: bool) -> None:
+        super().__init__({}, torch.zeros(0), {})
+        self._starts, self._holds_params = values, holds_params
+        self.held: dict[str, Tensor] = {}
+        self.centre, self.spread = np.zeros(0), np.zeros(0)
+        self.module_size = 0
+
+    def _pyro_param(self, site: Site) -> None:
+        if self._holds_params and site["value"] is None and site["name"] not in self.held:
+            self._given = self.held = self.held | {site["name"]: self.declared(site)[0].detach()}
+        super()._pyro_param(site)
+
+    def free(self, site: Site, shape: tuple[int, ...], transform: Transform, kind: Kind) -> Tensor:
+        name, free_shape = site["name"], tuple(transform.inverse_shape(shape))
+        if site["type"] == "param":
+            centre = transform.inv(self.declared(site)[0].detach().double())
+            spread = torch.full(free_shape, 0.1 if is_parameter_of_module(site) else 0.5)
+            self.module_size += centre.numel() * is_parameter_of_module(site)
+        else:
+            centre, spread = _typical(site["fn"], transform, free_shape, kind)
+        if name in self._starts:
+            given = transform.inv(value_for(name, as_tensor(self._starts[name]), shape))
+            centre, spread = torch.where(given.isnan(), centre, given), torch.where(given.isnan(), torch.nan, 0.0)
+        centre, first = centre.nan_to_num(0.0, 30.0, -30.0), len(self.centre)
+        self.unknowns[name] = Unknown(shape, free_shape, slice(first, first + math.prod(free_shape)), kind)
+        self.centre, self.spread = np.append(self.centre, as_numpy(centre)), np.append(self.spread, as_numpy(spread))
+        return centre
+
+
+def _typical(prior: Distribution, transform: Transform, shape: tuple[int, ...], kind: Kind) -> tuple[Tensor, Tensor]:
+    """Zero and one, unless the prior clearly lies elsewhere or is narrower."""
+    try:
+        draws = transform.inv(prior.sample((15,)))
+    except (NotImplementedError, torch.linalg.LinAlgError):  # an improper prior, or a very vague one
+        return torch.zeros(shape), torch.ones(shape)
+    middle, width = draws.median(0).values, draws.std(0)
+    is_telling = (middle.abs() > 2 * width) & ((width < 10) | (kind == "real"))
+    return torch.where(is_telling, middle, 0.0), width.nan_to_num(1.0).clamp(max=1.0)

@@ -1,0 +1,175 @@
+"""A model with its data, as `fit` and `sample_posterior` see it: how to run it, and how to present the results."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from ppl_hmm.data.sequences import Data
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, observed_data
+from ppl_hmm.inference.problem import Problem
+from ppl_hmm.inference.starts import varied_starts
+from ppl_hmm.model.family import Values
+from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.priors import Use
+from ppl_hmm.queries.binding import Model, check_model
+
+if TYPE_CHECKING:
+    from ppl_hmm.inference.general.density import Density
+
+
+class NoClosedForm(ValueError):
+    """A model whose structure EM and Gibbs cannot take."""
+
+
+class Subject(Protocol):
+    """`values` are by site name, with any dimensions of chains and draws in front."""
+
+    # For EM and Gibbs.
+
+    def conjugate(self) -> Problem:
+        """As an HMM with closed-form updates, given conjugate priors. Raises `NoClosedForm`."""
+
+    def from_conjugate(self, values: Values) -> Values: ...
+
+    def to_conjugate(self, init: Params) -> Params: ...
+
+    # For the general path.
+
+    @property
+    def density(self) -> "Density": ...
+
+    def starts(self, count: int, rng: np.random.Generator) -> list[Mapping[str, Any]]:
+        """Up to `count` starting values by site name. The search adds its own."""
+
+    def to_sites(self, init: Params) -> Mapping[str, Any]: ...
+
+    def from_sites(self, values: Values) -> Values: ...
+
+    # For the results.
+
+    @property
+    def resolved(self) -> Model: ...
+
+    def fixed_at(self, params: Params) -> Model: ...
+
+    def free_parameters(self) -> int: ...
+
+    def observations(self) -> float: ...
+
+    def params(self, values: Values) -> Params: ...
+
+    def variables(self, values: Values, axes: StateAxes) -> tuple[Variables, dict[str, list[Any]]]:
+        """A posterior's variables and coordinates."""
+
+    def observed_data(self) -> Variables: ...
+
+    def priors(self) -> str: ...
+
+
+def subject_of(model: Model, data: Data, use: Use, init: Params | None = None) -> Subject:
+    if isinstance(model, HMM):
+        return _OfHMM(model.with_coords(init.coords) if init else model, data, use)
+    check_model(model)
+    from ppl_hmm.inference.general.program import OfProgram
+
+    return OfProgram(model, data, use)
+
+
+class _OfHMM:
+    def __init__(self, model: HMM, data: Data, use: Use) -> None:
+        self._problem, self._data, self._use = Problem(model, data), data, use
+        self._model = self._problem.model
+
+    def conjugate(self) -> Problem:
+        if self._model.moves_by_step:
+            raise NoClosedForm("A: EM and Gibbs need one matrix for all steps.")
+        return self._problem
+
+    def from_conjugate(self, values: Values) -> Values:
+        return values
+
+    def to_conjugate(self, init: Params) -> Params:
+        return init
+
+    @cached_property
+    def density(self) -> "Density":
+        from ppl_hmm.inference.general.density import Density
+
+        return Density(self.resolved, self._data, self._use)
+
+    def starts(self, count: int, rng: np.random.Generator) -> list[Mapping[str, Any]]:
+        if self._model.moves_by_step or not count:
+            return []
+        return [self._sites(self._model.unpack(theta)) for theta in varied_starts(self._problem, count, rng)]
+
+    def to_sites(self, init: Params) -> Mapping[str, Any]:
+        given = self._model.fixed_at(init).parameters
+        return self._sites({name: p.values for name, p in given.items() if p.values is not None and p.is_fixed})
+
+    def _sites(self, values: Values) -> Values:
+        """Under the names that `Parameter.sample` gives them."""
+        sites = {}
+        for name, parameter in self._model.parameters.items():
+            if parameter.is_fixed or name not in values:
+                continue
+            if parameter.values is None or parameter.support != "simplex":
+                sites[name if parameter.values is None else f"{name}_free"] = values[name]
+                continue
+            for number, (row, free) in enumerate(zip(*np.atleast_2d(values[name], np.isnan(parameter.values)))):
+                if free.any():
+                    sites[f"{name}_{number}"] = (row[free] + 1e-12) / (row[free] + 1e-12).sum()
+        return sites
+
+    def from_sites(self, values: Values) -> Values:
+        model = self._model
+        name = next((name for name in model.parameters if name in values), "")
+        leading = values[name].shape[: -len(model.shapes[name])] if name else ()
+        whole = {
+            name: values[name]
+            if p.values is None or name in values
+            else np.broadcast_to(p.values, leading + p.values.shape)
+            for name, p in model.parameters.items()
+        }
+        return whole | model.emission.unpack(model.emission.pack(whole))
+
+    @property
+    def resolved(self) -> HMM:
+        return self._problem.resolved
+
+    def fixed_at(self, params: Params) -> HMM:
+        return self._model.fixed_at(params)
+
+    def free_parameters(self) -> int:
+        model = self._model
+        return sum(p.degrees_of_freedom(model.shapes[name]) for name, p in model.parameters.items() if not p.is_fixed)
+
+    def observations(self) -> float:
+        steps, evidence = self._problem.steps, self._problem.evidence
+        return steps_seen(self._model.emission.numbers(evidence.observations), evidence.labels, steps)
+
+    def params(self, values: Values) -> Params:
+        return Params({name: value.copy() for name, value in values.items()}, self._model.coords())
+
+    def variables(self, values: Values, axes: StateAxes) -> tuple[Variables, dict[str, list[Any]]]:
+        """Fixed parameters are left out, as ArviZ cannot diagnose a constant."""
+        found, parameters = {}, self._model.parameters
+        for name, draws in values.items():
+            if not (parameter := parameters.get(name) or parameters["variance"]).is_fixed:
+                found[name] = (("chain", "draw", *parameter.dims), np.ascontiguousarray(draws))
+        return found, self._model.coords()
+
+    def observed_data(self) -> Variables:
+        return observed_data(self._problem)
+
+    def priors(self) -> str:
+        return describe_priors({name: p.prior for name, p in self.resolved.parameters.items() if p.prior is not None})
+
+
+def steps_seen(numbers: np.ndarray, labels: np.ndarray | None, steps: Steps) -> float:
+    """How many steps have a value or a label, each counted by its sequence's weight."""
+    numbers = numbers.reshape(len(steps.values), -1)
+    seen = (numbers == numbers).any(1) | (labels >= 0 if labels is not None and len(labels) else False)
+    return float(seen.sum() if steps.weights is None else seen @ np.repeat(steps.weights, steps.lengths))
