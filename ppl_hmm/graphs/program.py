@@ -28,7 +28,7 @@ MAX_REPLAYS = 5_000  # runs of a program that must see one assignment at a time
 BATCH_ENTRIES = 2**23  # bounds the intermediate tensors of a batched run
 PROBES = 16  # random assignments on which the tables must reproduce the program
 
-Runner = Callable[[Mapping[str, torch.Tensor], bool], dict[str, Site]]
+Runner = Callable[[Mapping[str, torch.Tensor] | None, bool], dict[str, Site]]
 
 
 class Factor(NamedTuple):
@@ -64,7 +64,7 @@ def read_program(
         raise TypeError(f"params: expected a dict of values by site name, got a {type(params).__name__}.")
     run = functools.partial(run_sites, program if data is NO_DATA else lambda: program(data), params or {})
     with isolated():
-        sites = run({}, True)
+        sites = run(None, True)
         while True:
             try:
                 return _Reading(run, sites).tabulate()
@@ -97,7 +97,7 @@ class _Reading:
                 self.numbers[name] = np.arange(count).reshape(site.shape) + len(self.variables)
                 self.variables += element_names(name, site)
                 self.supports += [site.support] * count
-        self.sizes = [len(support) for support in self.supports]
+        self.sizes = [support.shape[0] for support in self.supports]
         self.elements = [element for name in sites for element in self._elements(name)]
 
     def tabulate(self) -> ProgramFactors:
@@ -133,7 +133,7 @@ class _Reading:
             scope = []
             for numbers, shared in parents:
                 within = tuple(index[shared[axis]] if axis in shared else slice(None) for axis in range(numbers.ndim))
-                scope += np.ravel(numbers[within]).tolist()
+                scope += numbers[(*within, ...)].ravel().tolist()
             scope.sort()
             if site.support is not None:
                 scope.append(int(self.numbers[name][index]))
@@ -144,7 +144,7 @@ class _Reading:
     def _assignments(self, design: Design) -> np.ndarray:
         """Return the design's (rows, variables) assignments, followed by the probes."""
         sizes = np.array(self.sizes, np.int64)
-        if design.rows * sum(len(site.log_prob) for site in self.sites.values()) > MAX_SCORES:
+        if design.rows * sum(math.prod(site.shape) for site in self.sites.values()) > MAX_SCORES:
             raise self._too_large(*self._widest(), f"the program would be scored more than {MAX_SCORES:,} times")
         probes = np.random.default_rng(0).integers(sizes, size=(PROBES, len(sizes)))
         return np.concatenate([design.states(sizes), probes])
@@ -154,8 +154,8 @@ class _Reading:
         plain = {name: score.detach().cpu().numpy() for name, score in scores.items()}
 
         @functools.cache
-        def rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
-            return torch.as_tensor(np.tensordot(np.array(strides, np.int64), np.indices(shape), 1)).reshape(-1)
+        def rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+            return np.tensordot(np.array(strides, np.int64), np.indices(shape), 1)
 
         for name, site in self.sites.items():
             if np.isnan(plain[name]).any():
@@ -170,11 +170,14 @@ class _Reading:
                     "pyro.sample, and do not let the program change its data."
                 )
         tables, actual, predicted = {}, [], []
+        first_probe = design.rows
         for index in design.factors:
             _, source, position, scope = self.elements[index]
             shape, strides = tuple(self.sizes[variable] for variable in scope), tuple(map(design.stride, scope))
-            tables[index] = scores[source][:, position][rows(shape, strides)].reshape(shape)
-            actual.append(plain[source][design.rows :, position])
+            tables[index] = scores[source].take(
+                torch.as_tensor(rows(shape, strides) * plain[source].shape[1] + position)
+            )
+            actual.append(plain[source][first_probe:, position])
             predicted.append(plain[source][probes[:, list(scope)] @ np.array(strides, np.int64), position])
         agrees = agree(actual, predicted).all(axis=1)
         if not agrees.all():
@@ -188,7 +191,7 @@ class _Reading:
 
     def _score(self, states: torch.Tensor) -> dict[str, torch.Tensor]:
         """Return each site's (rows, elements) log probabilities under the (rows, variables) assignments."""
-        widest = max([1, *self.sizes]) * max([1, *(len(site.log_prob) for site in self.sites.values())])
+        widest = max([1, *self.sizes]) * max([1, *(math.prod(site.shape) for site in self.sites.values())])
         batched = torch.vmap(
             functools.partial(self._score_one, watch=False), chunk_size=max(1, BATCH_ENTRIES // widest)
         )

@@ -1,9 +1,10 @@
 """Run a Pyro program once, with its hidden sites set to chosen states, and score every site."""
 
 import copy
+import functools
 import math
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,14 @@ import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
+from torch.distributions import Distribution
 
 from ppl_hmm.chain.running import exact_log_prob
 from ppl_hmm.graphs.dependence import NO_SITES, Dependence, Sites
 from ppl_hmm.graphs.tables import suggest
 
 Message = dict[str, Any]
+PLAIN = (torch.Tensor, torch.Size, int, float, type(None))
 
 
 @dataclass
@@ -36,23 +39,25 @@ class Site:
     present: np.ndarray | bool = True  # flat; False where a mask hides the element whatever the hidden states are
 
     def is_like(self, other: "Site") -> bool:
-        if self.support is None or other.support is None:
+        if self.support is None or other.support is None or self.support is other.support:
             same_support = self.support is other.support
         else:
-            same_support = torch.equal(self.support, other.support)
+            with torch._C.DisableTorchFunction():
+                same_support = torch.equal(self.support, other.support)
         return same_support and (self.shape, self.plates) == (other.shape, other.plates)
 
 
 def run_sites(
-    program: Callable[[], Any], params: Mapping[str, Any], states: Mapping[str, torch.Tensor], watch: bool
+    program: Callable[[], Any], params: Mapping[str, Any], states: Mapping[str, torch.Tensor] | None, watch: bool
 ) -> dict[str, Site]:
-    """Run the program with each hidden site at its flat `states`, or else at state 0.
+    """Run the program with each hidden site at its flat `states`, or in a first run at state 0.
 
     With `watch`, also learn what each site depends on. Without, the states may be batched by `torch.vmap`.
     """
     dependence = Dependence() if watch else None
-    scorer = _Scorer(params, states, dependence)
-    with scorer, dependence or nullcontext():
+    scorer = _Scorer(params, states or {}, dependence)
+    # Checking parameters would double the cost of the first run, and those that follow repeat its states.
+    with scorer, dependence or nullcontext(), _validating(scorer.validates and states is not None):
         try:
             program()
         except Exception as error:
@@ -63,6 +68,16 @@ def run_sites(
         if name not in scorer.names:
             raise ValueError(f"params: the program has no site {name!r}. {suggest(name, scorer.names)}")
     return scorer.sites
+
+
+@contextmanager
+def _validating(is_on: bool) -> Iterator[None]:
+    was_on = Distribution._validate_args
+    Distribution.set_default_validate_args(is_on)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(was_on)
 
 
 def is_whole_plate(site: Message) -> bool:
@@ -98,6 +113,7 @@ class _Scorer(Messenger):
         self.params, self.states, self.dependence = params, states, dependence
         self.sites: dict[str, Site] = {}
         self.names: dict[str, None] = {}
+        self.validates = Distribution._validate_args
 
     def _pyro_param(self, msg: Message) -> None:
         self.names[msg["name"]] = None
@@ -148,7 +164,8 @@ class _Scorer(Messenger):
             log_prob = _log_prob(name, base, msg["value"])
         else:
             msg["value"], spread = torch.as_tensor(msg["value"]), 0
-            log_prob = _log_prob(name, fn, msg["value"])
+            with _validating(self.validates):
+                log_prob = _log_prob(name, fn, msg["value"])
             if mask is not None:
                 log_prob = torch.where(torch.as_tensor(mask), log_prob, 0.0)
         if is_scaled := isinstance(scale, torch.Tensor) or scale != 1:
@@ -176,7 +193,7 @@ class _Scorer(Messenger):
     def _choose(self, name: str, support: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         states = self.states[name] if name in self.states else torch.zeros(shape.numel(), dtype=torch.long)
         try:
-            value = support[states].reshape(shape + support.shape[1:])
+            value = support.index_select(0, states).reshape(shape + support.shape[1:])
         except (IndexError, RuntimeError):
             raise changing_site(name) from None
         if self.dependence is not None:
@@ -190,7 +207,7 @@ def _plain_inputs(msg: Message) -> list[Any]:
         return []
     inputs = [*vars(msg["fn"]).values(), msg["value"], msg["mask"], msg["scale"]]
     for part in inputs:
-        if not isinstance(part, torch.Tensor | torch.Size | int | float | None):
+        if not isinstance(part, PLAIN):
             return []
         if getattr(part, "dtype", None) == torch.float32:
             return []
@@ -210,6 +227,8 @@ def _widen(value: Any, axes: int) -> Any:
 
 
 def _support(name: str, fn: Any) -> torch.Tensor:
+    if type(fn) is dist.Categorical:
+        return _numbers(fn.param_shape[-1], fn._param.device)
     try:
         return fn.enumerate_support(expand=False).reshape(-1, *fn.event_shape)
     except NotImplementedError as error:
@@ -217,6 +236,11 @@ def _support(name: str, fn: Any) -> torch.Tensor:
             f"Site {name!r}: its values cannot be listed ({error}). Give all its elements the same support, for "
             "instance as a Categorical with zeros."
         ) from None
+
+
+@functools.cache
+def _numbers(count: int, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.arange(count)).to(device)
 
 
 def _as_value(given: Any, dtype: torch.dtype) -> torch.Tensor:

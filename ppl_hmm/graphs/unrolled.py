@@ -7,6 +7,7 @@ another, under two nested `torch.vmap`s, so a single run scores every move and e
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ class Unrolled:
 
     def __init__(self, program: Callable[[], Any], values: Mapping[str, Any], outside: set[str]) -> None:
         self._program, self._is_batchable = program, True
-        sites = self._sites = run_sites(program, values, {}, True)
+        sites = self._sites = run_sites(program, values, None, True)
         _refuse_unscorable(sites, outside)
         self._hidden = {name: site for name, site in sites.items() if site.support is not None}
         self.free = [
@@ -82,7 +83,7 @@ class Unrolled:
         moves, emitted = tables.moves.detach().numpy(), tables.emitted.detach().numpy()
         rows, before = np.arange(len(moves)), np.arange(len(moves))
         for run in self._runs:
-            for earlier, later in zip(run, run[1:]):
+            for earlier, later in pairwise(run):
                 before[self._rows[later]] = self._rows[earlier]
         paths = np.random.default_rng(0).integers(self.states, size=(PROBES, len(rows)))
         found = self._map(lambda path: self._score(values, list(path.split(self._sizes))), torch.from_numpy(paths))
@@ -135,7 +136,7 @@ class Unrolled:
         return Scores(torch.cat([sites[name].log_prob for name in self._hidden]), torch.cat(emitted), rest)
 
     def _lay_out(self) -> tuple[Steps, np.ndarray]:
-        """The sequences, each to its last unmasked step, and the row (sequences, longest) of the tables at each step."""
+        """The sequences, each to its last unmasked step, and each step's row (sequences, longest) of the tables."""
         seen = np.concatenate([self._first_seen(name) for name in self._hidden])
         is_present = np.concatenate([_present(site) for site in self._hidden.values()]) | ~np.isnan(seen)
         sequences = [

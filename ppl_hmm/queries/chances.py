@@ -79,9 +79,9 @@ def which_model(
     is a probability for each model, in order or by name, and is even by default. `params` goes by the model's name.
 
     >>> import ppl_hmm as ph
-    >>> coins = {name: ph.HMM(1, [1], [[1]], ph.Categorical([B])) for name, B in [("fair", [0.5, 0.5]), ("bent", [0, 1])]}
-    >>> ph.which_model(coins, [1, 1]).loc["bent", ["likelihood_ratio", "posterior"]].round(6).tolist()
-    [4.0, 0.8]
+    >>> fair, bent = (ph.HMM(1, [1], [[1]], ph.Categorical([B])) for B in ([0.5, 0.5], [0, 1]))
+    >>> ph.which_model({"fair": fair, "bent": bent}, [1, 1])["posterior"].round(6).to_dict()
+    {'fair': 0.2, 'bent': 0.8}
     """
     if not isinstance(models, Mapping) or len(models) < 2:
         raise TypeError(

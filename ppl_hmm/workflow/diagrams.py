@@ -59,7 +59,7 @@ def plot_state_diagram(
         if chance > 0:
             write(ax, place - np.array([0, 0.17]), f"start {chance:.3g}", fontsize=6.5, color=INK)
     curves = {
-        (i, j): _loop(places[i], angles[i]) if i == j else _bow(places[i], places[j]) for i, j in np.argwhere(A > least)
+        (i, j): _loop(places[i], angles[i]) if i == j else _bow(places[i], places[j]) for i, j in np.argwhere(least < A)
     }
     spots: list[np.ndarray] = []
     for (i, j), curve in curves.items():
@@ -132,6 +132,7 @@ def plot_trellis(
     >>> ax = ph.plot_trellis(coins, [0, 0, 1])
     """
     from matplotlib.collections import LineCollection
+    from matplotlib.patches import Rectangle
 
     bound = bind("plot_trellis", model, data, params, chain)
     count, states = len(bound.steps.values), bound.states
@@ -149,8 +150,8 @@ def plot_trellis(
     ax.plot((np.arange(count)[:, None] + [-edge, edge]).ravel(), best.path.repeat(2), color=MARKED, linewidth=2.2)
     for (step, state), value in np.ndenumerate(log_alpha):
         is_best, ink = best.path[step] == state, INK if value > -np.inf else FAINT
-        box = {"facecolor": "#fdeadb" if is_best else "white", "edgecolor": MARKED if is_best else ink, "zorder": 3}
-        ax.bar(step, 0.46, 2 * edge, state - 0.23, linewidth=1.8 if is_best else 0.8, **box)
+        fill, border, width = ("#fdeadb", MARKED, 2.2) if is_best else ("white", ink, 0.8)
+        ax.add_patch(Rectangle((step - edge, state - 0.23), 2 * edge, 0.46, fc=fill, ec=border, lw=width, zorder=3))
         write(ax, (step, state), _exp(value, 4), fontsize=7.5, color=ink, zorder=4)
 
     ax.set_xticks(range(count), [_shown(value) for value in bound.steps.values], parse_math=False, usetex=False)
