@@ -164,7 +164,7 @@ def test_multivariate_against_importance_sampling(gaps):
         rows[[2, 3], [0, 1]] = np.nan
     loc_prior = dist.MultivariateNormal(tensor([0, 1]), tensor([[1, -0.3], [-0.3, 1]]))
     model = ph.HMM(1, [1], [[1]], ph.MultivariateNormal(loc_prior, ph.InverseWishart(9, scale)))
-    loc = rng.multivariate_normal(loc_prior.loc, loc_prior.covariance_matrix, size)
+    loc = rng.multivariate_normal(loc_prior.loc.numpy(), loc_prior.covariance_matrix.numpy(), size)
     covariance, logs = stats.invwishart(9, scale).rvs(size, rng), []
     for row in rows:
         seen = ~np.isnan(row)
