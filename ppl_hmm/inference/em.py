@@ -32,12 +32,11 @@ class Run:
         return self.collapsed > 0, -self.history[-1]
 
 
-@dataclass
 class Climber:
-    problem: Problem
-    priors: Priors
-    max_iter: int
-    worst_collapse: float = 0.0
+    def __init__(self, problem: Problem, priors: Priors, max_iter: int) -> None:
+        self.problem, self.priors, self.max_iter = problem, priors, max_iter
+        self.worst_collapse = 0.0
+        self._evidence = problem.evidence_under(priors)
 
     def advance(self, run: Run, plan: Plan, updates: int, tol: float, *, alone: bool) -> None:
         """Give a run more updates, within `max_iter`. One that is `alone` has all the cores for each update."""
@@ -45,7 +44,7 @@ class Climber:
         history = np.empty(min(updates, self.max_iter - done) + 1)
         loop = climb if alone and len(plan.groups) > 1 else compiled_climb
         result = loop(
-            problem.evidence, self.priors, plan, 1 + problem.states + problem.statistics, run.theta, tol, history
+            self._evidence, self.priors, plan, 1 + problem.states + problem.statistics, run.theta, tol, history
         )
         run.history[done:] = history[: result.updates + 1].tolist()
         run.log_likelihood, run.converged = result.log_likelihood, result.converged
@@ -55,7 +54,9 @@ class Climber:
     def finish(self, run: Run, tol: float) -> Run:
         self.advance(run, self.problem.steps.plan(self.problem.states, weighted=True), self.max_iter, tol, alone=True)
         if run.log_likelihood == -np.inf:
-            self.problem.refuse_impossible(run.theta)
+            self.problem.bound_at(run.theta).refuse_impossible()
+        if self._evidence is not self.problem.evidence:
+            run.log_likelihood = float(self.problem.bound_at(run.theta).log_likelihoods().sum())
         return run
 
     def optima(self, restarts: int | None, rng: np.random.Generator) -> list[Run]:

@@ -33,16 +33,17 @@ class Gibbs:
     def __init__(self, problem: Problem, chains: int, rng: np.random.Generator, bar: Any) -> None:
         self._problem, self._bar = problem, bar
         self._priors, self._log_constant = problem.priors("draw")
+        self._evidence = problem.evidence_under(self._priors)
         self._nanoseconds = 2000 + _path_steps(problem) * problem.nanoseconds_a_step + 40 * problem.free.size
         self._plan = problem.steps.plan(problem.states, in_order=True, weighted=True)
         self._symmetry = Symmetry.of(problem.resolved, problem.evidence.labels)
 
         optima = Climber(problem, problem.priors("map").counts, 1000).optima(None, rng)
         if optima[0].log_likelihood == -np.inf:
-            problem.refuse_impossible(optima[0].theta)
+            problem.bound_at(optima[0].theta).refuse_impossible()
         modes = [run.theta for run in optima if run.history[-1] > optima[0].history[-1] - MODE_GAP][:chains]
         self._thetas, self._modes = [modes[chain % len(modes)].copy() for chain in range(chains)], len(modes)
-        self._rngs = rng.spawn(chains)
+        self._rngs, self._relax = rng.spawn(chains), 0.0
         self._swaps = Swaps(self._near_symmetries(modes[0]), problem.free, 0.5)
 
     def _near_symmetries(self, theta: np.ndarray) -> np.ndarray:
@@ -59,7 +60,7 @@ class Gibbs:
 
     def _advance(self, draws: int, thin: int, power: float = 1.0) -> tuple[np.ndarray, np.ndarray, int]:
         """Move every chain on. Return its draws, their log densities, and the number of swaps accepted."""
-        chains = len(self._thetas)
+        chains, relax = len(self._thetas), self._relax
         thetas, lp, swapped = np.empty((chains, draws, *self._thetas[0].shape)), np.empty((chains, draws)), [0] * chains
         block, stop = max(1, int(5e7 / (self._nanoseconds * thin))), threading.Event()  # short, so that Ctrl-C is heard
 
@@ -70,8 +71,8 @@ class Gibbs:
                         return
                     kept = slice(first, first + block)
                     swapped[chain] += gibbs(
-                        self._problem.evidence, self._priors, self._plan, self._swaps, self._thetas[chain],
-                        self._rngs[chain], thin, power, thetas[chain, kept], lp[chain, kept],
+                        self._evidence, self._priors, self._plan, self._swaps, self._thetas[chain],
+                        self._rngs[chain], thin, power, relax, thetas[chain, kept], lp[chain, kept],
                     )  # fmt: skip
                     self._bar.update(len(lp[chain, kept]) * thin)
             except BaseException:
@@ -98,14 +99,19 @@ class Gibbs:
         check_size("The posterior", (len(self._thetas), max(draws, warmup), self._thetas[0].size))
         self._expect(2 + warmup + draws * (thin or 1))
         self._advance(2, 1, power=0.25)  # scatter the starts about twice as widely as the posterior
-        thetas, lp, swapped = self._advance(warmup, 1)
+        self._advance(warmup // 10, 1)
+        self._relax = 0.8
+        thetas, lp, swapped = self._advance(warmup - warmup // 10, 1)
         if warmup >= 100 and not swapped:
             self._swaps = self._swaps._replace(rate=0.05)
         most = thin or int(np.clip(5e6 / self._nanoseconds, 8, 256))
         if thin is None:
             settled = slice(warmup // 4, None)
             ess = self._aligned(thetas[:, settled], lp[:, settled])[1].ess if warmup >= 40 else np.inf
-            thin = int(np.clip(math.ceil(0.4 * lp[:, settled].size / ess), 1, most // 4))
+            needed = (
+                lp[:, settled].size / ess
+            )  # sweeps for an independent draw, which is worth having if they are cheap
+            thin = int(np.clip(math.ceil(min(needed, max(0.4 * needed, 1e5 / self._nanoseconds))), 1, most // 4))
         self._expect(draws * thin)
         thetas, lp, _ = self._advance(draws, thin)
         while True:

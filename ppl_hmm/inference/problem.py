@@ -1,12 +1,11 @@
 """An HMM with its data, in the form that the EM and Gibbs kernels take."""
 
 from functools import cached_property
-from typing import NoReturn
 
 import numpy as np
 
 from ppl_hmm.data.sequences import Data, read
-from ppl_hmm.kernels.learning import Priors, chain_at
+from ppl_hmm.kernels.learning import Evidence, Priors, chain_at
 from ppl_hmm.kernels.moves import stride_for
 from ppl_hmm.model.family import Values
 from ppl_hmm.model.hmm import HMM
@@ -29,12 +28,36 @@ class Problem:
     def priors(self, use: Use) -> Added:
         model = self.model if use == "mle" else self.resolved
         pi, A = (
-            dirichlet_counts(name, model.parameters[name].prior, model.parameters[name].free(model.shapes[name]), use)
-            for name in ("pi", "A")
+            dirichlet_counts(p.name, p.prior, p.free(model.shapes[p.name]), use, p.values)
+            for p in (model.parameters["pi"], model.parameters["A"])
         )
         emission = model.emission.prior_counts(self.evidence.observations, self.states, use)
         priors = Priors(pi.counts, A.counts, emission.counts, use == "draw")
         return Added(priors, pi.log_constant + A.log_constant + emission.log_constant)
+
+    def evidence_under(self, priors: Priors) -> Evidence:
+        """The evidence to learn from. Under the default covariance prior, it is blurred where it does not vary.
+
+        Along a constant or duplicated column, a state's variance would shrink with its share of the steps. That pays
+        a fixed sum a step for merging the states, which no prior can outweigh. Blur gives each the same variance there.
+        """
+        covariance, observations = self.model.parameters.get("covariance"), self.evidence.observations
+        if (
+            covariance is None
+            or not covariance.lacks_prior
+            or not priors.emission.scatter.any()
+            or observations.partial
+        ):
+            return self.evidence
+        spreads = np.sqrt(priors.emission.scatter[0].diagonal() / 2)
+        for values in (observations.values[:: len(observations.values) // 4096 + 1], observations.values):
+            values = values[~np.isnan(values[:, 0])]
+            distances = (values - values[:1]) / spreads
+            sizes, directions = np.linalg.eigh(distances.T @ distances)
+            flat = directions[:, sizes <= 1e-14 * sizes[-1]] * spreads[:, None]
+            if not flat.size:
+                return self.evidence
+        return self.evidence._replace(observations=observations._replace(blur=flat @ flat.T))
 
     @cached_property
     def free(self) -> np.ndarray:
@@ -53,5 +76,5 @@ class Problem:
         """Starting values (..., K, columns), with the fixed entries put in."""
         return self.model.pack({name: p.keep_fixed(guesses[name]) for name, p in self.model.parameters.items()})
 
-    def refuse_impossible(self, theta: np.ndarray) -> NoReturn:
-        Bound(chain_at(self.evidence, theta, False), self.steps, self.model.states).refuse_impossible()
+    def bound_at(self, theta: np.ndarray) -> Bound:
+        return Bound(chain_at(self.evidence, theta, False), self.steps, self.model.states)

@@ -3,6 +3,9 @@
 All parameters lie in one matrix, `theta`, with a row for each state: pi, the row of A, then the emission's.
 EM and Gibbs share each update. Without a generator it takes the mode, and with one it draws. A prior is given
 as what it adds to the counts, which differs between the two; a negative number marks a fixed parameter.
+
+Paths and parameters hold each other back, so plain Gibbs creeps. With `relax` between 0 and 1, a parameter is
+overrelaxed: it jumps to the far side of its conditional distribution, which stays the same. That halves the sweeps.
 """
 
 from typing import NamedTuple, Protocol
@@ -25,7 +28,7 @@ class Observations(Protocol):
 
 
 class Prior(Protocol):
-    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random) -> float:
+    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
         """Update from the emitter's statistics. Return the weight of a state whose variance collapsed, or zero."""
 
     def log_density(self, theta: np.ndarray) -> float:
@@ -37,7 +40,27 @@ compile_methods(Prior, allocating=("update", "log_density"))
 
 
 @inner
-def update_chances(added: np.ndarray, counts: Pointer, apart: int, chances: Pointer, step: int, rng: Random) -> None:
+def _log_gamma_draw(shape: float, current: float, rng: np.random.Generator, relax: float) -> float:
+    """The log of a draw from Gamma(shape), or of a move from `current` that leaves that distribution as it is."""
+    if relax == 0 or shape < 10:
+        draw = np.log(rng.standard_gamma(shape + (shape < 1)))
+        return draw + np.log1p(-rng.random()) / shape if shape < 1 else draw  # draws of a small shape would underflow
+    # The cube root is almost Normal. Reflect it through that Normal's mean, and let Metropolis correct the "almost".
+    mean, scale, old = np.cbrt(shape - 1 / 3), np.cbrt(shape - 1 / 3) / np.sqrt(9 * shape - 3), np.cbrt(current)
+    new = mean - relax * (old - mean) + scale * np.sqrt(1 - relax * relax) * rng.standard_normal()
+    gain = (
+        (3 * shape - 1) * np.log(new / old)
+        - new**3
+        + current
+        + ((new - mean) ** 2 - (old - mean) ** 2) / (2 * scale**2)
+    )
+    return 3 * np.log(new if np.log(rng.random()) < gain else old)
+
+
+@inner
+def update_chances(
+    added: np.ndarray, counts: Pointer, apart: int, chances: Pointer, step: int, rng: Random, relax: float
+) -> None:
     """Update a probability vector under a Dirichlet prior. Its free entries share what the fixed ones leave."""
     mass, total, peak = 1.0, 0.0, -np.inf
     for index in range(len(added)):
@@ -48,12 +71,12 @@ def update_chances(added: np.ndarray, counts: Pointer, apart: int, chances: Poin
     if total <= 0:  # nothing is free, or nothing was seen and there is no prior
         return
     if rng is not None:
-        # In logs, since gamma draws of a small shape underflow, and then a whole row could.
+        # A Dirichlet is independent gammas over their sum. Drawing that sum gives the gammas behind the current values.
+        size = rng.standard_gamma(total) / mass if relax else 0.0
         for index in range(len(added)):
             if added[index] >= 0:
                 shape = added[index] + counts[index * apart]
-                draw = np.log(rng.standard_gamma(shape + (shape < 1)))
-                chances[index * step] = draw + np.log1p(-rng.random()) / shape if shape < 1 else draw
+                chances[index * step] = _log_gamma_draw(shape, size * chances[index * step], rng, relax)
                 peak = max(peak, chances[index * step])
         total = 0.0
         for index in range(len(added)):
@@ -99,10 +122,10 @@ class DirichletPrior(NamedTuple):
     added: np.ndarray  # (K, symbols)
     is_drawn: bool  # whether `added` is the concentration itself, and so one more than the density's power
 
-    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random) -> float:
+    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
         for state in range(len(theta)):
             update_chances(
-                self.added[state], at(sums, state), sums.shape[1], _emission_of(theta, state), np.int64(1), rng
+                self.added[state], at(sums, state), sums.shape[1], _emission_of(theta, state), np.int64(1), rng, relax
             )
         return 0.0
 
@@ -135,14 +158,16 @@ class GammaPrior(NamedTuple):
     exposure: np.ndarray  # (K,)
     is_drawn: bool
 
-    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random) -> float:
+    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
         for state in range(len(theta)):
             events, exposure = self.events[state], self.exposure[state]
             for row in range(len(self.values)):
                 events, exposure = events + sums[row, state] * self.values[row], exposure + sums[row, state]
             if self.events[state] >= 0 and exposure > 0:
-                rate = events / exposure if rng is None else max(rng.standard_gamma(events) / exposure, _TINY)
-                _emission_of(theta, state)[0] = rate
+                rate = _emission_of(theta, state)
+                if rng is not None:
+                    events = max(np.exp(_log_gamma_draw(events, rate[0] * exposure, rng, relax)), _TINY * exposure)
+                rate[0] = events / exposure
         return 0.0
 
     def log_density(self, theta: np.ndarray) -> float:
@@ -157,9 +182,10 @@ class GammaPrior(NamedTuple):
 class Measurements(NamedTuple):
     values: np.ndarray
     partial: bool | None
+    blur: np.ndarray = np.zeros((0, 0))
 
     def emitter(self, lanes: Lanes, theta: np.ndarray) -> Gaussians:
-        return make_gaussians(lanes, self.values, self.partial, theta, 1 + len(theta))
+        return make_gaussians(lanes, self.values, self.partial, self.blur, theta, 1 + len(theta))
 
 
 class GaussianPrior(NamedTuple):
@@ -173,7 +199,7 @@ class GaussianPrior(NamedTuple):
     least_scale: np.ndarray  # (D,): a smaller standard deviation has collapsed
     uncounted: float  # what the density's power has beyond `count`
 
-    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random) -> float:
+    def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
         size, collapsed = self.mean.shape[1], 0.0
         for state in range(len(theta)):
             row, weight, shift = _emission_of(theta, state), sums[0, state], np.zeros((size, 1))
@@ -183,7 +209,7 @@ class GaussianPrior(NamedTuple):
             for _ in range(100 if rng is None and self.precision[state, 0, 0] > 0 else 1):
                 before = row[size]
                 if self.free_mean[state]:
-                    shift = _shift_of_mean(self, sums, state, row, rng)
+                    shift = _shift_of_mean(self, sums, state, row, rng, relax)
                 if self.count[state] >= 0 and not _update_covariance(self, sums, state, row, shift, rng):
                     collapsed = max(collapsed, weight)
                 if abs(row[size] - before) <= 1e-9 * before:
@@ -215,7 +241,9 @@ def _whitener(row: Pointer, size: int) -> np.ndarray:
 
 
 @helper
-def _shift_of_mean(prior: GaussianPrior, sums: np.ndarray, state: int, row: Pointer, rng: Random) -> np.ndarray:
+def _shift_of_mean(
+    prior: GaussianPrior, sums: np.ndarray, state: int, row: Pointer, rng: Random, relax: float
+) -> np.ndarray:
     """The new mean less the old, about which the sums were taken."""
     size = prior.mean.shape[1]
     whitener, pull = _whitener(row, size), np.zeros((size, 1))
@@ -229,7 +257,7 @@ def _shift_of_mean(prior: GaussianPrior, sums: np.ndarray, state: int, row: Poin
     whitened = cross(transposed(root), pull)
     if rng is not None:
         for a in range(size):
-            whitened[a, 0] += rng.standard_normal()
+            whitened[a, 0] += relax * whitened[a, 0] + np.sqrt(1 - relax * relax) * rng.standard_normal()
     return cross(root, whitened)
 
 

@@ -18,7 +18,7 @@ class Emitter(Protocol):
         """Write log densities: zero for a missing step, -inf in the padding."""
 
     def look_up(self, lanes: Lanes, states: int, start: int, count: int, owned: int, out: Pointer) -> float:
-        """Write what `to_likelihoods` would make of the scores, and return its shift; or NaN, if none is ready."""
+        """Write floored likelihoods, each row's largest 1. Return the owned steps' log scale, or NaN if it cannot."""
 
     def tally(
         self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, rng: Random
@@ -41,18 +41,12 @@ def peak_of(lanes: Lanes, stride: int, row: Pointer) -> float:
 
 
 @inlined
-def shift_of(lanes: Lanes, stride: int, logs: Pointer) -> float:
-    """What to subtract so that the largest is zero. An impossible row stays as it is: shifting would give NaN."""
+def shift_down(lanes: Lanes, stride: int, logs: Pointer) -> float:
+    """Subtract a row's largest entry from it, and return that. An impossible row stays: shifting would give NaN."""
     peak = peak_of(lanes, stride, logs)
-    return peak if peak > -np.inf else 0.0
-
-
-@inlined
-def to_likelihoods(lanes: Lanes, stride: int, logs: Pointer, out: Pointer) -> float:
-    """Write a row of floored likelihoods whose largest is one, and return the log of what they were divided by."""
-    shift = shift_of(lanes, stride, logs)
+    shift = peak if peak > -np.inf else 0.0
     for j in range(0, stride, len(lanes)):
-        store(out, j, floored_exp(load(lanes, logs, j) - shift))
+        store(logs, j, load(lanes, logs, j) - shift)
     return shift
 
 
@@ -129,7 +123,9 @@ def make_table(lanes: Lanes, rows: Codes, logs: np.ndarray, tallied: Codes) -> T
         target = at(likelihoods, row * stride)
         for j in range(stride):
             target[j] = logs[row, j] if j < states else -np.inf
-        shifts[row] = to_likelihoods(lanes, stride, target, target)
+        shifts[row] = shift_down(lanes, stride, target)
+        for j in range(0, stride, len(lanes)):
+            store(target, j, floored_exp(load(lanes, target, j)))
     return Table(rows, logs, likelihoods, shifts, tallied)
 
 

@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from ppl_hmm.kernels.forward import Summing, copy_out, sweep_and_total
-from ppl_hmm.kernels.jit import Pointer, Vector, inlined, inner, kernel
-from ppl_hmm.kernels.moves import Moves, four_products, matrix_into, stride_of
+from ppl_hmm.kernels.jit import Pointer, Vector, either_way, inlined, inner, kernel
+from ppl_hmm.kernels.moves import Moves, four_products, four_zeros, matrix_into, stride_of
 from ppl_hmm.kernels.plan import Plan
 from ppl_hmm.kernels.seams import Seams, walk
 from ppl_hmm.kernels.simd import at, keep_alive, lane_sum, load, load_first, multiply_add, splat, store, where
@@ -33,7 +32,7 @@ class Expectation(NamedTuple):
     counts: np.ndarray
 
 
-@register_jitable
+@either_way
 def emitter_row(moves: Moves) -> int:
     return len(moves.pi) + len(moves.A) * moves.states
 
@@ -69,20 +68,25 @@ def _add_moves(moves: Moves, chances: Pointer, counts: Pointer, i: int, j: int, 
 
 
 @inlined
-def _count_moves(moves: Moves, piece: Piece, tables: Tables, offset: int, counts: Pointer) -> None:
-    lanes, stride = moves.lanes, stride_of(moves)
-    run = 1 if len(moves.which) else max(piece.steps - 1, 1)  # moves that share a matrix are one matrix product
-    for step in range(0, piece.steps - 1, run):
-        into, place = piece.start + step + 1, offset + step * stride
-        chances, target = at(moves.A, matrix_into(moves, into) * moves.states**2), moves_into(moves, into, counts)
-        for j in range(0, stride, len(lanes)):
-            ahead = at(tables.ahead, place + stride + j)
-            for i in range(0, moves.states, 4):
-                a, b, c, d = four_products(lanes, run, at(tables.alpha, place + i), stride, 1, ahead, stride)
-                _add_moves(moves, chances, target, i, j, a)
-                _add_moves(moves, chances, target, i + 1, j, b)
-                _add_moves(moves, chances, target, i + 2, j, c)
-                _add_moves(moves, chances, target, i + 3, j, d)
+def _count_moves(moves: Moves, group: np.ndarray, in_logs: int, tables: Tables, counts: Pointer) -> None:
+    """Moves that share a matrix are one matrix product, over the steps of all the group's rows."""
+    lanes, stride, start = moves.lanes, stride_of(moves), group[0].start
+    run = 1 if len(moves.which) else max(group[0].steps - 1, 1)
+    for step in range(0, group[0].steps - 1, run):
+        chances = at(moves.A, matrix_into(moves, start + step + 1) * moves.states**2)
+        target = moves_into(moves, start + step + 1, counts)
+        for i in range(0, moves.states, 4):
+            for j in range(0, stride, len(lanes)):
+                sums = four_zeros(lanes)
+                for row in range(rows_of(group)):
+                    place = row * tables.pitch + step * stride
+                    count = 0 if in_logs >> row & 1 else min(run, group[row].steps - 1)
+                    alpha, ahead = at(tables.alpha, place + i), at(tables.ahead, place + stride + j)
+                    sums = four_products(lanes, count, alpha, stride, 1, ahead, stride, sums)
+                _add_moves(moves, chances, target, i, j, sums[0])
+                _add_moves(moves, chances, target, i + 1, j, sums[1])
+                _add_moves(moves, chances, target, i + 2, j, sums[2])
+                _add_moves(moves, chances, target, i + 3, j, sums[3])
 
 
 @inner
@@ -94,8 +98,8 @@ def _expect_in_logs(
     lanes, stride = moves.lanes, stride_of(moves)
     scores, alpha, beta = at(tables.likelihoods, offset), at(tables.alpha, offset), at(tables.ahead, offset)
     score(chain, piece, scores)
-    log_sweep(moves, piece, before.entries, scores, alpha, tables.spare, False)
-    shifts = log_sweep(moves, piece, after.entries, scores, beta, tables.spare, True)
+    log_sweep(moves, piece, before.entries, scores, alpha, tables.spare, np.bool_(False))
+    shifts = log_sweep(moves, piece, after.entries, scores, beta, tables.spare, np.bool_(True))
     for step in range(piece.owned):
         place = step * stride
         probs = at(tables.arrived, offset + place)
@@ -132,8 +136,6 @@ def expect_share(
                 _expect_in_logs(chain, piece, before, after, tables, offset, counts, count)
             else:
                 _combine(moves, piece, tables, offset)
-                if count:
-                    _count_moves(moves, piece, tables, offset, counts)
             smoothed = at(tables.arrived, offset)
             for step in range(piece.owned if len(probs) else 0):
                 copy_out(moves, at(smoothed, step * stride), probs, piece.start + step)
@@ -143,6 +145,8 @@ def expect_share(
             if all_counts.shape[1] > emitter_row(moves):
                 sums = at(counts, emitter_row(moves) * stride)
                 chain.emitter.tally(lanes, moves.states, piece.start, piece.owned, smoothed, sums, None)
+        if count:
+            _count_moves(moves, group, in_logs, tables, counts)
     keep_alive(tables)
 
 
@@ -157,7 +161,7 @@ def _add_into_first(counts: np.ndarray) -> None:
 _expect_shares = for_each_share(expect_share)
 
 
-@register_jitable
+@either_way
 def expect(chain: Chain, plan: Plan, probs: np.ndarray, rows: int) -> Expectation:
     """Run forward-backward. `probs` (steps, K), unless empty, receives the smoothed probabilities times the weights.
 
@@ -167,7 +171,7 @@ def expect(chain: Chain, plan: Plan, probs: np.ndarray, rows: int) -> Expectatio
     nothing = Summing(probs[:0])
     before, after = walk(nothing, chain, plan, False, True), walk(nothing, chain, plan, True, True)
     counts = np.zeros((len(plan.groups), rows, chain.moves.pi.shape[1]))
-    _expect_shares(len(counts), chain, plan, before, after, probs, counts)
+    _expect_shares(len(counts), (chain, plan, before, after, probs, counts))
     if rows and len(counts) > 1:
         _add_into_first(counts)
     return Expectation(before.totals, counts[0])

@@ -20,6 +20,7 @@ class Gaussians(NamedTuple):
     partial: bool | None  # True if some steps lack only part of their values. None compiles that case out
     terms: np.ndarray  # flat (1 + D + D * D, stride): the log normaliser, the mean, the inverse Cholesky factor
     covariances: np.ndarray  # (K, D, D)
+    blur: np.ndarray  # (D, D), or empty: each value counts as a cloud with this covariance
 
     def score(self, lanes: Lanes, states: int, start: int, count: int, out: Pointer) -> None:
         stride, size = padded(lanes, states), self.values.shape[1]
@@ -62,6 +63,9 @@ class Gaussians(NamedTuple):
                         distance = value[b] - load(lanes, self.terms, (1 + b) * stride + j)
                         place = (1 + size + a * size + b) * stride
                         store(sums, place, multiply_add(distance, weighted, load(lanes, sums, place)))
+                for index in range(self.blur.size):
+                    place = (1 + size + index) * stride
+                    store(sums, place, multiply_add(weight, at(self.blur, index)[0], load(lanes, sums, place)))
         _tally_partial_steps(self.partial, self, stride, start, count, probs, out, rng)
 
     def statistics(self) -> int:
@@ -78,7 +82,9 @@ def square_at(source: Pointer, size: int) -> np.ndarray:
 
 
 @helper
-def make_gaussians(lanes: Lanes, values: np.ndarray, partial: bool | None, theta: np.ndarray, column: int) -> Gaussians:
+def make_gaussians(
+    lanes: Lanes, values: np.ndarray, partial: bool | None, blur: np.ndarray, theta: np.ndarray, column: int
+) -> Gaussians:
     """Row k of `theta` holds state k's mean and then its covariance, from `column` on."""
     states, size = len(theta), values.shape[1]
     stride = padded(lanes, states)
@@ -95,7 +101,9 @@ def make_gaussians(lanes: Lanes, values: np.ndarray, partial: bool | None, theta
             for b in range(size):
                 terms[(1 + size + a * size + b) * stride + state] = whitener[a, b]
                 covariances[state, a, b] = row[size + a * size + b]
-    return Gaussians(values, partial, terms, covariances)
+                for c in range(len(blur)):
+                    terms[state] -= 0.5 * whitener[a, b] * blur[b, c] * whitener[a, c]
+    return Gaussians(values, partial, terms, covariances, blur)
 
 
 @inlined

@@ -8,7 +8,7 @@ from typing import Any
 
 import numba
 from numba.core import types
-from numba.extending import overload_method
+from numba.extending import overload, overload_method
 
 # The target of a raw pointer or a vector register has no Python type.
 Pointer = Any
@@ -27,12 +27,12 @@ def kernel(function: Callable[..., Any]) -> Any:
     """An entry point: callable from Python, without the GIL, and cached on disk."""
     # Numba checks only the function's own file for changes, so the cache's name covers those it calls into.
     function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename).parent)
-    return numba.njit(cache=True, nogil=True, no_cfunc_wrapper=True, error_model="numpy")(function)
+    return numba.njit(cache=True, nogil=True, _nrt=True, no_cfunc_wrapper=True, error_model="numpy")(function)
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """Callable from compiled code only. It may make and return arrays."""
-    return numba.njit(**_PRIVATE)(function)
+    return numba.njit(_nrt=True, **_PRIVATE)(function)
 
 
 def inner(function: Callable[..., Any]) -> Any:
@@ -45,6 +45,17 @@ def inlined(function: Callable[..., Any]) -> Any:
     return numba.njit(_nrt=False, forceinline=True, **_PRIVATE)(function)
 
 
+def either_way(function: Any, when_compiled: Any = None) -> Any:
+    """Plain Python when called from Python. In compiled code, it or `when_compiled` is pasted into the caller.
+
+    Numba optimises all that a function calls once more with it, so a thin layer of its own would cost seconds.
+    """
+    source = when_compiled or function
+    overload(function, strict=False)(functools.wraps(source)(lambda *_: source))
+    function.py_func, function.targetoptions = source, {"inline": "always"}  # what Numba's inliner looks for
+    return function
+
+
 def compile_methods(interface: type, allocating: tuple[str, ...] = ()) -> None:
     """Let compiled code call a Protocol's methods on any NamedTuple that has them.
 
@@ -52,7 +63,7 @@ def compile_methods(interface: type, allocating: tuple[str, ...] = ()) -> None:
     """
     for name, method in vars(interface).items():
         if not name.startswith("_"):
-            options = {} if name in allocating else {"_nrt": False, "forceinline": True}
+            options = {"_nrt": True} if name in allocating else {"_nrt": False, "forceinline": True}
             choose = functools.wraps(method)(lambda self, *_, name=name: getattr(self.instance_class, name, None))
             # On the base class, so that a tuple's own field of the same name comes first.
             overload_method(types.BaseTuple, name, jit_options={"error_model": "numpy", **options})(choose)

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from ppl_hmm.kernels.conjugate import Observations, Prior, log_density_of_chances, update_chances
 from ppl_hmm.kernels.emitters import Random
@@ -51,12 +50,12 @@ def chain_at(evidence: Evidence, theta: np.ndarray, as_logs: bool) -> Chain:
 
 
 @kernel
-def _update(priors: Priors, counts: np.ndarray, theta: np.ndarray, rng: Random) -> float:
+def _update(priors: Priors, counts: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
     states, width, one = len(theta), theta.shape[1], np.int64(1)
-    update_chances(priors.pi, at(counts, 0), one, at(theta, 0), width, rng)
+    update_chances(priors.pi, at(counts, 0), one, at(theta, 0), width, rng, relax)
     for state in range(states):
-        update_chances(priors.A[state], at(counts[1 + state], 0), one, at(theta, state * width + 1), one, rng)
-    return priors.emission.update(counts[1 + states :], theta, rng)
+        update_chances(priors.A[state], at(counts[1 + state], 0), one, at(theta, state * width + 1), one, rng, relax)
+    return priors.emission.update(counts[1 + states :], theta, rng, relax)
 
 
 @kernel
@@ -71,7 +70,6 @@ def _objective(priors: Priors, plan: Plan, totals: np.ndarray, theta: np.ndarray
     return log_likelihood, log_likelihood + log_prior + priors.emission.log_density(theta)
 
 
-@register_jitable
 def climb(
     evidence: Evidence, priors: Priors, plan: Plan, rows: int, theta: np.ndarray, tol: float, history: np.ndarray
 ) -> Climb:
@@ -96,7 +94,7 @@ def climb(
             converged = gain / (1 - max(ratio, 0.0)) < tol or gain < 1e-15 * abs(history[updates])
         if last or converged or log_likelihood == -np.inf:
             return Climb(updates, log_likelihood, converged, collapsed)
-        collapsed = max(collapsed, _update(priors, counts, theta, None))
+        collapsed = max(collapsed, _update(priors, counts, theta, None, 0.0))
         updates += 1
 
 
@@ -138,6 +136,7 @@ def gibbs(
     rng: np.random.Generator,
     sweeps: int,
     power: float,
+    relax: float,
     draws: np.ndarray,
     lp: np.ndarray,
 ) -> int:
@@ -163,5 +162,5 @@ def gibbs(
             lp[turn // sweeps] = density
         for index in range(counts.size if power < 1 else 0):
             at(counts, index)[0] *= power
-        _update(priors, counts, theta, rng)
+        _update(priors, counts, theta, rng, relax)
     return accepted

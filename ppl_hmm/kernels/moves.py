@@ -8,6 +8,7 @@ from ppl_hmm.kernels.jit import Pointer, Vector, inlined, kernel
 from ppl_hmm.kernels.simd import WIDEST, aligned, at, exp_in_range, load, maximum, multiply_add, splat, where
 
 Lanes = tuple[int, ...]
+Four = tuple[Vector, Vector, Vector, Vector]
 
 # Scaled probabilities never underflow here: every factor that is not truly zero is raised to FLOOR, and a product
 # of three such factors is still a normal float. So a zero is always a true zero, and the price is an absolute error
@@ -105,7 +106,7 @@ def terms(moves: Moves) -> int:
 
 
 @inlined
-def product(lanes: Lanes, count: int, left: Pointer, right: Pointer) -> Vector:
+def product(lanes: Lanes, count: int, left: Pointer | Vector, right: Pointer) -> Vector:
     """The sum over i of `left[i]` times vector i of `right`."""
     width = len(lanes)
     even, odd = load(lanes, right, 0) * left[0], splat(lanes, 0.0)
@@ -118,11 +119,17 @@ def product(lanes: Lanes, count: int, left: Pointer, right: Pointer) -> Vector:
 
 
 @inlined
+def four_zeros(lanes: Lanes) -> Four:
+    zero = splat(lanes, 0.0)
+    return zero, zero, zero, zero
+
+
+@inlined
 def four_products(
-    lanes: Lanes, count: int, left: Pointer, left_step: int, apart: int, right: Pointer, right_step: int
-) -> tuple[Vector, Vector, Vector, Vector]:
-    """As `product`, for four rows of `left` that lie `apart`: each vector of `right` is read once for them all."""
-    a = b = c = d = splat(lanes, 0.0)
+    lanes: Lanes, count: int, left: Pointer, left_step: int, apart: int, right: Pointer, right_step: int, sums: Four
+) -> Four:
+    """Add to `sums` the `product` of four rows of `left` that lie `apart`. `right` is read once for them all."""
+    a, b, c, d = sums
     for i in range(count):
         vector, column = load(lanes, right, i * right_step), at(left, i * left_step)
         a = multiply_add(vector, column[0], a)

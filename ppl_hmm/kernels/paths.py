@@ -5,10 +5,10 @@ import numpy as np
 from ppl_hmm.kernels.expect import Expectation, emitter_row, moves_into
 from ppl_hmm.kernels.forward import Summing, sweep_and_total
 from ppl_hmm.kernels.jit import Pointer, inlined, inner, kernel
-from ppl_hmm.kernels.moves import Moves, matrix_into, stride_of
+from ppl_hmm.kernels.moves import Moves, matrix_into, panels_into, stride_of, terms
 from ppl_hmm.kernels.plan import Plan
 from ppl_hmm.kernels.seams import walk
-from ppl_hmm.kernels.simd import at, keep_alive, splat, store
+from ppl_hmm.kernels.simd import at, keep_alive, load, multiply_add, retyped, splat, store, where
 from ppl_hmm.kernels.sweeps import Chain, Piece, Tables, make_tables, pi_row, rows_of, softmax_of_sum
 
 NO_PATHS = np.zeros((0, 0), np.int64)
@@ -46,28 +46,51 @@ def _pick_with_care(
 
 
 @inlined
+def _uniform(key: np.uint64, step: int) -> float:
+    """Number `step` of the SplitMix64 stream `key`. A call to NumPy's generator would cost as much as the step."""
+    bits = key + np.uint64(step) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.int64((bits ^ bits >> np.uint64(31)) >> np.uint64(11)) * 2.0**-53
+
+
+@inlined
+def _pick_quickly(moves: Moves, tables: Tables, place: int, into: int, later: int, uniform: float) -> int:
+    """Count the states whose weights `uniform` times their total outlasts. Rounding can make that K or more."""
+    lanes, stride, alpha = moves.lanes, stride_of(moves), at(tables.alpha, place)
+    if len(lanes) <= 8 and stride == len(lanes):
+        # Doing this for every later state at once is no more work, and need not wait to learn which it is.
+        panel, choices = panels_into(moves, into, False), retyped(tables.spare, np.uint8)
+        over, passed = load(lanes, tables.arrived, place + stride) * -uniform, splat(lanes, 0.0)
+        for state in range(terms(moves)):
+            over = multiply_add(load(lanes, panel, state * stride), alpha[state], over)
+            passed = where(over <= 0.0, passed + 1.0, passed)
+        store(choices, 0, passed)
+        return np.int64(choices[later])
+    column = at(moves.A, matrix_into(moves, into) * moves.states**2 + later)
+    left = uniform * tables.arrived[place + stride + later]
+    for state in range(moves.states):
+        left -= alpha[state] * column[state * moves.states]
+        if left < 0:
+            return state
+    return moves.states
+
+
+@inlined
 def _draw_back(
-    moves: Moves, piece: Piece, tables: Tables, offset: int, in_logs: bool, path: Pointer, rng: np.random.Generator
+    moves: Moves, piece: Piece, tables: Tables, offset: int, in_logs: bool, path: Pointer, key: np.uint64
 ) -> None:
     """Fill in a piece's path. Where the piece goes on, its last state is there already."""
-    states, stride, last = moves.states, stride_of(moves), piece.steps - 1
-    uniforms = at(tables.spare, 2 * stride)
-    for step in range(piece.owned):
-        uniforms[step] = rng.random()
-    if piece.owned == piece.steps:
-        path[last] = _pick_with_care(moves, tables, offset + last * stride, in_logs, 0, np.int64(-1), uniforms[last])
-    later = path[last]
-    for step in range(last - 1, -1, -1):
-        place, into, state = offset + step * stride, piece.start + step + 1, states
-        if not in_logs:
-            # What arrived at the later state is the total of these weights, to rounding.
-            left, state = uniforms[step] * tables.arrived[place + stride + later], 0
-            column = at(moves.A, matrix_into(moves, into) * states * states + later)
-            for other in range(states):
-                left -= tables.alpha[place + other] * column[other * states]
-                state += left >= 0
-        if state == states:
-            state = _pick_with_care(moves, tables, place, in_logs, into, later, uniforms[step])
+    later = path[piece.owned] if piece.owned < piece.steps else -1
+    for step in range(piece.owned - 1, -1, -1):
+        place, into, uniform = offset + step * stride_of(moves), piece.start + step + 1, _uniform(key, step)
+        state = (
+            moves.states
+            if in_logs or step == piece.steps - 1
+            else _pick_quickly(moves, tables, place, into, later, uniform)
+        )
+        if state >= moves.states:
+            state = _pick_with_care(moves, tables, place, in_logs, into, later, uniform)
         path[step] = later = state
 
 
@@ -78,12 +101,12 @@ def _count(
     moves = chain.moves
     lanes, stride = moves.lanes, stride_of(moves)
     counts[pi_row(moves, piece) * stride + path[0]] += piece.opens
-    for step in range(piece.owned):
+    for step in range(piece.steps):
         for j in range(0, stride, len(lanes)):
             store(probs, step * stride + j, splat(lanes, 0.0))
         probs[step * stride + path[step]] = 1.0
-    for step in range(1, piece.steps):
-        moves_into(moves, piece.start + step, counts)[path[step - 1] * stride + path[step]] += 1.0
+        if step:
+            moves_into(moves, piece.start + step, counts)[path[step - 1] * stride + path[step]] += 1.0
     sums = at(counts, emitter_row(moves) * stride)
     chain.emitter.tally(lanes, moves.states, piece.start, piece.owned, probs, sums, rng)
 
@@ -109,7 +132,8 @@ def draw_paths(chain: Chain, plan: Plan, rng: np.random.Generator, paths: np.nda
             for copy in range(int(piece.weight) if counting else len(paths)):
                 if piece.owned < piece.steps:
                     path[piece.owned] = carried[copy]
-                _draw_back(moves, piece, tables, offset, (in_logs >> row & 1) == 1, at(path, 0), rng)
+                key = np.uint64(rng.random() * 2.0**53) << np.uint64(11)
+                _draw_back(moves, piece, tables, offset, (in_logs >> row & 1) == 1, at(path, 0), key)
                 if not piece.opens:
                     carried[copy] = path[0]
                 if counting:

@@ -8,10 +8,9 @@ chains forget their start within a piece, so few are rerun. A chain that never f
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numba.extending import register_jitable
 
-from ppl_hmm.kernels.emitters import shift_of
-from ppl_hmm.kernels.jit import Pointer, compile_methods, inlined, kernel
+from ppl_hmm.kernels.emitters import shift_down
+from ppl_hmm.kernels.jit import Pointer, compile_methods, either_way, inlined, kernel
 from ppl_hmm.kernels.moves import Moves, stride_of
 from ppl_hmm.kernels.plan import ROWS, Plan
 from ppl_hmm.kernels.simd import at
@@ -39,9 +38,9 @@ compile_methods(Walker)
 @inlined
 def leave(moves: Moves, piece: Piece, logs: Pointer, seams: Seams) -> float:
     """Record a cut piece's exit, shifted so that its largest is zero. Return the shift."""
-    shift = shift_of(moves.lanes, stride_of(moves), logs)
+    shift = shift_down(moves.lanes, stride_of(moves), logs)
     for state in range(moves.states):
-        seams.exits[piece.number, state] = logs[state] - shift
+        seams.exits[piece.number, state] = logs[state]
     return shift
 
 
@@ -93,14 +92,14 @@ def _agree(states: int, seams: Seams, feeder: int, number: int) -> bool:
 _walk_shares = for_each_share(walk_share)
 
 
-@register_jitable
+@either_way
 def walk(walker: Walker, chain: Chain, plan: Plan, backward: bool, only_cut: bool) -> Seams:
     """Run the plan's pieces, or `only_cut` ones, until every seam is right."""
     shape = (len(plan.cut), chain.moves.pi.shape[1])
     seams = Seams(backward, np.zeros(shape), np.zeros(shape), np.zeros(len(plan.weights)))
     groups = plan.stretch if only_cut else plan.groups.shape[1]
     if groups:
-        _walk_shares(len(plan.groups), walker, chain, plan, seams, groups)
+        _walk_shares(len(plan.groups), (walker, chain, plan, seams, groups))
     if len(plan.cut):
         walk_share(np.int64(-1), walker, chain, plan, seams, groups)
     return seams

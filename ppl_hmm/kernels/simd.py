@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
 
 from ppl_hmm.kernels.jit import Vector, helper, inlined
 
@@ -214,6 +214,16 @@ def any_lane(_: Any, mask: Any) -> Any:
         return builder.icmp_unsigned("!=", builder.bitcast(args[0], bits), bits(0))
 
     return types.boolean(mask), emit
+
+
+@intrinsic
+def _lane(_: Any, vector: Any, index: Any) -> Any:
+    return types.float64(vector, types.intp), lambda context, builder, signature, args: builder.extract_element(*args)
+
+
+@overload(operator.getitem, strict=False)
+def _getitem(vector: Any, index: Any) -> Any:
+    return (lambda vector, index: _lane(vector, index)) if isinstance(vector, Floats) else None
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_hmm.kernels.emitters import Emitter, peak_of, shift_of, to_likelihoods
+from ppl_hmm.kernels.emitters import Emitter, peak_of, shift_down
 from ppl_hmm.kernels.jit import Pointer, Vector, helper, inlined, inner
 from ppl_hmm.kernels.moves import (
     FLOOR,
@@ -18,6 +18,7 @@ from ppl_hmm.kernels.moves import (
     Moves,
     floored_exp,
     four_products,
+    four_zeros,
     matrix_into,
     panels_into,
     product,
@@ -31,6 +32,7 @@ Piece = Any  # a record of plan.PIECE
 
 NO_LABELS = np.zeros(0, np.int16)
 _RESCALE_BELOW = 2.0**-130
+_FULL = (0,) * 8
 
 
 class Chain(NamedTuple):
@@ -111,8 +113,11 @@ def fill(chain: Chain, group: np.ndarray, tables: Tables) -> None:
             score(chain, piece, out)
             shift = 0.0
             for step in range(piece.steps):
-                peak = to_likelihoods(lanes, stride, at(out, step * stride), at(out, step * stride))
+                peak = shift_down(lanes, stride, at(out, step * stride))
                 shift += peak if step < piece.owned else 0.0
+            # In full vectors, however few the states. That overruns by up to 6 entries, for which there is room.
+            for place in range(0, piece.steps * stride, len(_FULL)):
+                store(out, place, floored_exp(load(_FULL, out, place)))
         tables.log_scales[row] = shift
 
 
@@ -138,6 +143,28 @@ def _arrive(lanes: Lanes, vector: Vector, place: int, tables: Tables, emitted: P
     store(tables.arrived, place, vector)
     store(emitted, place, vector * load(lanes, tables.likelihoods, place))
     return (vector > 0.0) & (vector < _RESCALE_BELOW)
+
+
+@inlined
+def _advance(
+    moves: Moves, panels: Pointer, rows: int, place: int, behind: int, tables: Tables, emitted: Pointer
+) -> Any:
+    """Move the first `rows` rows on by a step. Return which lanes have grown faint in any of them."""
+    lanes, pitch, zeros = moves.lanes, tables.pitch, four_zeros(moves.lanes)
+    faint = splat(lanes, 0.0) > 0.0
+    for j in range(0, stride_of(moves), len(lanes)):
+        panel = at(panels, j * stride_of(moves))
+        if rows == ROWS:
+            a, b, c, d = four_products(lanes, terms(moves), at(emitted, behind), 1, pitch, panel, len(lanes), zeros)
+            faint = faint | _arrive(lanes, a, place + j, tables, emitted)
+            faint = faint | _arrive(lanes, b, place + j + pitch, tables, emitted)
+            faint = faint | _arrive(lanes, c, place + j + 2 * pitch, tables, emitted)
+            faint = faint | _arrive(lanes, d, place + j + 3 * pitch, tables, emitted)
+        else:
+            for row in range(rows):
+                vector = product(lanes, terms(moves), at(emitted, behind + row * pitch), panel)
+                faint = faint | _arrive(lanes, vector, place + j + row * pitch, tables, emitted)
+    return faint
 
 
 @inlined
@@ -178,28 +205,28 @@ def sweep(moves: Moves, group: np.ndarray, entries: np.ndarray, tables: Tables, 
         group[2].steps,
         group[3].steps,
     )
+    carried = load(lanes, emitted, backward * (longest - 1) * stride)
     for move in range(1, longest):
         later = longest - move if backward else move
         place = (later - backward) * stride
         behind = place + stride if backward else place - stride
         live = 1 + (second > later) + (third > later) + (fourth > later)
         panels = panels_into(moves, start + later, backward)
-        faint = splat(lanes, 0.0) > 0.0
-        for j in range(0, stride, len(lanes)):
-            panel = at(panels, j * stride)
-            if live == ROWS:
-                a, b, c, d = four_products(lanes, terms(moves), at(emitted, behind), 1, pitch, panel, len(lanes))
-                faint = faint | _arrive(lanes, a, place + j, tables, emitted)
-                faint = faint | _arrive(lanes, b, place + j + pitch, tables, emitted)
-                faint = faint | _arrive(lanes, c, place + j + 2 * pitch, tables, emitted)
-                faint = faint | _arrive(lanes, d, place + j + 3 * pitch, tables, emitted)
-            else:
-                for row in range(live):
-                    vector = product(lanes, terms(moves), at(emitted, behind + row * pitch), panel)
-                    faint = faint | _arrive(lanes, vector, place + j + row * pitch, tables, emitted)
+        if live == 1 and len(lanes) <= 8 and stride == len(lanes):
+            # A lone short vector is quicker kept in a register than read back from the table.
+            vector = product(lanes, len(lanes), carried, panels)
+            faint, carried = (
+                _arrive(lanes, vector, place, tables, emitted),
+                vector * load(lanes, tables.likelihoods, place),
+            )
+            if not any_lane(faint):
+                continue
+        else:
+            faint = _advance(moves, panels, live, place, behind, tables, emitted)
         if any_lane(faint):
             for row in range(live):
                 inexact |= _rescale(moves, tables, emitted, row, place + row * pitch, behind + row * pitch) << row
+        carried = load(lanes, emitted, place)
 
     for row in range(0 if backward else rows_of(group)):
         piece = group[row]
@@ -243,10 +270,11 @@ def log_sweep(
         step, behind = later - backward, later - 1 + backward
         for j in range(0, stride, len(lanes)):
             store(logs, j, load(lanes, arrived, behind * stride + j) + load(lanes, scores, behind * stride + j))
-        shifts[behind] = to_likelihoods(lanes, stride, logs, scaled)
+        shifts[behind] = shift_down(lanes, stride, logs)
+        for j in range(0, stride, len(lanes)):
+            store(scaled, j, floored_exp(load(lanes, logs, j)))
         panels, row = panels_into(moves, piece.start + later, backward), at(arrived, step * stride)
         for j in range(0, stride, len(lanes)):
-            store(logs, j, load(lanes, logs, j) - shifts[behind])
             store(row, j, product(lanes, terms(moves), scaled, at(panels, j * stride)))
         for state in range(stride):
             if 0 < row[state] < TRUSTED:
@@ -261,9 +289,9 @@ def softmax_of_sum(lanes: Lanes, stride: int, first: Pointer, second: Pointer, o
     """Write exp(first + second), normalised, and return the log of its total. An impossible row becomes zeros."""
     for j in range(0, stride, len(lanes)):
         store(out, j, load(lanes, first, j) + load(lanes, second, j))
-    shift = shift_of(lanes, stride, out)
+    shift = shift_down(lanes, stride, out)
     for j in range(0, stride, len(lanes)):
-        store(out, j, exp(load(lanes, out, j) - shift))
+        store(out, j, exp(load(lanes, out, j)))
     total = sum_of(lanes, stride, out)
     for j in range(0, stride, len(lanes)):
         store(out, j, load(lanes, out, j) / max(total, 1.0))

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
-from numba.extending import overload
+
+from ppl_hmm.kernels.jit import either_way
 
 THREADS = numba.config.NUMBA_NUM_THREADS
 _POOL = ThreadPoolExecutor(max(THREADS - 1, 1), thread_name_prefix="ppl_hmm")
@@ -36,15 +37,14 @@ def in_parallel(task: Callable[[int], Any], count: int) -> None:
                 other.result()
 
 
-def for_each_share(kernel: Any) -> Callable[..., None]:
-    """Turn `kernel(share, *args)` into `run(shares, *args)`: threaded from Python, a plain loop from compiled code."""
+def for_each_share(kernel: Any) -> Callable[[int, tuple[Any, ...]], None]:
+    """Turn `kernel(share, *args)` into `run(shares, args)`: threaded from Python, a plain loop from compiled code."""
 
-    def run(shares: int, *args: Any) -> None:
+    def run(shares: int, args: tuple[Any, ...]) -> None:
         in_parallel(lambda share: kernel(share, *args), shares)
 
-    def loop(shares: int, *args: Any) -> None:
+    def loop(shares: int, args: tuple[Any, ...]) -> None:
         for share in range(shares):
             kernel(share, *args)
 
-    overload(run, strict=False)(lambda shares, *args: loop)
-    return run
+    return either_way(run, loop)

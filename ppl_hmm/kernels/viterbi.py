@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_hmm.kernels.emitters import shift_of
+from ppl_hmm.kernels.emitters import shift_down
 from ppl_hmm.kernels.jit import Pointer, Vector, inlined, kernel
 from ppl_hmm.kernels.moves import Moves, panels_into, stride_of, terms
 from ppl_hmm.kernels.plan import Plan
@@ -64,10 +64,7 @@ class Maximising(NamedTuple):
                 for j in range(0, stride, len(lanes)):
                     near = near | (load(lanes, behind, j) > _SHIFT_BELOW)
                 if not any_lane(near):
-                    shift = shift_of(lanes, stride, behind)
-                    tables.log_scales[row] += shift
-                    for j in range(0, stride, len(lanes)):
-                        store(behind, j, load(lanes, behind, j) - shift)
+                    tables.log_scales[row] += shift_down(lanes, stride, behind)
                 for j in range(0, stride, len(lanes)):
                     peak, origin = _best_moves(moves, behind, at(panels, j * stride))
                     store(behind, stride + j, load(lanes, behind, stride + j) + peak)
