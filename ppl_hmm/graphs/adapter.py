@@ -118,17 +118,31 @@ class _Divider(Messenger):
 
 
 class _Scored(TorchDistribution):
-    """An emission whose log densities (..., steps, K) have been worked out already."""
+    """An emission whose log densities (..., steps, K) at the `seen` values (..., steps) are worked out already."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real
 
-    def __init__(self, log_probs: Tensor) -> None:
-        self._log_probs = log_probs
+    def __init__(self, log_probs: Tensor, seen: Tensor) -> None:
+        self._log_probs, self._seen = log_probs, seen[..., None]
         super().__init__(log_probs.shape, validate_args=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self._log_probs
+
+    @property
+    def mean(self) -> Tensor:
+        """Of the values that each state explains. It serves to put learned states in order."""
+        return self._average(self._seen)
+
+    @property
+    def variance(self) -> Tensor:
+        return self._average((self._seen - self.mean) ** 2)
+
+    def _average(self, values: Tensor) -> Tensor:
+        shares = (self._log_probs.softmax(-1) * ~self._seen.isnan()).flatten(0, -2)
+        totals = (shares * values.flatten(0, -2)).nansum(0)
+        return (totals / shares.nansum(0)).expand(self.batch_shape)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         raise NotImplementedError("model: drawing observations needs a program that calls ph.hidden_chain.")
@@ -143,14 +157,17 @@ def _declare(unrolled: Unrolled, scores: Scores) -> None:
         values.nan_to_num() if values.isnan().all() else values, steps, Alphabet(range(unrolled.states))
     )
     A = scores.moves[places].exp()
-    hidden_chain(CHAIN, A[..., 0, 0, :], A, _Scored(scores.emitted[places]), obs=observed)
+    hidden_chain(
+        CHAIN, A[..., 0, 0, :], A, _Scored(scores.emitted[places], observed.pad(values, torch.nan)), obs=observed
+    )
     if unrolled.free:
         pyro.factor(f"{CHAIN}_rest", scores.rest)
 
 
 def _declare_total(log_evidence: float) -> None:
     """A chain of one step in one state, which carries the whole likelihood."""
-    hidden_chain(CHAIN, torch.ones(1), torch.ones(1, 1), _Scored(torch.tensor([log_evidence])), obs=torch.zeros(1))
+    emission = _Scored(torch.tensor([log_evidence]), seen := torch.zeros(1))
+    hidden_chain(CHAIN, torch.ones(1), torch.ones(1, 1), emission, obs=seen)
 
 
 def _log_evidence(program: Callable[[Any], Any], data: Any, values: Mapping[str, Any], outside: set[str]) -> float:

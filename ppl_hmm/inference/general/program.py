@@ -12,6 +12,7 @@ from ppl_hmm.chain.capture import Program
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.chain.fixing import Fixed
 from ppl_hmm.data.sequences import Data
+from ppl_hmm.graphs.adapter import WithChain
 from ppl_hmm.inference.general.coordinates import coordinates_for
 from ppl_hmm.inference.general.density import Density
 from ppl_hmm.inference.general.labels import evident_axes
@@ -27,7 +28,7 @@ from ppl_hmm.model.priors import Use
 
 class OfProgram:
     def __init__(self, program: Program, data: Data, use: Use) -> None:
-        self.resolved, self.density = program, Density(program, data, use)
+        self.resolved, self.density = program, Density(WithChain(program), data, use)
         self._survey = self.density.survey
 
     @cached_property
