@@ -20,6 +20,7 @@ class Steps:
     names: pd.Index | None = None  # of each sequence
     index: pd.Index | None = None  # of each step
     columns: tuple[Any, ...] | None = None
+    times: pd.Index | None = None  # of each step, where `time=` gave them
     _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, init=False, repr=False)
 
     @property

@@ -16,7 +16,7 @@ def in_time_order(steps: Steps, given: np.ndarray, gaps: str | None) -> Steps:
     times, (sequence, _) = read_times(given), steps.positions()
     order = np.lexsort((times.argsort(kind="stable").argsort(), sequence))
     steps, times = steps.take(order), times[order]
-    clock = _Clock(times, sequence)
+    steps.times, clock = times, _Clock(times, sequence)
     follows = np.flatnonzero(sequence[1:] == sequence[:-1]) + 1
     spacings = clock.ticks[follows] - clock.ticks[follows - 1]
     for step in follows[spacings == 0]:
@@ -49,6 +49,19 @@ def in_time_order(steps: Steps, given: np.ndarray, gaps: str | None) -> Steps:
     return _with_gaps_filled(steps, clock, advances.cumsum() - 1, spacings.min()) if filled else steps
 
 
+def times_after(times: pd.Index, count: int) -> pd.Index | None:
+    """The next `count` times of one sequence, or None unless its last ones are evenly spaced."""
+    if isinstance(times, pd.DatetimeIndex) and (spacing := times.freq or (len(times) > 5 and times.inferred_freq)):
+        return pd.date_range(times[-1], periods=count + 1, freq=spacing)[1:]
+    if len(times) < 2 or not (isinstance(times, pd.PeriodIndex) or times.dtype.kind in "iufmM") or times.hasnans:
+        return None
+    clock = _Clock(times := times[-12:], np.zeros(len(times), np.int64))
+    spacings = np.diff(clock.ticks)
+    if spacings[-1] <= 0 or not np.allclose(spacings, spacings[-1], 1e-4, 0):
+        return None
+    return clock.later(np.full(count, len(times) - 1), np.arange(1, count + 1) * spacings[-1])
+
+
 def _with_gaps_filled(steps: Steps, clock: "_Clock", places: np.ndarray, spacing: float) -> Steps:
     rows = np.full(places[-1] + 1, -1)
     rows[places] = np.arange(len(places))
@@ -56,6 +69,7 @@ def _with_gaps_filled(steps: Steps, clock: "_Clock", places: np.ndarray, spacing
     # The new steps have no row of their own, so all are indexed by time.
     before = np.maximum.accumulate(rows)
     index = clock.later(before, (np.arange(len(rows)) - places[before]) * spacing).rename("time")
+    filled.times = index
     if steps.several:
         names = pd.RangeIndex(steps.count) if steps.names is None else steps.names.to_flat_index()
         index = pd.MultiIndex.from_arrays([names[filled.positions()[0]], index], names=["sequence", "time"])

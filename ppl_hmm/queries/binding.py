@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
 from ppl_hmm.chain.capture import Program, Run
-from ppl_hmm.chain.declaration import as_numpy, check_leading, matrix_of_each_step, moves_of
+from ppl_hmm.chain.declaration import Declaration, as_numpy, check_leading, matrix_of_each_step, moves_of
 from ppl_hmm.chain.observed import from_steps
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.chain.summed import chain_of
@@ -17,7 +17,7 @@ from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.graphs.adapter import WithChain
 from ppl_hmm.kernels.forward import forward, log_messages
-from ppl_hmm.kernels.learning import chain_at
+from ppl_hmm.kernels.learning import Evidence, chain_at
 from ppl_hmm.kernels.moves import Moves
 from ppl_hmm.kernels.plan import Plan, rows_for
 from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
@@ -31,6 +31,15 @@ from ppl_hmm.queries.params import Draws, read_params
 Model = HMM | Program
 
 
+class Packed(NamedTuple):
+    """An HMM whose parameters the kernels read themselves, at one of its draws."""
+
+    model: HMM
+    evidence: Evidence
+    thetas: np.ndarray
+    draw: int
+
+
 @dataclass(slots=True)
 class Bound:
     """One chain, at one setting of its parameters."""
@@ -39,6 +48,7 @@ class Bound:
     steps: Steps
     states: Alphabet
     rest: Callable[[], float] | None = None  # the log-likelihood of everything else that the program observes
+    origin: Packed | Declaration | None = None  # forecasts and residuals take the emission's distribution from it
 
     def plan(self, in_order: bool = False) -> Plan:
         return self.steps.plan(len(self.states), in_order=in_order, rows=rows_for(self.chain.moves))
@@ -121,13 +131,13 @@ def bind(verb: str, model: Model, data: Data, params: Any, chain: str | None, *,
 def _bind_hmm(model: HMM, data: Data, params: Params | Draws, as_logs: bool) -> Iterator[Bound]:
     steps = read(data, model.emission.event_dim)
     model = model.fixed_at(params.one(0) if isinstance(params, Draws) else params, steps)
-    thetas = _thetas_of(model, params) if isinstance(params, Draws) else [model.theta]
+    thetas = _thetas_of(model, params) if isinstance(params, Draws) else model.theta[None]
     evidence = model.evidence(steps)
-    for theta in thetas:
+    for draw, theta in enumerate(thetas):
         bound = chain_at(evidence, theta, as_logs)
         if model.moves_by_step:
             bound = bound._replace(moves=moves_at(model, steps, theta, as_logs))
-        yield Bound(bound, steps, model.states)
+        yield Bound(bound, steps, model.states, origin=Packed(model, evidence, thetas, draw))
 
 
 def _thetas_of(model: HMM, draws: Draws) -> np.ndarray:
@@ -161,6 +171,7 @@ def _bind_program(
         )
     name = next(iter(run.chains)) if any_chain and chain is None else run.chosen(chain)
     bound = _bind_declared(run, name, as_logs)
+    bound.origin = run.chains[name]
     others = [other for other in run.chains if other != name]
     if chain is None and (others or run.other_evidence):
         bound.rest = lambda: (

@@ -4,7 +4,6 @@
 equally. Labels in the data are evidence: they are part of the likelihood, and every probability is given them.
 """
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +14,7 @@ from ppl_hmm.kernels import forward as filtering
 from ppl_hmm.kernels import viterbi as decoding
 from ppl_hmm.kernels.expect import expect
 from ppl_hmm.kernels.paths import draw_paths
+from ppl_hmm.queries.batched import Batch
 from ppl_hmm.queries.binding import Bound, Model, bind, bind_each
 from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
 from ppl_hmm.queries.params import Draws, read_params
@@ -38,6 +38,9 @@ def log_likelihood(
         raise ValueError(f'by: expected None or "sequence", got {by!r}.')
     each = []
     for bound in bind_each(model, data, read_params(params), chain, any_chain=by is None):
+        if batch := Batch.of(bound):
+            each = [batch.log_likelihood(by is not None)]
+            break
         terms = bound.log_likelihoods()
         each.append(terms if by else terms.sum() + (bound.rest() if bound.rest else 0.0))
     mean = each[0] if len(each) == 1 else logsumexp(each, axis=0) - np.log(len(each))
@@ -76,24 +79,25 @@ def backward(model: Model, data: Data, params: Any = None, *, chain: str | None 
 
 def filter(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> Probabilities:
     """Each step's state probabilities (steps, K), given the observations up to that step."""
-    return _averaged(
-        model, data, params, chain, lambda bound, probs: filtering.forward(bound.chain, bound.plan(), probs)
-    )
+    return _averaged(model, data, params, chain, smooths=False)
 
 
 def smooth(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> Probabilities:
     """Each step's state probabilities (steps, K), given its whole sequence."""
-    return _averaged(
-        model, data, params, chain, lambda bound, probs: expect(bound.chain, bound.plan(), probs, 0).totals
-    )
+    return _averaged(model, data, params, chain, smooths=True)
 
 
-def _averaged(
-    model: Model, data: Data, params: Any, chain: str | None, run: Callable[[Bound, np.ndarray], np.ndarray]
-) -> Probabilities:
+def _averaged(model: Model, data: Data, params: Any, chain: str | None, smooths: bool) -> Probabilities:
+    def run(bound: Bound, probs: np.ndarray) -> np.ndarray:
+        plan = bound.plan()
+        return expect(bound.chain, plan, probs, 0).totals if smooths else filtering.forward(bound.chain, plan, probs)
+
     total: np.ndarray = np.zeros(0)
     count = 0
     for count, bound in enumerate(bind_each(model, data, read_params(params), chain), 1):
+        # Where the data are impossible, going on a draw at a time finds the step to name.
+        if count == 1 and (batch := Batch.of(bound)) and (mean := batch.probabilities(smooths)) is not None:
+            return Probabilities(bound.steps, bound.states, mean)
         if count <= 2:
             probs = bound.table()
         if run(bound, probs).min() == -np.inf:
@@ -139,6 +143,8 @@ def sample_paths(
         if not done:
             check_size("The table of paths", shape := (draws, len(bound.steps.values)))
             paths = np.empty(shape, np.int64)
+            if (batch := Batch.of(bound)) and batch.draw_paths(copies, rng, paths):
+                break
         if draw_paths(bound.chain, bound.plan(in_order=True), rng, paths[done : done + count]).totals.min() == -np.inf:
             bound.refuse_impossible()
         done += count
