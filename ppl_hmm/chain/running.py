@@ -24,9 +24,19 @@ class _InFloat64(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "float":
             return args[0].double()
+        if not (_may_be_narrow(args) or (kwargs and _may_be_narrow(kwargs.values()))):
+            return func(*args, **(kwargs or {}))
         # Attribute access and in-place writes must reach the tensor itself, not a wider copy.
         kept = int(name in ("__get__", "__set__", "__setitem__", "__hash__") or (name[-1:] == "_" != name[-2:-1]))
         return func(*args[:kept], *_widened(args[kept:]), **{k: _widened(v) for k, v in (kwargs or {}).items()})
+
+
+def _may_be_narrow(values: Any) -> bool:
+    """Most calls have nothing to widen, and looking is quicker than rebuilding their arguments."""
+    for value in values:
+        if (value.dtype if isinstance(value, Tensor) else value) is torch.float32 or type(value) in (list, tuple):
+            return True
+    return False
 
 
 def _widened(value: Any) -> Any:
@@ -119,8 +129,11 @@ def _category_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor
     if not isinstance(distribution, dist.Categorical):
         logits = exact_logits(distribution._categorical)
         return _counts_log_prob(logits, value.to(logits.dtype))
-    index, logits = torch.broadcast_tensors(value.long().unsqueeze(-1), exact_logits(distribution))
-    return logits.gather(-1, index[..., :1]).squeeze(-1)
+    index, logits = value.long().unsqueeze(-1), exact_logits(distribution)
+    if value.shape != distribution.batch_shape:
+        index, logits = torch.broadcast_tensors(index, logits)
+        index = index[..., :1]
+    return logits.gather(-1, index).squeeze(-1)
 
 
 def _counts_log_prob(logits: Tensor, counts: Tensor) -> Tensor:
