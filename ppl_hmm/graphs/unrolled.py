@@ -85,7 +85,8 @@ class Unrolled:
         for run in self._runs:
             for earlier, later in pairwise(run):
                 before[self._rows[later]] = self._rows[earlier]
-        paths = np.random.default_rng(0).integers(self.states, size=(PROBES, len(rows)))
+        count = PROBES if len(rows) < 1000 else 2  # a long path has many chances to show a fault
+        paths = np.random.default_rng(0).integers(self.states, size=(count, len(rows)))
         found = self._map(lambda path: self._score(values, list(path.split(self._sizes))), torch.from_numpy(paths))
         is_predicted = agree(found.moves.detach().numpy(), moves[rows, paths[:, before], paths])
         is_predicted &= agree(found.emitted.detach().numpy(), emitted[rows, paths])

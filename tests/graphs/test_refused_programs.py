@@ -69,3 +69,9 @@ def subsamples():
 def test_what_cannot_be_answered_is_refused(program, message):
     with pytest.raises(ValueError, match=message):
         FactorGraph.from_program(program)
+
+
+@pytest.mark.parametrize("observed", [None, torch.tensor(0)])
+def test_invalid_parameters_are_refused_with_or_without_hidden_sites(observed):
+    with pytest.raises(ValueError, match="Simplex"):
+        FactorGraph.from_program(lambda: pyro.sample("x", dist.Categorical(torch.tensor([-1.0, 2.0])), obs=observed))
