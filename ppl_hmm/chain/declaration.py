@@ -19,7 +19,7 @@ from ppl_hmm.kernels.paths import draw_from_prior
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
-    return np.require(tensor.detach().cpu().double().numpy(), requirements="CW")
+    return np.require(tensor.detach().cpu().double().numpy(), requirements=["C", "W"])
 
 
 def as_tensor(given: Any) -> Tensor:
@@ -32,8 +32,8 @@ def as_tensor(given: Any) -> Tensor:
 def count_states(pi: Tensor, A: Tensor, emission: dist.Distribution) -> int:
     if not isinstance(emission, dist.Distribution):
         raise TypeError(
-            f"emission: expected a torch or Pyro distribution, such as dist.Categorical(B), got {type(emission).__name__}. "
-            "Families such as ph.Categorical belong in ph.HMM."
+            "emission: expected a torch or Pyro distribution, such as dist.Categorical(B), "
+            f"got {type(emission).__name__}. Families such as ph.Categorical belong in ph.HMM."
         )
     states = pi.shape[-1] if pi.dim() else 0
     if not 0 < states <= MOST_STATES or A.shape[-2:] != (states, states):

@@ -31,7 +31,7 @@ class HiddenMarkov(TorchDistribution):
 
     def __init__(self, pi: Any, A: Any, emission: dist.Distribution, lengths: Any = None) -> None:
         self.pi, self.A, self.emission = as_tensor(pi), as_tensor(A), emission
-        self.lengths = None if lengths is None else torch.as_tensor(lengths).cpu()
+        self.lengths: Any = None if lengths is None else torch.as_tensor(lengths).cpu()
         count_states(self.pi, self.A, emission)
         leading = [self.A.shape[:-2], emission.batch_shape[:-1]]
         batch = torch.broadcast_shapes(self.pi.shape[:-1], np.shape(self.lengths), *[shape[:-1] for shape in leading])

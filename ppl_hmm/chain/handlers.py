@@ -43,7 +43,7 @@ def _with_conditions(name: str, declaration: Declaration) -> Declaration:
             if match[1] or not isinstance(handler, ConditionMessenger) or not isinstance(handler.data, dict):
                 raise ValueError(
                     f"{type(handler).__name__} sets {site!r}, which is summed out here. Pass observations as obs=, and "
-                    "known states by poutine.condition or Sequences(labels=...); or run the program without marginalize."
+                    "known states by poutine.condition or Sequences(labels=...); or run without marginalize."
                 )
             step, states = int(match[2]), torch.as_tensor(given[site]).cpu().numpy().reshape(-1)
             if (

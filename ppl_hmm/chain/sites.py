@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -70,8 +70,8 @@ def sequence_plate(name: str, observed: Observed) -> AbstractContextManager[Any]
     if [(frame.dim, frame.size) for frame in around] != [(-1, observed.steps.count)] or not observed.batch:
         raise ValueError(
             f"hidden_chain {name!r} has {observed.steps.count} sequence(s), but lies in the plates "
-            f"{ {frame.name: frame.size for frame in around} }. It may lie in one plate, at dim=-1, over its sequences. "
-            "Use parallel=False in Predictive, and vectorize_particles=False in an ELBO."
+            f"{ {frame.name: frame.size for frame in around} }. It may lie in one plate, at dim=-1, over its "
+            "sequences. Use parallel=False in Predictive, and vectorize_particles=False in an ELBO."
         )
     return nullcontext()
 
@@ -146,6 +146,9 @@ def _declare(declaration: Declaration, name: str) -> Tensor:
         laid_out = value.reshape(*observed.batch, 1, 1, *emission.event_shape)
         return by_step(exact_log_prob(emission, laid_out), 1)[step].to(dtype)
 
+    def draws_at(step: int) -> Tensor:
+        return by_step(draws(), 1 + event_dim)[step]
+
     emitted, logits = [], safe_log(declaration.pi.to(dtype)).expand(*observed.batch, states).reshape(*batch, states)
     # Past a sequence's end the state stays put, which changes neither sums nor maxima.
     stay = safe_log(torch.eye(states, dtype=dtype, device=within.device))
@@ -155,12 +158,7 @@ def _declare(declaration: Declaration, name: str) -> Tensor:
             state = state.expand(torch.broadcast_shapes(state.shape, batch))
             if labels is not None and (labels[step] >= 0).any():
                 pyro.factor(f"{name}_label_{step}", safe_log(((labels[step] < 0) | (labels[step] == state)).to(dtype)))
-            site = _Emitted(
-                emission,
-                state,
-                lambda value, t=step: scores_at(t, value),
-                lambda t=step: by_step(draws(), 1 + event_dim)[t],
-            )
+            site = _Emitted(emission, state, partial(scores_at, step), partial(draws_at, step))
             with nullcontext() if present[step].all() else poutine.mask(mask=present[step]):
                 emitted.append(pyro.sample(f"{name}_obs_{step}", site, obs=None if values is None else values[step]))
             if step + 1 < observed.longest:

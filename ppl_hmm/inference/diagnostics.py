@@ -110,16 +110,17 @@ def diagnose(values: dict[str, np.ndarray]) -> Diagnosis:
 def explain(diagnosis: Diagnosis, lp: np.ndarray, modes: int, idle_states: int, slow: str) -> str:
     """Why a posterior falls short, in plain words. `lp` is (chains, draws), and `slow` the remedy for slow mixing."""
     found = (
-        f"This posterior is not reliable yet: the worst R-hat is {diagnosis.r_hat:.3f}, for {diagnosis.r_hat_of}, and the "
-        f"least bulk ESS is {diagnosis.ess:.0f}, for {diagnosis.ess_of} (wanted: below {GOOD_R_HAT} and above {GOOD_ESS})."
+        f"This posterior is not reliable yet: the worst R-hat is {diagnosis.r_hat:.3f}, for {diagnosis.r_hat_of}, "
+        f"and the least bulk ESS is {diagnosis.ess:.0f}, for {diagnosis.ess_of} "
+        f"(wanted: below {GOOD_R_HAT} and above {GOOD_ESS})."
     )
     if (lp.size < 2000 and diagnosis.ess > lp.size / 10) or lp.shape[1] < 8:
         return f"{found} {lp.size} draws are too few to tell. Ask for more draws."
     if diagnosis.r_hat > 1.1 and (modes > 1 or np.ptp(lp.mean(1)) > lp.std(1).mean()):
         return (
-            f"{found} The posterior has several modes: the chains settled on different explanations of the data, not just "
-            "different labels, and rarely move between them, so the modes' weights are unknown. Look at each chain, "
-            "and choose among them with stronger priors, some labels or another number of states."
+            f"{found} The posterior has several modes: the chains settled on different explanations of the data, not "
+            "just different labels, and rarely move between them, so the modes' weights are unknown. Look at each "
+            "chain, and choose among them with stronger priors, some labels or another number of states."
         )
     if idle_states:
         return (

@@ -22,7 +22,7 @@ from ppl_hmm.model.priors import NotConjugate
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, check_count, generator, recordable
 
-_WARMUP = {"gibbs": 300, "nuts": 400, "svi": 400, "laplace": 0}
+_WARMUP = {"gibbs": 300, "nuts": 300, "svi": 400, "laplace": 0}
 
 
 def sample_posterior(

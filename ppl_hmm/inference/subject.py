@@ -115,12 +115,14 @@ class _OfHMM:
         for name, parameter in self._model.parameters.items():
             if parameter.is_fixed or name not in values:
                 continue
-            if parameter.values is None or parameter.support != "simplex":
-                sites[name if parameter.values is None else f"{name}_free"] = values[name]
-                continue
-            for number, (row, free) in enumerate(zip(*np.atleast_2d(values[name], np.isnan(parameter.values)))):
-                if free.any():
-                    sites[f"{name}_{number}"] = (row[free] + 1e-12) / (row[free] + 1e-12).sum()
+            if parameter.values is None:
+                sites[name] = values[name]
+            elif parameter.support != "simplex":
+                sites[f"{name}_free"] = np.where(np.isnan(parameter.values), values[name], np.nan)
+            else:
+                for number, (row, free) in enumerate(zip(*np.atleast_2d(values[name], np.isnan(parameter.values)))):
+                    if free.any():
+                        sites[f"{name}_{number}"] = (row[free] + 1e-12) / (row[free] + 1e-12).sum()
         return sites
 
     def from_sites(self, values: Values) -> Values:

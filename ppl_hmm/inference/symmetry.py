@@ -29,7 +29,8 @@ class Symmetry:
     @classmethod
     def of(cls, model: HMM, labels: np.ndarray, *, with_priors: bool = True) -> "Symmetry":
         states = np.arange(len(model.states))
-        by_state, by_move = [np.where(np.isin(states, labels), states, -1.0)], []
+        by_state = [np.where(np.isin(states, labels), states, -1.0)]
+        by_move: list[np.ndarray] = []
         for name, parameter in model.parameters.items():
             marks, prior = [] if parameter.values is None else [parameter.values], parameter.prior
             if with_priors and prior is not None:

@@ -46,6 +46,10 @@ def assemble(graph: Graph, outputs: Cells) -> Program:
     return assembler.finish(outputs)
 
 
+def depends_on(graph: Graph, outputs: Cells, cell: Cells) -> bool:
+    return any(cell in node.outputs for node in _needed_nodes(graph, outputs))
+
+
 def _variables(cells: Cells) -> NDArray[np.int64]:
     return cells[is_variable(cells)] - FIRST_VARIABLE
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from ppl_hmm.tape import interpreter
-from ppl_hmm.tape.assembly import assemble
+from ppl_hmm.tape.assembly import assemble, depends_on
 from ppl_hmm.tape.derivatives import gradient
 from ppl_hmm.tape.graph import Cells, Graph
 from ppl_hmm.tape.refusal import CannotCompile
@@ -81,6 +81,9 @@ def compile_density(function: Function, example: Any, *, reference: Function | N
         tracer = Tracer(torch.tensor(start, requires_grad=True))
         log_density, extras = _unpack(tracer.run(function))
         extra_cells = {name: tracer.cells(tensor) for name, tensor in extras.items()}
+        outputs = np.concatenate([cells.ravel() for cells in (tracer.cells(log_density), *extra_cells.values())])
+        if tracer.noise and depends_on(tracer.graph, outputs, tracer.noise[0]):
+            raise tracer.noise[1]
         compiled = CompiledDensity(tracer.graph, tracer.cells(log_density).reshape(()), extra_cells)
         _check(compiled, reference or function, start, tolerance=1e-3 if tracer.single_precision else 1e-7)
     return compiled

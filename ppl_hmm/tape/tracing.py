@@ -44,6 +44,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.graph = Graph(len(x))
         self.single_precision = False  # Whether torch rounded a traced value, which the tape will not do.
+        self.noise: tuple[Cells, CannotCompile] | None = None  # The cell of every random draw, and the first line.
         self._refusal: CannotCompile | None = None
         self._shadows: dict[int, tuple[Any, Cells]] = {}
         self._input = x
@@ -63,6 +64,16 @@ class Tracer(TorchDispatchMode):
 
     def refuse(self, reason: str) -> None:
         self._refusal = self._refusal or blame_user(reason, entry=Tracer.run.__code__)
+
+    def _as_noise(self, result: Any) -> Any:
+        """A random draw matters only if it is used: the initial value of a `pyro.param` is not."""
+        if self.noise is None:
+            cell = (Symbolic(self.graph, self.graph.inputs[0]) + math.nan).cells
+            self.noise = cell, blame_user("it draws random numbers", entry=Tracer.run.__code__)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor):
+                self._write(tensor, self.noise[0])
+        return result
 
     def cells(self, tensor: torch.Tensor) -> Cells:
         shadow = self._shadow(tensor)
@@ -84,7 +95,7 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in func.tags:
-            self.refuse("it draws random numbers")
+            return self._as_noise(func(*args, **kwargs))
         is_view = func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags
         if self._refusal or name in _SHAPE_ONLY or (is_view and func is not torch.ops.aten.view.dtype):
             return func(*args, **kwargs)

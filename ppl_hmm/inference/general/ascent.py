@@ -36,12 +36,12 @@ class Ascent:
     def __init__(self, evaluate: Evaluator, x: np.ndarray, *, measures_curvature: bool) -> None:
         self._evaluate, self._measures = evaluate, measures_curvature
         self.start = self.x = x
-        self.value, self._slope = checked(evaluate, x)
+        self.value, self.slope = checked(evaluate, x)
         self.history, self.converged = [self.value], False
         self.widths = np.ones(len(x))
         self._pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=10)
         self._metric: np.ndarray | None = None
-        self._gain, self._age = 1 / max(1.0, float(np.linalg.norm(self._slope))), np.inf
+        self._gain, self._age = 1 / max(1.0, float(np.linalg.norm(self.slope))), np.inf
 
     @np.errstate(all="ignore")
     def climb(self, updates: int, tol: float) -> "Ascent":
@@ -51,7 +51,7 @@ class Ascent:
             if self._age >= (20 + 2 * len(self.x) if self._measures else 1e9):
                 self._restart()
             direction = self._direction()
-            left = self._slope @ direction / 2
+            left = self.slope @ direction / 2
             # Without the curvature, what is left is only a guess, so the last updates must have gained little too.
             is_near = left < tol and (
                 self._measures or self.value - self.history[-10:][0] < tol < len(self.history) - 1
@@ -77,7 +77,7 @@ class Ascent:
         return vector if self._metric is None else self._metric @ vector
 
     def _direction(self) -> np.ndarray:
-        direction, shares = self._slope, []
+        direction, shares = self.slope, []
         for moved, turned, product in reversed(self._pairs):
             shares.append(moved.dot(direction) / product)
             direction = direction - shares[-1] * turned
@@ -88,7 +88,7 @@ class Ascent:
 
     def _step(self, direction: np.ndarray) -> bool:
         """A line search to Wolfe's weak conditions. Return whether it rose."""
-        rise, low, high, size, best = self._slope @ direction, 0.0, np.inf, 1.0, None
+        rise, low, high, size, best = self.slope @ direction, 0.0, np.inf, 1.0, None
         for _ in range(40):
             if not size * rise > 1e-15 * abs(self.value):
                 break
@@ -102,10 +102,10 @@ class Ascent:
             size = 4 * size if high == np.inf else (low + high) / 2 if low else size / 4
         if best is None:
             return False
-        moved, turned = best[0] - self.x, self._slope - best[2]
+        moved, turned = best[0] - self.x, self.slope - best[2]
         if (product := moved @ turned) > 0 and (norm := turned @ self._scaled(turned)) > 0:
             self._pairs.append((moved, turned, product))
             self._gain = product / norm
-        self.x, self.value, self._slope = best
+        self.x, self.value, self.slope = best
         self.history.append(self.value)
         return True

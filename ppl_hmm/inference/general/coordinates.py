@@ -22,6 +22,11 @@ class Unknown:
     place: slice
     kind: Kind
 
+    def axes_of_size(self, size: int) -> list[int]:
+        """The axes along which its value can be permuted. The inside of a Cholesky factor, say, cannot."""
+        count = len(self.shape) - (0 if len(self.shape) == len(self.free_shape) else 2)
+        return [axis for axis in range(count) if self.shape[axis] == size]
+
     def permuted(self, free: np.ndarray, axes: tuple[int, ...], order: np.ndarray) -> np.ndarray:
         """Rows of its coordinates, with its value put in `order` along these axes."""
         values = free.reshape(len(free), *self.free_shape)
@@ -67,7 +72,7 @@ def _log_remaining(free: Tensor) -> Tensor:
 
 
 class _Triangle(Transform):
-    """A Cholesky factor, or with `squared` its covariance: the logs of the diagonal, then each row over its diagonal."""
+    """A Cholesky factor, or `squared` its covariance: the diagonal's logs, then each row over its diagonal entry."""
 
     domain, codomain = constraints.real_vector, constraints.lower_cholesky
 
@@ -77,7 +82,7 @@ class _Triangle(Transform):
 
     def _call(self, free: Tensor) -> Tensor:
         size = math.isqrt(2 * free.shape[-1])
-        unit = torch.eye(size).repeat(*free.shape[:-1], 1, 1)
+        unit = torch.eye(size, dtype=free.dtype).repeat(*free.shape[:-1], 1, 1)
         unit[(..., *torch.tril_indices(size, size, -1))] = free[..., size:]
         lower = unit * free[..., :size, None].exp()
         return lower @ lower.mT if self._squared else lower

@@ -15,14 +15,13 @@ from ppl_hmm.chain.capture import Program
 from ppl_hmm.chain.declaration import Declaration, as_numpy
 from ppl_hmm.chain.summed import InvalidChain, log_likelihoods
 from ppl_hmm.inference.diagnostics import SlowProgramWarning, warn
+from ppl_hmm.inference.general.ascent import Evaluator
 from ppl_hmm.inference.general.coordinates import Kind
 from ppl_hmm.inference.general.routine import SummedChain
 from ppl_hmm.inference.general.walk import Survey, Walk
+from ppl_hmm.model.family import Values
 from ppl_hmm.model.priors import Use
 from ppl_hmm.tape import CannotCompile, CompiledDensity, compile_density
-
-Evaluator = Callable[[np.ndarray], tuple[float, np.ndarray]]
-Values = dict[str, np.ndarray]
 
 _MOST_TRACED_PRODUCTS = 10**6  # past this, torch's matrix products beat the tape's
 

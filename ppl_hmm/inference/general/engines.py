@@ -1,5 +1,6 @@
 """The general path's point estimate and posteriors, from a `Subject`'s density."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def maximise(
         for name, unknown in density.unknowns.items():
             if np.isnan(spread[unknown.place]).any():
                 raise ValueError(f"init[{name!r}]: expected a value within the support of its prior.")
-        runs = [search.ascent(search.scattered(centre, spread))]
+        runs = [search.ascent(search.completed(centre, spread))]
     for run in runs:  # a run may show only now that it collapses
         if run.climb(max_iter, tol).value == -np.inf or not search.collapsed(run):
             break
@@ -98,7 +99,7 @@ def _drawn(subject: Subject, points: np.ndarray, stats: dict[str, Any], relabel:
     size = sum(value.numel() for value in density.survey.values.values())
     check_size("The posterior, with its deterministic sites", (*points.shape[:2], size))
     flat, axes = relabelled(density, points.reshape(-1, density.dimension), int(stats["lp"].argmax()), align=relabel)
-    record["compiled"] = int(density.compiled is not None)
+    record |= {"compiled": int(density.compiled is not None), "held_params": json.dumps(list(density.survey.held))}
     return Drawn(subject.from_sites(density.values(flat.reshape(points.shape))), stats, axes, record)
 
 
@@ -111,7 +112,7 @@ def nuts(
     starts = [_scattered(density, modes[chain % len(modes)], rng) for chain in range(chains)]
     threads, seed = None if density.compiled else 1, int(rng.integers(2**63))
     found = sample_nuts(density.new_evaluator, starts, draws=draws * thin, seed=seed, threads=threads, **settings)
-    stats = {name: values[:, thin - 1 :: thin] for name, values in found.stats.items()}
+    stats: dict[str, Any] = {name: values[:, thin - 1 :: thin] for name, values in found.stats.items()}
     stats["diverging"] = found.stats["diverging"].reshape(chains, draws, thin).any(-1)
     record = {"modes": len(modes), "thin": thin, "divergences": int(stats["diverging"].sum())}
     return _drawn(subject, found.draws[:, thin - 1 :: thin], stats, relabel, record)

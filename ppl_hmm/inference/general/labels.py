@@ -24,7 +24,8 @@ def evident_axes(walk: Walk, name: str) -> Axes:
     chain, found = walk.chains[name], {}
     pi, A, emission = chain.pi, chain.A, chain.emission
     roles = [(pi, (pi.dim() - 1,)), (A, (A.dim() - 2, A.dim() - 1))]
-    roles += [(value, (len(emission.batch_shape) - 1,)) for value in vars(emission).values() if torch.is_tensor(value)]
+    given = [value for key, value in vars(emission).items() if torch.is_tensor(value) and not key.startswith("_")]
+    roles += [(value, (len(emission.batch_shape) - 1,)) for value in given]
     for (site, value), (tensor, axes) in itertools.product(walk.values.items(), roles):
         if value.shape == tensor.shape and np.allclose(as_numpy(value), as_numpy(tensor), 1e-12, 0):
             found[site] = axes
@@ -84,9 +85,9 @@ class _Labels:
         density, options = self._density, {}
         evident = density.walk(self._probes[0], lambda walk: evident_axes(walk, self._name))
         for site, unknown in density.unknowns.items():
-            fitting = [axis for axis, size in enumerate(unknown.shape) if size == self._states]
+            fitting = unknown.axes_of_size(self._states)
             choices = [*itertools.combinations(fitting[::-1], 1), *itertools.combinations(fitting, 2), ()]
-            options[site] = [evident[site]] if site in evident else choices
+            options[site] = [evident[site]] if evident.get(site, 0) in choices else choices
         ranks = sorted(itertools.islice(itertools.product(*map(range, map(len, options.values()))), 4096), key=sum)
         trials = itertools.product(ranks, itertools.islice(itertools.combinations(range(self._states), 2), 15))
         for rank, pair in itertools.islice(trials, max(16, int(_SECONDS_OF_GUESSING / density.seconds))):

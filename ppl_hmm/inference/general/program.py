@@ -85,9 +85,10 @@ class OfProgram:
 
     def variables(self, values: Values, axes: StateAxes) -> tuple[Variables, dict[str, list[Any]]]:
         names: dict[str, dict[int, str]] = {name: {} for name in values}
-        for chain in self._survey.chains:
+        evident = [(chain, evident_axes(self._elsewhere, chain)) for chain in self._survey.chains]
+        for chain, by_site in [*axes.items(), *evident[::-1]]:
             prefix = f"{chain}_" if len(self._survey.chains) > 1 else ""
-            for name, found in (evident_axes(self._elsewhere, chain) | axes.get(chain, {})).items():
+            for name, found in by_site.items():
                 names.get(name, {}).update(zip(found, (f"{prefix}state", f"{prefix}to_state")))
         for name, site in self._survey.priors.items():
             plates = [frame for frame in site["cond_indep_stack"] if frame.vectorized]

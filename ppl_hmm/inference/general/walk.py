@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, Transform
 
 from ppl_hmm.chain.capture import Run, value_for
-from ppl_hmm.chain.declaration import as_numpy, as_tensor
+from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.chain.fixing import is_parameter_of_module
 from ppl_hmm.chain.running import bounded_log_prob, exact_log_prob
 from ppl_hmm.inference.general.coordinates import Kind, Sticks, Unknown, coordinates_for
@@ -140,8 +140,10 @@ class Survey(Walk):
         else:
             centre, spread = _typical(site["fn"], transform, free_shape, kind)
         if name in self._starts:
-            given = transform.inv(value_for(name, as_tensor(self._starts[name]), shape))
-            centre, spread = torch.where(given.isnan(), centre, given), torch.where(given.isnan(), torch.nan, 0.0)
+            given = transform.inv(value := value_for(name, self._starts[name], shape))
+            is_left_out = value.isnan() if value.shape == given.shape else torch.tensor(False)
+            spread = torch.where(is_left_out, spread, torch.where(given.isnan(), torch.nan, 0.0))
+            centre = torch.where(given.isnan(), centre, given)
         centre, first = centre.nan_to_num(0.0, 30.0, -30.0), len(self.centre)
         self.unknowns[name] = Unknown(shape, free_shape, slice(first, first + math.prod(free_shape)), kind)
         self.centre, self.spread = np.append(self.centre, as_numpy(centre)), np.append(self.spread, as_numpy(spread))

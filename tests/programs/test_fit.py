@@ -1,0 +1,190 @@
+import copy
+import itertools
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.nn import PyroModule, PyroParam
+
+import ppl_hmm as ph
+from models.dirichlet import dirichlet
+from models.neural_emission import NeuralEmission
+from tests.programs.reference import PI, SEEN, A, small_program, tensor, two_levels
+
+pytestmark = pytest.mark.filterwarnings("error::ppl_hmm.SlowProgramWarning", "error::ppl_hmm.ConvergenceWarning")
+
+
+def with_factor(program):
+    """The same density, but no longer plain."""
+    return lambda data: (program(data), pyro.factor("nothing", torch.zeros(())))
+
+
+def vague(y, states=2):
+    pi = pyro.sample("pi", dist.Dirichlet(torch.ones(states)))
+    moves = pyro.sample("A", dist.Dirichlet(torch.ones(states, states)).to_event(1))
+    with pyro.plate("state", states):
+        loc, scale = pyro.sample("loc", dist.Normal(0.0, 1e7)), pyro.sample("scale", dist.HalfCauchy(1e3))
+    ph.hidden_chain("z", pi, moves, dist.Normal(loc, scale), obs=y)
+
+
+@pytest.mark.parametrize(("low", "gap"), [(0, 4), (1e3, 4), (1e6, 1e3), (-5e4, 10), (0, 1e-5)])
+def test_default_starts_find_the_optimum_of_em_in_any_units(low, gap):
+    y = two_levels(low=low, gap=gap)
+    found, expected = (ph.fit(model, y, method="mle", seed=1) for model in (vague, ph.HMM(2, emission=ph.Normal())))
+    assert [found.log_likelihood, found.aic, found.bic] == pytest.approx(
+        [expected.log_likelihood, expected.aic, expected.bic], abs=1e-3
+    )
+    np.testing.assert_allclose(found.params["loc"], expected.params["loc"], atol=gap / 1000)
+    assert found.converged and (np.diff(found.history) >= 0).all()
+    assert ph.log_likelihood(found.model, y) == pytest.approx(found.log_likelihood)
+    assert ph.log_likelihood(vague, y, found) == pytest.approx(found.history[-1])
+
+
+@pytest.mark.parametrize("alpha", [0.5, 1.0, 3.0])
+def test_map_has_no_jacobian_unless_a_concentration_is_below_one(alpha):
+    def program(data):
+        moves = pyro.sample("moves", dist.Dirichlet(torch.full((2, 2), alpha)).to_event(1))
+        ph.hidden_chain("z", PI, moves, dist.Categorical(torch.eye(2)), obs=data)
+
+    data, counts = [0, 0, 0, 1, 1, 0, 0, 1], np.array([[3, 2], [1, 1]]) + alpha - (alpha >= 1)
+    by_em, by_gradients = ph.fit(program, data), ph.fit(with_factor(program), data, tol=1e-10)
+    for found in (by_em, by_gradients):
+        np.testing.assert_allclose(found.params["moves"], counts / counts.sum(1, keepdims=True), atol=1e-4)
+    assert by_gradients.history[-1] == pytest.approx(by_em.history[-1])
+
+
+def test_a_recognised_program_takes_the_steps_of_em():
+    start = {"start": [0.5, 0.5], "moves": [[0.6, 0.4], [0.3, 0.7]], "emits": [[0.5, 0.3, 0.2], [0.2, 0.3, 0.5]]}
+    model, options = ph.HMM(2, emission=ph.Categorical()), {"method": "mle", "max_iter": 4, "tol": 0}
+    expected = ph.fit(model, SEEN, init=dict(zip(["pi", "A", "B"], start.values())), **options)
+    found, general = (ph.fit(p, SEEN, init=start, **options) for p in (small_program, with_factor(small_program)))
+    np.testing.assert_allclose(found.history, expected.history)
+    np.testing.assert_allclose(found.params["emits"], expected.params["B"])
+    assert len(general.history) == 5 and general.history[0] == pytest.approx(expected.history[0])
+
+
+def test_init_keeps_its_order_and_a_short_run_says_so():
+    y = two_levels()
+    assert ph.fit(vague, y, init={"loc": [4, 0]}, seed=0).params["loc"] == pytest.approx([4, 0], abs=0.3)
+    with pytest.warns(ph.ConvergenceWarning, match="max_iter=2"):
+        assert not ph.fit(vague, y, init={"loc": [9, 0]}, max_iter=2).converged
+    with pytest.raises(ValueError, match=r"init\['scale'\]"):
+        ph.fit(vague, y, init={"scale": [-1, 1]})
+    with pytest.raises(ValueError, match="'mu'"):
+        ph.fit(vague, y, init={"mu": 0})
+
+
+def test_a_collapsing_scale_is_reported():
+    y = np.concatenate([two_levels(60), np.full(30, 20.0)])
+    with pytest.warns(ph.DegenerateWarning, match="scale"):
+        assert not ph.fit(vague, y, method="mle", init={"loc": [2, 20], "scale": [2, 1]}, seed=0).converged
+
+
+def test_impossible_data_are_named():
+    def program(data):
+        moves = pyro.sample("A", dist.Dirichlet(torch.ones(2, 2)).to_event(1))
+        ph.hidden_chain("z", [1, 0], moves, dist.Categorical(torch.eye(2)), obs=data)
+
+    for model in (program, with_factor(program)):
+        with pytest.raises(ValueError, match="step 0: impossible"):
+            ph.fit(model, [1, 0])
+
+
+class Scales(PyroModule):
+    def __init__(self):
+        super().__init__()
+        self.scale = PyroParam(torch.ones(2), dist.constraints.positive)
+        self.loc = torch.nn.Parameter(torch.zeros(2))
+
+    def forward(self, y):
+        moves = pyro.param("A", torch.rand(2, 2).softmax(-1), constraint=dist.constraints.simplex)
+        ph.hidden_chain("z", [0.5, 0.5], moves, dist.Normal(self.loc, self.scale), obs=y)
+
+
+def test_params_are_learned_within_their_constraints():
+    y, program, before = two_levels(), Scales(), set(pyro.get_param_store().keys())
+    found, expected = ph.fit(program, y, seed=0), ph.fit(ph.HMM(2, [0.5, 0.5], None, ph.Normal()), y, method="mle")
+    for name in ("A", "loc", "scale"):
+        np.testing.assert_allclose(found.params[name], expected.params[name], atol=2e-3)
+    assert ph.log_likelihood(program, y, found) == pytest.approx(expected.log_likelihood)
+    assert set(pyro.get_param_store().keys()) == before and not program.loc.any()
+
+
+def test_a_module_is_learned_and_left_as_it_was():
+    rng, states = np.random.default_rng(0), np.arange(300) // 30 % 2
+    x = rng.uniform(-2, 2, 300)
+    data = torch.tensor(x).float(), torch.tensor(np.where(states, 3 + np.sin(2 * x), -x * x) + rng.normal(0, 0.2, 300))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        program = NeuralEmission()
+    before = copy.deepcopy(program.state_dict())
+    found = ph.fit(program, data, restarts=3, tol=1e-3, seed=0)
+    assert found.params["scale"] == pytest.approx([0.2, 0.2], abs=0.05)
+    for path in (ph.viterbi(program, data, found).path, ph.viterbi(found.model, data).path):
+        assert abs((path == states).mean() - 0.5) == 0.5
+    assert all(torch.equal(before[name], value) for name, value in program.state_dict().items())
+    assert all(parameter.grad is None for parameter in program.parameters())
+
+
+def test_an_hmm_without_conjugate_priors_keeps_its_names():
+    y, wide = two_levels(), dist.StudentT(3.0, 0.0, 1e3)
+    moves = [[None, None, 0], [None, None, None], [0.5, 0.5, 0]]
+    found = ph.fit(ph.HMM(list("abc"), [0.5, 0.5, 0], moves, ph.Normal(ph.Partial([0, None, 50], wide))), y, seed=0)
+    assert list(found.params) == ["pi", "A", "loc", "scale"] and found.free_parameters == 7
+    assert found.params["A"][0, 2] == 0 and found.params["loc"] == pytest.approx([0, 4, 50], abs=0.3)
+    assert set(ph.viterbi(found.model, y).states) == {"a", "b"}
+    again = ph.fit(found.resolved, y, init=found)
+    assert again.history[0] == pytest.approx(found.history[-1], abs=1e-4)
+
+
+def test_an_hmm_with_moves_by_step_is_fitted():
+    y = two_levels(100)
+    by_step, steady = (ph.fit(ph.HMM(2, PI, moves, ph.Normal()), y, seed=0) for moves in (A.expand(100, 2, 2), A))
+    assert by_step.history[-1] == pytest.approx(steady.history[-1], abs=1e-4)
+    assert ph.log_likelihood(by_step.model, y) == pytest.approx(steady.log_likelihood, abs=1e-2)
+
+
+def test_a_branch_runs_eagerly_with_the_same_answer_and_its_line():
+    def program(y, branches=True):
+        loc = pyro.sample("loc", dist.Cauchy(tensor([0, 4]), 1.0).to_event(1))
+        if branches and loc[0] > 1e6:
+            loc = loc / 2
+        ph.hidden_chain("z", PI, A, dist.Normal(loc, 1.0), obs=y)
+
+    y = two_levels(60)
+    with pytest.warns(ph.SlowProgramWarning, match=r"loc\[0\] > 1e6") as caught:
+        slow = ph.fit(program, y, restarts=2, seed=0)
+    assert caught[0].filename == __file__
+    assert slow.params["loc"] == pytest.approx(ph.fit(lambda y: program(y, False), y, seed=0).params["loc"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("verb", "failing_call"), itertools.product([ph.fit, ph.sample_posterior], [0, 1, 2]))
+def test_a_users_error_arrives_with_their_traceback(verb, failing_call):
+    calls = itertools.count()
+
+    def program(data):
+        dirichlet(data)
+        return 1 / (next(calls) < failing_call)
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        verb(with_factor(program), [0, 1, 5])
+    assert caught.traceback[-1].name == "program"
+
+
+def test_a_discrete_unknown_is_refused():
+    with pytest.raises(ValueError, match=r"'coin'.*discrete"):
+        ph.fit(lambda data: (pyro.sample("coin", dist.Bernoulli(0.5)), dirichlet(data)), [0, 1])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_default_starts_find_the_published_optimum_under_a_vague_prior(published, seed):
+    def program(counts):
+        pi = pyro.sample("pi", dist.Dirichlet(torch.ones(3)))
+        moves = pyro.sample("A", dist.Dirichlet(torch.ones(3, 3)).to_event(1))
+        rate = pyro.sample("rate", dist.LogNormal(0.0, 100.0).expand([3]).to_event(1))
+        ph.hidden_chain("z", pi, moves, dist.Poisson(rate), obs=counts)
+
+    counts = np.loadtxt(published / "earthquakes/earthquakes.csv", delimiter=",", skiprows=1)[:, 1]
+    assert ph.fit(program, counts, method="mle", seed=seed).log_likelihood == pytest.approx(-328.5275, abs=1e-3)
