@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
@@ -34,7 +33,8 @@ class HiddenMarkov(TorchDistribution):
         self.lengths: Any = None if lengths is None else torch.as_tensor(lengths).cpu()
         count_states(self.pi, self.A, emission)
         leading = [self.A.shape[:-2], emission.batch_shape[:-1]]
-        batch = torch.broadcast_shapes(self.pi.shape[:-1], np.shape(self.lengths), *[shape[:-1] for shape in leading])
+        counted = () if self.lengths is None else self.lengths.shape
+        batch = torch.broadcast_shapes(self.pi.shape[:-1], counted, *[shape[:-1] for shape in leading])
         steps = max(
             1 if self.lengths is None else int(self.lengths.max()), 1, *[shape[-1] for shape in leading if shape]
         )

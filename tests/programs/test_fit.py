@@ -160,7 +160,8 @@ def test_a_branch_runs_eagerly_with_the_same_answer_and_its_line():
     assert slow.params["loc"] == pytest.approx(ph.fit(lambda y: program(y, False), y, seed=0).params["loc"], abs=1e-3)
 
 
-@pytest.mark.parametrize(("verb", "failing_call"), itertools.product([ph.fit, ph.sample_posterior], [0, 1, 2]))
+@pytest.mark.parametrize("verb", [ph.fit, ph.sample_posterior])
+@pytest.mark.parametrize("failing_call", [0, 1, 2])
 def test_a_users_error_arrives_with_their_traceback(verb, failing_call):
     calls = itertools.count()
 
