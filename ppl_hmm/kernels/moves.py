@@ -80,11 +80,13 @@ def make_moves(lanes: Lanes, pi: np.ndarray, A: np.ndarray, which: np.ndarray, a
         panels[index] = -np.inf if as_logs else 0.0
     for matrix in range(len(A)):
         for i in range(states):
-            for first in range(0, states, width):
+            for first in range(0, stride, width):
                 row = at(panels, (matrix * stride + first) * stride + i * width)
-                for j in range(first, min(first + width, states)):
-                    row[j - first] = np.log(A[matrix, i, j]) if as_logs else _floored(A[matrix, i, j])
-                    row[half + j - first] = _floored(A[matrix, j, i])
+                for lane in range(width):  # a constant count, which matters when every step has its own matrix
+                    j = first + lane
+                    if j < states:
+                        row[lane] = np.log(A[matrix, i, j]) if as_logs else _floored(A[matrix, i, j])
+                        row[half + lane] = _floored(A[matrix, j, i])
     return Moves(lanes, states, log_pi, floored_pi, A, panels, which)
 
 
