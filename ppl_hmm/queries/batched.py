@@ -5,58 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ppl_hmm.kernels.expect import expect
-from ppl_hmm.kernels.forward import NO_PROBS, Summing
-from ppl_hmm.kernels.jit import kernel
-from ppl_hmm.kernels.learning import Evidence, chain_at
-from ppl_hmm.kernels.paths import draw_paths
-from ppl_hmm.kernels.plan import Plan
-from ppl_hmm.kernels.seams import walk
-from ppl_hmm.kernels.simd import at
+from ppl_hmm.kernels.forward import NO_PROBS
 from ppl_hmm.kernels.threads import in_parallel
 from ppl_hmm.queries.binding import Bound, Packed
+from ppl_hmm.queries.loops.draws import accumulate, draw_paths_of_each
 
 # How the draws are divided depends on the data's size alone, so the sums are the same at any number of threads.
 _SHARES = 8
 _MOST_ENTRIES = 2**19  # of one table. Larger data keep the cores busy with one draw at a time
 _STEPS_A_CALL = 2**22  # Ctrl-C is heard between calls
-
-
-def over_kernels(function: Callable[..., Any]) -> Any:
-    """`kernel`, for a function outside their folder: its cache too goes stale when they change."""
-    function.__qualname__ += "_" + chain_at.__qualname__
-    return kernel(function)
-
-
-@over_kernels
-def _accumulate(
-    evidence: Evidence, thetas: np.ndarray, plan: Plan, smooths: bool, total: np.ndarray, logs: np.ndarray
-) -> None:
-    """Add each draw's probabilities to `total`, unless it is empty, and its log-likelihoods to a row of `logs`."""
-    probs = np.zeros(total.shape)
-    source, target = at(probs, 0), at(total, 0)
-    for draw in range(len(thetas)):
-        chain = chain_at(evidence, thetas[draw], np.bool_(False))
-        if smooths:
-            totals = expect(chain, plan, probs, np.int64(0)).totals
-        else:
-            totals = walk(Summing(probs), chain, plan, False, False).totals
-        for index in range(probs.size):
-            target[index] += source[index]
-        for piece in range(len(totals)):
-            logs[draw, plan.sequences[piece]] += totals[piece]
-
-
-@over_kernels
-def _draw(
-    evidence: Evidence, thetas: np.ndarray, plan: Plan, ends: np.ndarray, rng: np.random.Generator, paths: np.ndarray
-) -> bool:
-    is_possible = True
-    for draw in range(len(thetas)):
-        chain = chain_at(evidence, thetas[draw], np.bool_(False))
-        for total in draw_paths(chain, plan, rng, paths[ends[draw] : ends[draw + 1]]).totals:
-            is_possible &= total > -np.inf
-    return is_possible
 
 
 class Batch:
@@ -83,7 +40,7 @@ class Batch:
             for start in range(0, len(parts[share]), self._size):
                 thetas = parts[share][start : start + self._size]
                 logs = np.zeros((len(thetas), self._first.steps.count))
-                _accumulate(self._evidence, thetas, plan, smooths, tables[share], logs)
+                accumulate(self._evidence, thetas, plan, smooths, tables[share], logs)
                 sums[share] = np.logaddexp(sums[share], np.logaddexp.reduce(reduce(logs)))
 
         in_parallel(run, _SHARES)
@@ -103,6 +60,6 @@ class Batch:
         """Fill `paths` with so many `copies` from each draw. Return whether the data are possible at all of them."""
         plan, ends = self._first.plan(in_order=True), np.append(0, copies.cumsum())
         return all(
-            _draw(self._evidence, self._thetas[start : start + self._size], plan, ends[start:], rng, paths)
+            draw_paths_of_each(self._evidence, self._thetas[start : start + self._size], plan, ends[start:], rng, paths)
             for start in range(0, len(copies), self._size)
         )

@@ -1,7 +1,7 @@
 """What a verb's `params` may be: a dict of values, a Fit, or a posterior."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,19 @@ class Draws:
     def one(self, number: int) -> Params:
         return Params({name: draws[number] for name, draws in self.values.items()}, self.coords)
 
+    def take(self, numbers: np.ndarray) -> "Draws":
+        return replace(self, values={name: draws[numbers] for name, draws in self.values.items()}, count=len(numbers))
+
+    def shared_among(self, count: int, rng: np.random.Generator) -> tuple["Draws", np.ndarray]:
+        """The draws from which to make `count` things, as evenly as can be, and how many to make from each."""
+        picked = rng.permutation(self.count)[:count]
+        return self.take(picked), count // self.count + (np.arange(len(picked)) < count % self.count)
+
 
 def read_params(params: Any) -> Params | Draws:
     if params is None:
         return Params()
-    if isinstance(getattr(params, "params", params), Params):
+    if isinstance(getattr(params, "params", params), Params | Draws):
         return getattr(params, "params", params)
     if hasattr(params, "posterior") or hasattr(params, "data_vars"):
         posterior = getattr(params, "posterior", params)
