@@ -9,11 +9,14 @@ from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning,
 from ppl_hmm.inference.fit import Fit, fit
 from ppl_hmm.inference.posterior import sample_posterior
 from ppl_hmm.model.categorical import Categorical
+from ppl_hmm.model.composite import Independent, Mixture, ZeroInflated
+from ppl_hmm.model.emission import Emission
+from ppl_hmm.model.formula import Formula
 from ppl_hmm.model.hmm import HMM
-from ppl_hmm.model.normal import MultivariateNormal, Normal
-from ppl_hmm.model.parameters import Partial
+from ppl_hmm.model.normal import DiagonalNormal, MultivariateNormal, Normal
+from ppl_hmm.model.parameters import Partial, Shared
 from ppl_hmm.model.poisson import Poisson
-from ppl_hmm.model.priors import InverseWishart
+from ppl_hmm.model.priors import FlatInLogs, InverseWishart
 from ppl_hmm.queries.best_paths import all_paths, best_paths
 from ppl_hmm.queries.chances import chance_of, which_model
 from ppl_hmm.queries.simulate import simulate
@@ -27,16 +30,24 @@ __all__ = [
     "Categorical",
     "ConvergenceWarning",
     "DegenerateWarning",
+    "DiagonalNormal",
+    "Emission",
     "FactorGraph",
     "Fit",
+    "FlatInLogs",
+    "Formula",
     "HiddenMarkov",
+    "Independent",
     "InverseWishart",
+    "Mixture",
     "MultivariateNormal",
     "Normal",
     "Partial",
     "Poisson",
     "Sequences",
+    "Shared",
     "SlowProgramWarning",
+    "ZeroInflated",
     "all_paths",
     "backward",
     "best_paths",

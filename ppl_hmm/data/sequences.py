@@ -24,7 +24,8 @@ class Sequences:
     - `lengths`: of sequences that lie end to end in `values`, or in the rows of a padded array.
     - `labels`: the true state at each step, by name or number, and a missing value where it is unknown.
     - `weights`: how many times each sequence counts.
-    - `columns`: the frame's observed column or columns; by default, all that have no other role.
+    - `columns`: the frame's observed column or columns; by default, all that have no other role. A `Formula` reads
+      its covariates from any of the others.
     - `by`: the sequence that each row belongs to. Sequences keep the order in which they first appear.
     - `time`: orders the rows. Spacing must be even, unless `gaps` is "missing" (fill them) or "ignore".
 
@@ -53,6 +54,7 @@ class Sequences:
             raise ValueError("by and lengths both divide the data into sequences. Give only one of them.")
         roles = {"labels": labels, "weights": weights, "by": by, "time": time}
         self._weight_by_row = isinstance(values, pd.DataFrame) and isinstance(weights, str)
+        self._frame = values.copy(deep=False) if isinstance(values, pd.DataFrame) else None
         if isinstance(values, pd.DataFrame):
             values, roles = _split_frame(values, columns, roles)
         elif columns is not None or any(isinstance(roles[role], str) for role in ("weights", "by", "time")):
@@ -84,6 +86,7 @@ class Sequences:
 
     def _arranged(self, steps: Steps) -> Steps:
         labels, weights, by, time = self._roles.values()
+        steps.frame = self._frame if self._frame is not None and len(self._frame) == len(steps.values) else None
         if labels is not None:
             steps.labels = one_a_step("labels", labels, steps)
         times = None if time is None else one_a_step("time", time, steps)

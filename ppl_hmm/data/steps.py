@@ -21,6 +21,9 @@ class Steps:
     index: pd.Index | None = None  # of each step
     columns: tuple[Any, ...] | None = None
     times: pd.Index | None = None  # of each step, where `time=` gave them
+    frame: pd.DataFrame | None = None  # all the columns of the user's table, covariates too
+    rows: np.ndarray | None = None  # each step's row of `frame`, or -1, unless they are in order
+    stream: str | None = None  # the one column of several that these values are
     _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -40,13 +43,29 @@ class Steps:
         """These rows, under the same offsets. Row -1 is a missing step."""
         labels = None if self.labels is None else _take(self.labels, rows)
         index = None if self.index is None else self.index[rows]
-        return replace(self, values=_take(self.values, rows), labels=labels, index=index)
+        sources = rows if self.rows is None else np.where(rows < 0, -1, self.rows[rows])
+        return replace(self, values=_take(self.values, rows), labels=labels, index=index, rows=sources)
+
+    def column(self, name: str) -> pd.Series | None:
+        """A column or index level of the user's table, with a row for each step."""
+        frame, columns = self.frame, self.columns or ()
+        if frame is None:
+            return (
+                pd.Series(self.values.reshape(len(self.values), -1)[:, columns.index(name)])
+                if name in columns
+                else None
+            )
+        if name not in frame.columns and name not in frame.index.names:
+            return None
+        values = (frame[name] if name in frame.columns else frame.index.get_level_values(name)).array
+        return pd.Series(values if self.rows is None else values.take(self.rows, allow_fill=True))
 
     def where(self, step: int) -> str:
         """A step's place, in words for an error message."""
         sequence = int(np.searchsorted(self.offsets, step, "right")) - 1
         name = sequence if self.names is None else self.names.tolist()[sequence]
         place = f"sequence {name!r}, step {step - self.offsets[sequence]}"
+        place = place if self.stream is None else f"column {self.stream!r}, {place}"
         return place if self.index is None else f"{place} (row {self.index[step : step + 1].tolist()[0]!r})"
 
     def frame_index(self) -> pd.Index:

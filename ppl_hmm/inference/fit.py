@@ -14,6 +14,7 @@ from ppl_hmm.inference.em import Climber, Run
 from ppl_hmm.inference.output import Estimate
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.starts import varied_starts
+from ppl_hmm.inference.structured.subject import OfStructured
 from ppl_hmm.inference.subject import NoClosedForm, Subject, subject_of
 from ppl_hmm.inference.symmetry import Symmetry, relabelled
 from ppl_hmm.model.hmm import Params
@@ -108,6 +109,8 @@ def fit(
     subject, found = subject_of(model, data, method, start), None
     with suppress(NoClosedForm, NotConjugate):
         found = _fit_by_em(subject, method, restarts, start, max_iter, float(tol), lambda: generator(seed))
+    if isinstance(subject, OfStructured):
+        found = subject.estimate(restarts, start, max_iter, float(tol), generator(seed))
     if found is None:
         from ppl_hmm.inference.general.engines import maximise
 

@@ -14,6 +14,7 @@ from ppl_hmm.inference.starts import varied_starts
 from ppl_hmm.model.family import Values
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.model.priors import Use
+from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.queries.binding import Model, check_model
 
 if TYPE_CHECKING:
@@ -70,6 +71,10 @@ class Subject(Protocol):
 
 
 def subject_of(model: Model, data: Data, use: Use, init: Params | None = None) -> Subject:
+    if isinstance(model, StructuredHMM):
+        from ppl_hmm.inference.structured.subject import OfStructured
+
+        return OfStructured(model.with_coords(init.coords) if init else model, data, use)
     if isinstance(model, HMM):
         return _OfHMM(model.with_coords(init.coords) if init else model, data, use)
     check_model(model)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyro.distributions as dist
@@ -29,6 +29,7 @@ class Categorical(Family):
 
     symbols: Alphabet | None
     unknown: str
+    is_discrete: ClassVar[bool] = True
 
     def __init__(
         self, B: Any = None, symbols: Iterable[Any] | None = None, *, unknown: Literal["error", "missing"] = "error"
@@ -92,6 +93,9 @@ class Categorical(Family):
     def numbers(self, observations: Symbols, rows: Rows = EVERY) -> np.ndarray:
         return decoded(observations.codes, np.arange(observations.codes.limit), rows)
 
+    def shown(self, numbers: np.ndarray) -> np.ndarray:
+        return self._alphabet.array[numbers.astype(np.int64)]
+
     def default_priors(self, observations: Symbols, states: int) -> dict[str, Distribution]:
         return {"B": default_dirichlet(len(self._alphabet))}
 
@@ -120,7 +124,7 @@ class Categorical(Family):
         return np.concatenate([B @ np.arange(B.shape[-1], dtype=float)[:, None], np.sqrt(B)], -1)
 
     def distribution(self, **values: Tensor) -> Distribution:
-        return dist.Categorical(logits=safe_log(values["B"]))
+        return dist.Categorical(logits=safe_log(values["B"]), validate_args=False)
 
     def draw(self, values: Values, path: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         codes = np.empty(len(path), np.int64)

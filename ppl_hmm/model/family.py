@@ -1,15 +1,18 @@
 """What an emission family provides."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppl_hmm.chain.running import bounded_log_prob
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.emitters import Codes
-from ppl_hmm.model.parameters import Immutable, Parameter
+from ppl_hmm.model.parameters import Parameter
+from ppl_hmm.model.part import Coords, Part, Tensors
 from ppl_hmm.model.priors import Added, Use
 
 Values = dict[str, np.ndarray]
@@ -19,14 +22,13 @@ Observations = Any  # one of the tuples in kernels/conjugate.py
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class Family(Immutable):
+class Family(Part):
     """The distribution of an observation in each state, with its parameters' priors and their updates.
 
     Arrays of values have the state as their first dimension, after any dimensions of draws or starts.
     """
 
     parameters: dict[str, Parameter]
-    event_dim: ClassVar[int] = 0
 
     def __getattr__(self, name: str) -> Any:
         """A parameter's fixed values, else its prior, else None."""
@@ -68,14 +70,6 @@ class Family(Immutable):
         """The names along its parameters' dimensions."""
         return {}
 
-    def with_coords(self, coords: dict[str, list[Any]]) -> Self:
-        """With the names that it had when its parameters were learned."""
-        return self
-
-    def adapted(self, steps: Steps | None) -> Self:
-        """With the symbols or dimensions that it lacks taken from the data."""
-        return self
-
     def observe(self, steps: Steps) -> Observations:
         raise NotImplementedError
 
@@ -114,6 +108,54 @@ class Family(Immutable):
     def draw(self, values: Values, path: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """An observation from each state of a path, as a user would give it."""
         raise NotImplementedError
+
+    # As a part of a structured HMM.
+
+    @property
+    def is_plain(self) -> bool:
+        return all(parameter.is_plain for parameter in self.parameters.values())
+
+    def arguments(self, lead: tuple[str, ...]) -> dict[str, Parameter]:
+        return {name: parameter.over(lead) for name, parameter in self.parameters.items()}
+
+    def dimensions(self) -> Coords:
+        return self.coords() if self.shapes(1) else {}
+
+    def read(self, steps: Steps) -> np.ndarray:
+        return self.numbers(self.observe(steps))
+
+    def priors_for(self, steps: Steps, count: int) -> dict[str, Distribution]:
+        return self.default_priors(self.observe(steps), count)
+
+    def start(self, numbers: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:
+        missing = np.isnan(numbers)
+        if not (seen := ~missing.reshape(len(numbers), -1).all(1)).any():
+            return {}
+        sample = np.where(missing, np.nansum(numbers, 0) / np.maximum((~missing).sum(0), 1), numbers)[seen]
+        found = self.guess(sample, weights[..., seen] / weights[..., seen].sum(-1, keepdims=True), rng)
+        return {name: value for name, value in found.items() if name in self.parameters}
+
+    def scores(self, values: Tensors, numbers: np.ndarray, depth: int) -> Tensor:
+        return scores_under(self.distribution(**values), numbers, depth)
+
+    def sample(self, values: Tensors) -> Tensor:
+        return self.distribution(**values).sample().double()
+
+    def mean(self, values: Tensors, depth: int) -> Tensor:
+        distribution = self.distribution(**values)
+        if isinstance(distribution, torch.distributions.Categorical):
+            return (distribution.probs * torch.arange(distribution.param_shape[-1])).sum(-1)
+        return distribution.mean[(..., *[0] * self.event_dim)]
+
+
+def scores_under(distribution: Distribution, numbers: np.ndarray, depth: int) -> Tensor:
+    """Zero where a step is missing. A value that was seen stands in there, or the gradient would be NaN."""
+    seen, apart = ~np.isnan(numbers).reshape(len(numbers), -1).any(1), (len(numbers), *[1] * depth)
+    if not seen.any():
+        return torch.zeros((len(numbers), *distribution.batch_shape[1:]), dtype=torch.float64)
+    filled = numbers[np.where(seen, np.arange(len(seen)), seen.argmax())]
+    logs = bounded_log_prob(distribution, torch.tensor(filled).double().reshape(*apart, *numbers.shape[1:]))
+    return logs if seen.all() else torch.where(torch.tensor(seen).reshape(apart), logs, 0.0)
 
 
 def decoded(codes: Codes, values: np.ndarray, rows: Rows) -> np.ndarray:

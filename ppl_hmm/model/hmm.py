@@ -19,6 +19,7 @@ from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.categorical import Categorical
 from ppl_hmm.model.family import Family, Observations, Values
 from ppl_hmm.model.parameters import Immutable, Parameter
+from ppl_hmm.model.part import check_part
 from ppl_hmm.model.priors import default_dirichlet
 
 
@@ -29,6 +30,9 @@ class HMM(Immutable):
     `pi` (K,) is the distribution of the state that emits the first observation, and `A[i, j]` the chance of a move
     from i to j. Each parameter, here or in the emission, is a value (fixed), a Pyro distribution (its prior) or left
     out (a default prior). Called on data, the model is a Pyro program.
+
+    `pi="stationary"` starts in the long-run distribution. With `durations`, a family of counts, a stay lasts one step
+    plus a draw from it, and `A` holds the moves made when a stay ends.
 
     >>> print(HMM(["rain", "sun"], pi=[0.6, 0.4], emission=Categorical(symbols=["walk", "shop"])))
     HMM with states ['rain', 'sun']
@@ -45,22 +49,24 @@ class HMM(Immutable):
     _A: Parameter
 
     def __init__(
-        self, states: int | Iterable[Any], pi: Any = None, A: Any = None, emission: Family | None = None
+        self, states: int | Iterable[Any], pi: Any = None, A: Any = None, emission: Any = None, *, durations: Any = None
     ) -> None:
         names = None if isinstance(states, int | np.integer) else Alphabet.declared("states", states)
         count: Any = states if names is None else len(names)
         if not 0 < count <= MOST_STATES:
             raise ValueError(f"states: expected from 1 to {MOST_STATES}, got {count}.")
-        if not isinstance(emission := Categorical() if emission is None else emission, Family):
-            raise TypeError(
-                f"emission: expected a family, such as ph.Categorical() or ph.Normal(), got {emission!r:.80}. "
-                "A torch distribution belongs in ph.hidden_chain."
-            )
-        pi, A = (
-            Parameter("pi", "simplex", ("state",)).given(pi),
-            Parameter("A", "simplex", ("state", "to_state")).given(A),
-        )
-        self._set(states=names or Alphabet(range(count)))._assemble(pi, A, emission)
+        emission = Categorical() if emission is None else check_part("emission", emission)
+        pi = pi if isinstance(pi, str) else Parameter("pi", "simplex", ("state",)).given(pi)
+        A = Parameter("A", "simplex", ("state", "to_state")).given(A)
+        self._set(states=names or Alphabet(range(count)))
+        if durations is None and not isinstance(pi, str) and pi.is_plain and A.is_plain and emission.is_plain:
+            self._assemble(pi, A, emission)
+        else:
+            from ppl_hmm.model.structured import StructuredHMM
+
+            # Only now is it known that the kernels cannot read the parameters themselves.
+            object.__setattr__(self, "__class__", StructuredHMM)
+            StructuredHMM._build(self, pi, A, emission, durations)  # type: ignore[arg-type]
 
     def _assemble(self, pi: Parameter, A: Parameter, emission: Family) -> Self:
         count = len(self.states)
@@ -128,11 +134,14 @@ class HMM(Immutable):
 
     def with_coords(self, coords: dict[str, list[Any]]) -> Self:
         """With the symbols or columns under which some parameters were learned."""
+        self._check_states(coords)
+        return self._with_emission(self.emission.with_coords(coords))
+
+    def _check_states(self, coords: dict[str, list[Any]]) -> None:
         if "state" in coords and list(map(str, coords["state"])) != list(map(str, self.states)):
             raise ValueError(
                 f"params: they were learned for the states {coords['state']}, but this model has {self.states}."
             )
-        return self._with_emission(self.emission.with_coords(coords))
 
     def fixed_at(self, values: Mapping[str, Any], steps: Steps | None = None) -> Self:
         """With these parameters fixed. Symbols that it still lacks come from `steps`."""
@@ -152,14 +161,17 @@ class HMM(Immutable):
         count = len(self.states)
         return {"pi": theta[..., 0], "A": theta[..., 1 : 1 + count], **self.emission.unpack(theta[..., 1 + count :])}
 
-    @cached_property
-    def theta(self) -> np.ndarray:
-        """The fixed values, packed. Where A changes by step, this holds its first matrix."""
+    def _refuse_unknowns(self) -> None:
         if unknown := [name for name, parameter in self.parameters.items() if not parameter.is_fixed]:
             raise ValueError(
                 f"params: the model does not fix {', '.join(unknown)}. Pass params= as a dict of values, "
                 "a result of ph.fit, or a posterior from ph.sample_posterior."
             )
+
+    @cached_property
+    def theta(self) -> np.ndarray:
+        """The fixed values, packed. Where A changes by step, this holds its first matrix."""
+        self._refuse_unknowns()
         values: Any = {name: parameter.values for name, parameter in self.parameters.items()}
         return self.pack(values | {"A": values["A"].reshape(-1, *self.shapes["A"])[0]})
 

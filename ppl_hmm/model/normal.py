@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppl_hmm.data.covariates import distinct_rows
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.conjugate import Measurements
-from ppl_hmm.model.family import EVERY, Rows, Values
+from ppl_hmm.model.family import EVERY, Rows, Values, scores_under
 from ppl_hmm.model.gaussian import Gaussian, bounds_of, spreads_of
 from ppl_hmm.model.parameters import Parameter
+from ppl_hmm.model.part import Coords, Tensors
 from ppl_hmm.model.priors import InverseWishart, NotConjugate, RootInverseGamma, argument, is_exactly
 from ppl_hmm.model.values import read_parameter
 
@@ -97,10 +99,14 @@ class MultivariateNormal(Gaussian):
     """D measurements a step, with a mean `loc` (K, D) and a `covariance` (K, D, D). Any of them may be missing.
 
     The conjugate priors are a Normal or MultivariateNormal on `loc`, and `InverseWishart` on `covariance`.
+    `covariance=Shared()` is one matrix for all states, and `covariance="diagonal"` makes a `DiagonalNormal`.
     """
 
     columns: tuple[Any, ...] | None  # a DataFrame's names, or else 0 to D - 1
     event_dim: ClassVar[int] = 1
+
+    def __new__(cls, loc: Any = None, covariance: Any = None, **_: Any) -> Any:
+        return object.__new__(DiagonalNormal if isinstance(covariance, str) and covariance == "diagonal" else cls)
 
     def __init__(self, loc: Any = None, covariance: Any = None) -> None:
         loc = Parameter("loc", "real", ("state", "feature")).given(loc)
@@ -197,3 +203,47 @@ class MultivariateNormal(Gaussian):
         for state, (loc, lower) in enumerate(zip(values["loc"], np.linalg.cholesky(values["covariance"]))):
             drawn[path == state] = loc + drawn[path == state] @ lower.T
         return drawn
+
+    def scores(self, values: Tensors, numbers: np.ndarray, depth: int) -> Tensor:
+        """Each pattern of seen columns has its own marginal."""
+        seen, total = numbers == numbers, 0
+        for pattern in seen[distinct_rows([seen], len(seen))[0]] if seen.any() else ~seen[:1]:
+            if len(kept := np.flatnonzero(pattern)):
+                lower = torch.linalg.cholesky(values["covariance"][..., kept[:, None], kept])
+                marginal = dist.MultivariateNormal(values["loc"][..., kept], scale_tril=lower, validate_args=False)
+                own = np.where((seen == pattern).all(1, keepdims=True), numbers[:, kept], np.nan)
+                total = total + scores_under(marginal, own, depth)
+        return total
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class DiagonalNormal(MultivariateNormal):
+    """D independent measurements a step, with a `loc` and a standard deviation `scale`, both (K, D)."""
+
+    def __init__(self, loc: Any = None, scale: Any = None, *, covariance: str = "diagonal") -> None:
+        loc = Parameter("loc", "real", ("state", "feature")).given(loc)
+        scale = Parameter("scale", "positive", loc.dims).given(None if str(scale) == covariance else scale)
+        self._set(parameters={"loc": loc, "scale": scale}, columns=tuple(loc.column_names or ()) or None)
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    def dimensions(self) -> Coords:
+        return {dim: names for dim, names in super().dimensions().items() if dim == "feature"}
+
+    def default_priors(self, observations: Measurements, states: int) -> dict[str, Distribution]:
+        priors = super().default_priors(observations, states)
+        return {"loc": priors["loc"], "scale": RootInverseGamma(1.0, priors["covariance"].scale.diagonal() / 2)}
+
+    def unpack(self, columns: np.ndarray) -> Values:
+        values = super().unpack(columns)
+        return {"loc": values["loc"], "scale": np.sqrt(values["covariance"].diagonal(0, -2, -1))}
+
+    def distribution(self, **values: Tensor) -> Distribution:
+        return dist.Normal(values["loc"], values["scale"]).to_event(1)
+
+    def scores(self, values: Tensors, numbers: np.ndarray, depth: int) -> Tensor:
+        laid_out = torch.tensor(numbers).reshape(len(numbers), *[1] * depth, -1)
+        logs = dist.Normal(values["loc"], values["scale"]).log_prob(laid_out.nan_to_num())
+        return torch.where(laid_out.isnan(), 0.0, logs).sum(-1)

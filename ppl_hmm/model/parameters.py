@@ -19,7 +19,13 @@ class Partial(NamedTuple):
     """Values with None for the free entries, and the prior of those."""
 
     values: Any
-    prior: Distribution | None = None
+    prior: Any = None  # for A, it may be a Formula
+
+
+class Shared(NamedTuple):
+    """One value for all the states. `prior` is its prior, or a Formula."""
+
+    prior: Any = None
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -41,6 +47,11 @@ class Immutable:
         )
 
 
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Form(Immutable):
+    """A parameter given as a function of others: a Formula."""
+
+
 class Parameter(NamedTuple):
     """Its first dimension is the state."""
 
@@ -51,17 +62,30 @@ class Parameter(NamedTuple):
     prior: Distribution | None = None
     is_fixed: bool = False
     axes: Axes = ()
+    shared: int = 0  # along how many of its first dimensions
+    formula: Any = None
 
     def given(self, given: Any) -> "Parameter":
-        """With what the user passed: values, a prior, a Partial or None."""
-        if isinstance(given, Distribution):
+        """With what the user passed: values, a prior, a Partial, Shared, a Formula or None."""
+        if isinstance(given, Shared):
+            return self.given(given.prior)._replace(shared=1)
+        if isinstance(given, Distribution | Form):
             given = Partial(None, given)
         values, prior = given if isinstance(given, Partial) else (given, None)
         while isinstance(prior, Independent):
             prior = prior.base_dist
         values, axes = (None, ()) if values is None else read_parameter(self.name, self.support, values)
         is_fixed = values is not None and not np.isnan(values).any()
-        return Parameter(self.name, self.support, self.dims, values, None if is_fixed else prior, is_fixed, axes)
+        formula, prior = (prior, None) if isinstance(prior, Form) else (None, None if is_fixed else prior)
+        return Parameter(self.name, self.support, self.dims, values, prior, is_fixed, axes, 0, formula)
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.shared and self.formula is None
+
+    def over(self, lead: tuple[str, ...]) -> "Parameter":
+        """With these dimensions in place of the state."""
+        return self._replace(dims=(*lead, *self.dims[1:]), shared=self.shared * len(lead))
 
     @property
     def column_names(self) -> list[Any] | None:
@@ -151,13 +175,18 @@ class Parameter(NamedTuple):
         return pyro.deterministic(self.name, torch.where(free, drawn, values))
 
     def __str__(self) -> str:
+        if self.formula is not None:
+            return f"{self.name} = {self.formula!r}"
+        return self.summary(_DEFAULTS) + ", shared" * bool(self.shared)
+
+    def summary(self, defaults: dict[str, str] | None = None) -> str:
         parts = [] if self.values is None else [f"= {brief(self.values).replace('nan', 'free')}"]
         if self.prior is not None:
             arguments = describe(self.prior)
             name = arguments.pop("distribution")
             parts.append(f"~ {name}({', '.join(f'{key}={brief(value)}' for key, value in arguments.items())})")
         elif not self.is_fixed:
-            parts.append(f"~ {_DEFAULTS[self.support]}")
+            parts.append(f"~ {(defaults or {}).get(self.support, 'a default prior, scaled to the data')}")
         return f"{self.name} {', '.join(parts)}"
 
 

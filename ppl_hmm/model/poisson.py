@@ -1,7 +1,7 @@
 """Counts."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,8 @@ from ppl_hmm.model.priors import Added, NotConjugate, Use, argument, is_exactly
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Poisson(Family):
     """Counts with a mean `rate` in each state. Its conjugate prior is a Gamma."""
+
+    is_discrete: ClassVar[bool] = True
 
     def __init__(self, rate: Any = None) -> None:
         self._set(parameters={"rate": Parameter("rate", "nonnegative", ("state",)).given(rate)})

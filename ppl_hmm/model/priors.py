@@ -84,6 +84,36 @@ class RootInverseGamma(dist.TorchDistribution):
         return dist.Gamma(self.concentration, self.rate).log_prob(value**-2) + math.log(2) - 3 * value.log()
 
 
+class FlatInLogs(dist.TorchDistribution):
+    """Nearly flat in log x within a factor `reach` of `centre`, and falling fast beyond, so that x cannot run off.
+
+    It is the generalised inverse Gaussian with density proportional to exp(-(x / centre + centre / x) / reach) / x.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {"centre": constraints.positive, "reach": constraints.positive}
+    support = constraints.positive
+
+    def __init__(self, centre: Any, reach: Any = 200.0, validate_args: bool | None = None) -> None:
+        self.centre, self.reach = torch.broadcast_tensors(as_tensor(centre), as_tensor(reach))
+        super().__init__(self.centre.shape, validate_args=validate_args)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "FlatInLogs":
+        return FlatInLogs(self.centre.expand(batch_shape), self.reach, validate_args=False)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        shape, limit = self._extended_shape(sample_shape), (1 + 20 * self.reach).acosh()
+        logs = torch.full(shape, torch.nan, dtype=self.centre.dtype)
+        while logs.isnan().any():
+            tried = limit * (2 * torch.rand_like(logs) - 1)
+            is_kept = logs.isnan() & (torch.rand_like(logs).log() < 2 * (1 - tried.cosh()) / self.reach)
+            logs = torch.where(is_kept, tried, logs)
+        return self.centre * logs.exp()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        ratio, log_constant = value / self.centre, (2 * torch.special.modified_bessel_k0(2 / self.reach)).log()
+        return -(ratio + 1 / ratio) / self.reach - value.log() - log_constant
+
+
 class NotConjugate(ValueError):
     """A prior for which EM and Gibbs have no closed-form update."""
 

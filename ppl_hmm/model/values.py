@@ -9,7 +9,7 @@ import pandas as pd
 from ppl_hmm.data.containers import as_array
 from ppl_hmm.data.numbers import SUM_TOLERANCE, as_chances
 
-Support = Literal["simplex", "real", "nonnegative", "positive", "covariance"]
+Support = Literal["simplex", "real", "nonnegative", "positive", "covariance", "unit", "angle", "whole"]
 Axes = tuple[list[Any] | None, ...]  # the names along each dimension, where the user gave any
 
 
@@ -75,8 +75,8 @@ def _partial_chances(name: str, values: np.ndarray, free: np.ndarray) -> np.ndar
 
 def _check_range(name: str, support: Support, values: np.ndarray) -> None:
     # Past these, a square overflows or vanishes, and a density would be NaN.
-    most = 1e300 if name in ("variance", "covariance") else 1e150
-    least = {"positive": 1 / most, "nonnegative": 0.0}.get(support, -most)
+    most = 1e300 if name in ("variance", "covariance") else 1.0 if support == "unit" else 1e150
+    least = {"positive": 1 / most, "nonnegative": 0.0, "unit": 0.0, "whole": 0.0}.get(support, -most)
     outside = (values < least) | (values > most)
     for place in np.argwhere(outside) if outside.any() else ():
         kind = support if support in ("positive", "nonnegative") else "real"

@@ -15,7 +15,7 @@ from ppl_hmm.kernels.moves import SAME_MATRIX, make_moves
 from ppl_hmm.queries.binding import Bound, Model, bind
 from ppl_hmm.queries.checks import check_count, check_size
 from ppl_hmm.queries.results import Path
-from ppl_hmm.queries.verbs import viterbi
+from ppl_hmm.queries.verbs import best_of_chain
 
 MOST_PATHS = 2**20
 
@@ -57,9 +57,9 @@ def best_paths(model: Model, data: Data, params: Any = None, *, k: int = 5, chai
     """
     check_count("k", k)
     bound = bind("best_paths", model, data, params, chain)
-    count, states = len(bound.steps.values), len(bound.states)
+    count, states = len(bound.steps.values), bound.chain.moves.states
     check_size("The table of paths", (min(k, states ** min(count, 64)), count))
-    found, trellis = [viterbi(model, data, params, chain=chain)], trellis_of(bound)
+    found, trellis = [best_of_chain(model, data, params, chain)[1]], trellis_of(bound)
     best = _best_prefixes(trellis)
 
     # Any path is an earlier one with a single detour: the same after some step, another state there, and the best
@@ -82,7 +82,7 @@ def best_paths(model: Model, data: Data, params: Any = None, *, k: int = 5, chai
         found.append(replace(origin, path=path, log_prob=origin.log_prob - loss, _log_probs=log_probs))
         offer(number, before, loss, place)
         offer(len(found) - 1, step, -1.0, -1)
-    return found
+    return [replace(each, path=bound.folded_path(each.path)) for each in found]
 
 
 @helper
@@ -166,11 +166,14 @@ def all_paths(model: Model, data: Data, params: Any = None, *, chain: str | None
         bound.refuse_impossible()
     trellis = trellis_of(bound)
     paths = np.arange(states**count)[:, None] // states ** np.arange(count)[::-1] % states
-    log_joint = np.zeros(len(paths))
+    log_joint, reached = np.zeros(len(paths)), np.zeros(len(paths), np.int64)
+    is_owner = bound.folded_path(np.arange(bound.chain.moves.states)) == np.arange(states)[:, None]
     for step, (scores, weight) in enumerate(zip(trellis.scores, trellis.weights)):
         terms = trellis.log_A[trellis.which[step]] + scores
         terms[terms > -np.inf] *= weight
-        log_joint += terms[paths[:, step - 1], paths[:, step]]
+        into = np.where(is_owner, terms[:, None], -np.inf)  # of the chain's states, at most one continues a path
+        log_joint += into.max(-1)[reached, paths[:, step]]
+        reached = into.argmax(-1)[reached, paths[:, step]]
     order = np.argsort(-log_joint, kind="stable")
     odds = np.exp(log_joint[order] - log_joint.max())
     log_joint = log_joint[order] + (bound.rest() if bound.rest else 0.0)

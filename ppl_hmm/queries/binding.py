@@ -24,9 +24,11 @@ from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.model.normal import MultivariateNormal, Normal
 from ppl_hmm.model.poisson import Poisson
+from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.values import read_parameter
 from ppl_hmm.queries.checks import check_size
 from ppl_hmm.queries.params import Draws, read_params
+from ppl_hmm.queries.structured import Setting, each_setting
 
 Model = HMM | Program
 
@@ -42,16 +44,42 @@ class Packed(NamedTuple):
 
 @dataclass(slots=True)
 class Bound:
-    """One chain, at one setting of its parameters."""
+    """One chain, at one setting of its parameters.
+
+    With durations, the chain's own states are pairs of state and age. Tables and paths are in those until folded.
+    """
 
     chain: Chain
     steps: Steps
     states: Alphabet
     rest: Callable[[], float] | None = None  # the log-likelihood of everything else that the program observes
-    origin: Packed | Declaration | None = None  # forecasts and residuals take the emission's distribution from it
+    origin: Packed | Declaration | Setting | None = (
+        None  # forecasts and residuals take the emission's distribution from it
+    )
+
+    owners: np.ndarray | None = None  # the state that each of the chain's own belongs to, if they differ
+
+    def folded(self, table: np.ndarray, add: Any = np.add) -> np.ndarray:
+        """A table (..., the chain's states), added up into (..., K)."""
+        if self.owners is None:
+            return table
+        return np.stack([add.reduce(table[..., self.owners == state], -1) for state in range(len(self.states))], -1)
+
+    def folded_path(self, path: np.ndarray) -> np.ndarray:
+        return path if self.owners is None else self.owners[path]
+
+    @property
+    def labels(self) -> np.ndarray:
+        known = self.origin.layout.labels if isinstance(self.origin, Setting) else None
+        return self.chain.labels if known is None else known
+
+    def with_labels(self, labels: np.ndarray) -> "Bound":
+        if self.owners is not None and isinstance(self.origin, Setting):
+            return replace(self, chain=self.origin.chain(labels=labels))
+        return replace(self, chain=self.chain._replace(labels=labels))
 
     def plan(self, in_order: bool = False) -> Plan:
-        return self.steps.plan(len(self.states), in_order=in_order, rows=rows_for(self.chain.moves))
+        return self.steps.plan(self.chain.moves.states, in_order=in_order, rows=rows_for(self.chain.moves))
 
     def by_sequence(self, totals: np.ndarray) -> np.ndarray:
         """Add up the pieces' totals."""
@@ -65,7 +93,7 @@ class Bound:
         return self.weighted(self.by_sequence(forward(self.chain, self.plan())))
 
     def table(self) -> np.ndarray:
-        check_size("The table of steps by states", shape := (len(self.steps.values), len(self.states)))
+        check_size("The table of steps by states", shape := (len(self.steps.values), self.chain.moves.states))
         return np.empty(shape)
 
     def messages(self, backward: bool) -> np.ndarray:
@@ -75,12 +103,12 @@ class Bound:
 
     def refuse_impossible(self) -> NoReturn:
         step = int((self.messages(backward=False).max(1) == -np.inf).argmax())
-        is_labelled = len(self.chain.labels) and self.chain.labels[step] >= 0
+        is_labelled = len(self.labels) and self.labels[step] >= 0
         found = self.steps.values[step : step + 1].tolist()[0]
         raise ImpossibleData(
             f"data, {self.steps.where(step)}: impossible under this model, as "
             + (
-                f"its label {self.states[self.chain.labels[step]]!r} cannot be reached there or cannot emit"
+                f"its label {self.states[self.labels[step]]!r} cannot be reached there or cannot emit"
                 if is_labelled
                 else "no state that can be reached there emits"
             )
@@ -111,6 +139,10 @@ def bind_each(
 ) -> Iterator[Bound]:
     """The chain at each of a posterior's draws, or at the one set of values."""
     check_model(model, chain)
+    if isinstance(model, StructuredHMM):
+        steps = read(data, model.emission.event_dim)
+        settings = each_setting(model, steps, params)
+        return (Bound(at.chain(as_logs), steps, model.states, origin=at, owners=at.owners) for at in settings)
     if isinstance(model, HMM):
         return _bind_hmm(model, data, params, as_logs)
     each = params.each() if isinstance(params, Draws) else [params]

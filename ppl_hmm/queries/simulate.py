@@ -12,6 +12,8 @@ from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.kernels.paths import draw_from_prior
 from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.structured import StructuredHMM
+from ppl_hmm.queries import structured
 from ppl_hmm.queries.binding import Model, check_model, moves_at
 from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
 from ppl_hmm.queries.params import Draws, read_params
@@ -63,6 +65,11 @@ def _simulate_hmm(model: HMM, data: Data, length: Any, values: Params, rng: np.r
         with isolated(int(rng.integers(2**63))), Simulation({}, None):
             drawn = model.sample_parameters()
         model = model.fixed_at(drawn)
+    if isinstance(model, StructuredHMM):
+        model = model if data is not None else model.adapted(None)
+        steps, path, observations = structured.draw(model, steps, data is not None, rng)
+        known = {name: value.numpy() for name, value in model.known().items()}
+        return Simulated(steps, model.states, path, observations, Params(known | model.derived(known), model.coords()))
     known = model.unpack(model.theta.copy()) | {"A": model.A.copy()}
     path = draw_from_prior(moves_at(model, steps, model.theta, False), steps.offsets, rng)
     return Simulated(steps, model.states, path, model.emission.draw(known, path, rng), Params(known, model.coords()))

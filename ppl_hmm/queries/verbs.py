@@ -4,6 +4,7 @@
 equally. Labels in the data are evidence: they are part of the likelihood, and every probability is given them.
 """
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -55,26 +56,34 @@ def log_joint(model: Model, data: Data, path: Any, params: Any = None, *, chain:
             path = bound.states.array[path.path]
         states, labels = (
             bound.states.states_in(one_a_step("path", path, bound.steps), "path", bound.steps.where),
-            bound.chain.labels,
+            bound.labels,
         )
         if len(labels):
             differs = (labels != states) & (labels >= 0) & (states >= 0)
             if bound.weighted(np.bincount(bound.steps.positions()[0], differs, bound.steps.count)).any():
                 return -np.inf
             states = np.maximum(states, labels)
-        bound.chain = bound.chain._replace(labels=states)
-        each.append(bound.log_likelihoods().sum() + (bound.rest() if bound.rest else 0.0))
+        each.append(bound.with_labels(states).log_likelihoods().sum() + (bound.rest() if bound.rest else 0.0))
     return float(each[0] if len(each) == 1 else logsumexp(each) - np.log(len(each)))
 
 
 def forward(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> np.ndarray:
     """log alpha (steps, K): row t is log p(observations up to t, state at t)."""
-    return bind("forward", model, data, params, chain).messages(backward=False)
+    bound = bind("forward", model, data, params, chain)
+    return bound.folded(bound.messages(backward=False), np.logaddexp)
 
 
 def backward(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> np.ndarray:
-    """log beta (steps, K): row t is log p(observations after t | state at t)."""
-    return bind("backward", model, data, params, chain).messages(backward=True)
+    """log beta (steps, K): row t is log p(observations after t | state at t).
+
+    With durations the future depends on the age of the stay too, which is averaged over, given the past.
+    """
+    bound = bind("backward", model, data, params, chain)
+    if bound.owners is None:
+        return bound.messages(backward=True)
+    log_alpha = np.maximum(bound.messages(backward=False), -1e300)
+    log_ages = log_alpha - bound.folded(log_alpha, np.logaddexp)[:, bound.owners]
+    return bound.folded(np.where(log_ages > -1e299, log_ages, -np.inf) + bound.messages(backward=True), np.logaddexp)
 
 
 def filter(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> Probabilities:
@@ -98,11 +107,11 @@ def _averaged(model: Model, data: Data, params: Any, chain: str | None, smooths:
         # Where the data are impossible, going on a draw at a time finds the step to name.
         if count == 1 and (batch := Batch.of(bound)) and (mean := batch.probabilities(smooths)) is not None:
             return Probabilities(bound.steps, bound.states, mean)
-        if count <= 2:
+        if count <= 2 or bound.owners is not None:
             probs = bound.table()
         if run(bound, probs).min() == -np.inf:
             bound.refuse_impossible()
-        total = probs if count == 1 else np.add(total, probs, out=total)
+        total = bound.folded(probs) if count == 1 else np.add(total, bound.folded(probs), out=total)
     return Probabilities(bound.steps, bound.states, total if count == 1 else total / count)
 
 
@@ -114,12 +123,18 @@ def viterbi(model: Model, data: Data, params: Any = None, *, chain: str | None =
     >>> ph.viterbi(coins, [0, 0, 1, 0, 0, 1, 1, 1]).path.tolist()  # a lone 1 is noise, a run is a switch
     [0, 0, 0, 0, 0, 1, 1, 1]
     """
+    bound, found = best_of_chain(model, data, params, chain)
+    return found if bound.owners is None else replace(found, path=bound.owners[found.path])
+
+
+def best_of_chain(model: Model, data: Data, params: Any, chain: str | None) -> tuple[Bound, Path]:
+    """The best path in the chain's own states."""
     bound = bind("viterbi", model, data, params, chain, as_logs=True)
     path, totals = decoding.viterbi(bound.chain, bound.plan(), len(bound.steps.values))
     if totals.min() == -np.inf:
         bind("viterbi", model, data, params, chain).refuse_impossible()
     log_probs = bound.weighted(bound.by_sequence(totals))
-    return Path(
+    return bound, Path(
         bound.steps, bound.states, path, float(log_probs.sum()) + (bound.rest() if bound.rest else 0.0), log_probs
     )
 
@@ -135,9 +150,7 @@ def sample_paths(
     check_size("The table of paths", (draws,))
     rng, values, copies = generator(seed), read_params(params), np.array([draws])
     if isinstance(values, Draws):
-        picked = rng.permutation(values.count)[:draws]
-        copies = draws // values.count + (np.arange(len(picked)) < draws % values.count)
-        values = Draws({name: array[picked] for name, array in values.values.items()}, values.coords, len(picked))
+        values, copies = values.shared_among(draws, rng)
     paths, done = np.zeros(0), 0
     for bound, count in zip(bind_each(model, data, values, chain), copies):
         if not done:
@@ -147,6 +160,7 @@ def sample_paths(
                 break
         if draw_paths(bound.chain, bound.plan(in_order=True), rng, paths[done : done + count]).totals.min() == -np.inf:
             bound.refuse_impossible()
+        paths[done : done + count] = bound.folded_path(paths[done : done + count])
         done += count
     if len(copies) > 1:
         rng.shuffle(paths)

@@ -13,6 +13,7 @@ from ppl_hmm.inference.general.search import Search
 from ppl_hmm.inference.gibbs import MODE_GAP
 from ppl_hmm.inference.nutpie_adapter import sample_nuts
 from ppl_hmm.inference.output import Drawn, Estimate
+from ppl_hmm.inference.structured.subject import OfStructured
 from ppl_hmm.inference.subject import Subject
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.queries.binding import bind
@@ -46,7 +47,8 @@ def maximise(
         run = runs[0]
     if run.value == -np.inf:
         _refuse_impossible(density, run.x)
-    point = run.x if init is not None else relabelled(density, run.x[None], 0)[0][0]
+    is_named = isinstance(subject, OfStructured)  # it knows its sites' dimensions, so they need not be guessed
+    point = run.x if init is not None or is_named else relabelled(density, run.x[None], 0)[0][0]
     history = run.history + [run.value] * (max_iter + 1 - len(run.history) if tol == 0 else 0)
     values, fallen = subject.from_sites(density.values(point)), search.collapsed(run)
     return Estimate(
@@ -98,8 +100,12 @@ def _drawn(subject: Subject, points: np.ndarray, stats: dict[str, Any], relabel:
     density = subject.density
     size = sum(value.numel() for value in density.survey.values.values())
     check_size("The posterior, with its deterministic sites", (*points.shape[:2], size))
-    flat, axes = relabelled(density, points.reshape(-1, density.dimension), int(stats["lp"].argmax()), align=relabel)
     record |= {"compiled": int(density.compiled is not None), "held_params": json.dumps(list(density.survey.held))}
+    flat, pivot = points.reshape(-1, density.dimension), int(stats["lp"].argmax())
+    if isinstance(subject, OfStructured):
+        values = subject.from_sites(density.values(flat))
+        return Drawn(subject.relabelled(values, pivot, relabel, points.shape[:2]), stats, {}, record)
+    flat, axes = relabelled(density, flat, pivot, align=relabel)
     return Drawn(subject.from_sites(density.values(flat.reshape(points.shape))), stats, axes, record)
 
 

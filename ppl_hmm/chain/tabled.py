@@ -1,0 +1,71 @@
+"""A chain declared by its tables, for models that work out their own scores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pyro.distributions import TorchDistribution
+from torch import Tensor
+from torch.distributions import constraints
+
+from ppl_hmm.chain.declaration import Declaration
+from ppl_hmm.chain.observed import Observed
+from ppl_hmm.chain.sites import _declare, _to_draw
+
+
+class Emits(TorchDistribution):
+    """`score` maps values (rows, ...) to (rows, K). `draw(rows)` is (rows, K, ...), with a row for each step."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+
+    def __init__(
+        self, states: int, event: Any, score: Callable[[Tensor], Tensor], draw: Callable[[int], Tensor]
+    ) -> None:
+        self._score, self.draw = score, draw
+        super().__init__(torch.Size([states]), torch.Size(event), validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return constraints.independent(constraints.real, len(self.event_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        leading = value.shape[: value.dim() - len(self.event_shape) - 1]
+        return self._score(value.reshape(-1, *self.event_shape)).reshape(*leading, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Tabled(Declaration):
+    matrices: Tensor
+    which: np.ndarray
+    table: Tensor
+    codes: np.ndarray | None
+
+    def transitions(self) -> tuple[Tensor, Tensor, np.ndarray]:
+        return self.pi.reshape(-1, self.states), self.matrices, self.which
+
+    @cached_property
+    def filled(self) -> tuple[Tensor, Tensor | None]:
+        assert self.observed.values is not None
+        return self.observed.values.nan_to_num(), None
+
+    def scores(self) -> tuple[Tensor, np.ndarray | None]:
+        return self.table, self.codes
+
+    def draw_every_state(self) -> Tensor:
+        return self.observed.pad(self.emission.draw(len(self.observed.steps.values)), 0.0)
+
+
+def to_draw(lengths: Any) -> Observed:
+    return _to_draw(lengths, [])
+
+
+def declare_tables(
+    name: str, pi: Tensor, A: Tensor, which: np.ndarray, scores: Tensor, codes: Any, emission: Emits, observed: Observed
+) -> Tensor:
+    """As `hidden_chain`, from what `Declaration.transitions` and `Declaration.scores` would return."""
+    padded = A[observed.pad(torch.tensor(which), 0)] if len(which) else A[0]
+    pi = pi[0] if len(pi) == 1 else pi
+    return _declare(Tabled(pi, padded, emission, observed, A, which, scores, codes), name)

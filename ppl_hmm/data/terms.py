@@ -1,0 +1,181 @@
+"""The text of a formula, read into design matrices. New data are coded as the first were."""
+
+import ast
+import json
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppl_hmm.data.covariates import Covariates
+from ppl_hmm.data.symbols import plain
+
+# What was learned from the first data, as plain JSON values: "terms", "means", "transforms", "levels" and "groups".
+Coding = dict[str, Any]
+
+_NAME = r"[^\W\d]\w*|`[^`]+`"
+_LAG = re.compile(rf"\blag\(\s*({_NAME})\s*(?:,\s*([1-9]\d*)\s*)?\)")
+_RANDOM = re.compile(rf"(?:^|\+)\s*\(((?:[^()|]|\((?:[^()]|\([^()]*\))*\))+)\|\s*({_NAME})\s*\)")
+_NUMPY = {name: getattr(np, name) for name in ("abs", "cos", "exp", "log", "log1p", "pi", "sin", "sqrt", "tanh")}
+_TRANSFORMS = ("C", "I", "bs", "cc", "center", "cr", "log10", "log2", "poly", "scale", "standardize")
+_CONTRASTS = ("Diff", "Helmert", "Poly", "Sum", "Treatment")
+_SYNTAX = (ast.Expression, ast.Call, ast.Name, ast.Constant, ast.BinOp, ast.UnaryOp, ast.Compare, ast.List, ast.Tuple)
+_TOKENS = (ast.keyword, ast.operator, ast.unaryop, ast.cmpop, ast.expr_context)
+
+
+class Block(NamedTuple):
+    """The fixed terms of a formula, or those that vary by one `group` column."""
+
+    text: str  # with a placeholder for each lag and quoted name
+    group: str | None
+    reads: dict[str, tuple[str, int]]  # by its name in the text, each column and its lag
+    shown: dict[str, str]  # what each placeholder stands for
+    is_plain: bool  # whether it is a sum of columns
+
+
+@lru_cache(maxsize=256)
+def blocks_of(text: str) -> tuple[Block, ...]:
+    random = [(terms, group.strip("`")) for terms, group in _RANDOM.findall(text)]
+    fixed = _RANDOM.sub("", text).strip().removeprefix("+") or "1"
+    if "~" in text or "|" in fixed or len({group for _, group in random}) < len(random):
+        raise ValueError(
+            f"Formula({text!r}): expected only a right-hand side, with each group once, as in 'x + (1 + x | subject)'."
+        )
+    return tuple(_block(terms.strip(), group, text) for terms, group in [(fixed, None), *random])
+
+
+def _block(text: str, group: str | None, whole: str) -> Block:
+    reads: dict[str, tuple[str, int]] = {}
+    shown: dict[str, str] = {}
+
+    def placeholder(name: str, lag: int) -> str:
+        label = name if not lag else f"lag({name})" if lag == 1 else f"lag({name}, {lag})"
+        key = next((key for key, other in shown.items() if other == label), f"_column{len(shown)}_")
+        reads[key], shown[key] = (name, lag), label
+        return key
+
+    text = _LAG.sub(lambda match: placeholder(match[1].strip("`"), int(match[2] or 1)), text)
+    text = re.sub("`([^`]+)`", lambda match: placeholder(match[1], 0), text)
+    text = re.sub(r"\b(?:np|numpy)\.", "", text)
+    parts = [part.strip() for part in text.split("+")]
+    is_plain = all(part.isidentifier() or part == "1" for part in parts)
+    names = [part for part in parts if part != "1"] if is_plain else _names_in(text, whole)
+    return Block(text, group, {name: reads.get(name, (name, 0)) for name in names}, shown, is_plain)
+
+
+def _names_in(text: str, whole: str) -> list[str]:
+    """The columns that are read. The library runs terms as Python, so only arithmetic and known functions pass."""
+    from formulaic import Formula
+    from formulaic.errors import FormulaicError
+
+    functions, names = [*_NUMPY, *_TRANSFORMS, *_CONTRASTS], []
+    try:
+        factors = [factor for term in Formula(text) for factor in term.factors]  # type: ignore[attr-defined]
+        trees = [ast.parse(factor.expr, mode="eval") for factor in factors]
+    except (FormulaicError, SyntaxError) as error:
+        raise ValueError(f"Formula({whole!r}): it cannot be read. {str(error).splitlines()[0]}") from None
+    for tree in trees:
+        called = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        for node in ast.walk(tree):
+            if not isinstance(node, _SYNTAX + _TOKENS) or (node in called and getattr(node, "id", "") not in functions):
+                raise ValueError(
+                    f"Formula({whole!r}): expected columns, arithmetic, lag(column, steps) and {functions}, got "
+                    f"{ast.unparse(node)!r}. Compute anything else as a column of the frame."
+                )
+            is_known = getattr(node, "id", "") in ("pi", *_CONTRASTS) and node is not tree.body
+            if isinstance(node, ast.Name) and node not in called and not is_known:
+                names.append(node.id)
+    return names
+
+
+class Design(NamedTuple):
+    matrix: np.ndarray  # (rows, terms). Where a lag does not exist, the row is the first data's mean
+    exists: np.ndarray
+    groups: np.ndarray | None  # each row's, by number
+    coding: Coding
+
+
+def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndarray, coding: Coding | None) -> Design:
+    """Without a `coding`, it is learned from these rows."""
+    columns, exists = {}, np.ones(len(rows), bool)
+    for key, (name, lag) in block.reads.items():
+        columns[key], found = covariates.read(argument, name, lag, rows)
+        exists &= found
+    columns, used = {key: _cleaned(values[exists]) for key, values in columns.items()}, rows[exists]
+    if coding is None and not len(used):
+        raise ValueError(f"{argument}: no step has all that its formula reads. Give longer sequences, or fewer lags.")
+    values, learned = np.zeros((0, 1)), {}
+    if len(used):
+        values, learned = _evaluated(argument, block, columns, coding, covariates, used)
+    if coding is None:
+        coding = json.loads(json.dumps(learned | {"means": values.mean(0)}, default=lambda array: array.tolist()))
+    for row, term in np.argwhere(~np.isfinite(values))[:1]:
+        raise ValueError(
+            f"{argument}, {covariates.steps.where(int(used[row]))}: the term {coding['terms'][term]!r} is "
+            f"{values[row, term]}, but must be finite. Check the covariate and the functions applied to it."
+        )
+    matrix = np.tile(coding["means"], (len(rows), 1))
+    matrix[exists] = values
+    if block.group is None:
+        return Design(matrix, exists, None, coding)
+    codes, found = pd.factorize(np.asarray(covariates.read(argument, block.group, 0, rows)[0]))
+    names = np.array([str(plain(value)) for value in found], object)
+    coding = {"groups": names.tolist()} | coding
+    _refuse_unseen(argument, block.group, names[codes], coding["groups"], covariates, rows)
+    return Design(matrix, exists, pd.Index(coding["groups"]).get_indexer(names)[codes], coding)
+
+
+def _cleaned(values: Any) -> Any:
+    """Numbers, or else categories as text."""
+    if isinstance(values, pd.Categorical):
+        return values.remove_unused_categories().rename_categories(lambda level: str(plain(level)))
+    values = np.asarray(values)
+    values = pd.Series(values).infer_objects().to_numpy() if values.dtype == object else values
+    return values if values.dtype.kind in "biuf" else values.astype(str).astype(object)
+
+
+def _evaluated(
+    argument: str, block: Block, columns: dict[str, Any], coding: Coding | None, covariates: Covariates, rows: Any
+) -> tuple[np.ndarray, Coding]:
+    levels = {} if coding is None else coding["levels"]
+    if block.is_plain and not levels and all(values.dtype.kind in "biuf" for values in columns.values()):
+        terms = ["Intercept", *[block.shown.get(key, key) for key in columns]]
+        return np.column_stack([np.ones(len(rows)), *columns.values()]), {"terms": terms, "levels": {}}
+    from formulaic import ModelSpec
+    from formulaic.errors import FormulaicError
+    from formulaic.parser.types import Factor
+
+    for factor, known in levels.items():
+        if (match := re.fullmatch(r"(\w+)|C\((\w+)(?:,.*)?\)", factor)) and (key := match[1] or match[2]) in columns:
+            if all(isinstance(level, str) for level in known):
+                columns[key] = np.array([str(plain(value)) for value in columns[key]], object)
+            _refuse_unseen(argument, block.reads[key][0], np.asarray(columns[key]), known, covariates, rows)
+    # JSON has made text of the whole numbers that key a polynomial's state.
+    transforms = json.loads(
+        json.dumps((coding or {}).get("transforms", {})),
+        object_hook=lambda state: {int(key) if key.isdigit() else key: value for key, value in state.items()},
+    )
+    encoders = {factor: (Factor.Kind.CATEGORICAL, {"categories": known}) for factor, known in levels.items()}
+    spec = ModelSpec(block.text, na_action="ignore", output="numpy", transform_state=transforms, encoder_state=encoders)  # type: ignore[arg-type]
+    try:
+        with np.errstate(all="ignore"):
+            found = spec.get_model_matrix(pd.DataFrame(columns, range(len(rows))), context=_NUMPY)
+    except (FormulaicError, ValueError) as error:
+        raise ValueError(f"{argument}: its formula cannot be applied to these data. {error}") from None
+    learned: Any = found.model_spec
+    terms = [re.sub(r"_column\d+_", lambda match: block.shown[match[0]], name) for name in learned.column_names]
+    if not terms or (coding is not None and terms != coding["terms"]):
+        wanted = "at least one term" if coding is None else f"the terms {coding['terms']}"
+        raise ValueError(f"{argument}: expected {wanted}, got {terms}. Check that numbers are not stored as text.")
+    levels = {name: state["categories"] for name, (_, state) in learned.encoder_state.items() if "categories" in state}
+    return np.array(found, float), {"terms": terms, "levels": levels, "transforms": learned.transform_state}
+
+
+def _refuse_unseen(argument: str, name: str, values: Any, known: list[Any], covariates: Covariates, rows: Any) -> None:
+    for row in np.flatnonzero(~pd.Index(values).isin(known))[:1]:
+        raise ValueError(
+            f"{argument}, {covariates.steps.where(int(rows[row]))}: {name!r} is {plain(values[row])!r}, a category "
+            f"that has no coefficient. The model was learned on {known!r:.200}. Recode it, or learn from data with it."
+        )

@@ -1,0 +1,212 @@
+"""Emission: a family made of any torch or Pyro distribution."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from ppl_hmm.chain.running import bounded_log_prob, support_of
+from ppl_hmm.data.numbers import as_numbers
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.model.family import Family
+from ppl_hmm.model.parameters import Parameter
+from ppl_hmm.model.part import Coords, Values
+from ppl_hmm.model.priors import FlatInLogs, default_dirichlet
+from ppl_hmm.model.scoring import WeightedFit, evenly_spaced
+from ppl_hmm.model.values import Support
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Emission(Family):
+    """The family of a distribution class. Its arguments are given by name, as for any family, or left out.
+
+    Of alternatives, such as `probs` and `logits`, the one named is used, else the first. Whole numbers, such as a
+    Binomial's `total_count`, must be given.
+
+    >>> list(Emission(dist.StudentT, df=4).parameters)
+    ['df', 'loc', 'scale']
+    """
+
+    kind: type[Distribution]
+    settings: dict[str, Any]  # the arguments that are not parameters
+    size: int | None  # of its vectors
+
+    def __init__(self, distribution: type[Distribution], /, **arguments: Any) -> None:
+        if not (isinstance(distribution, type) and issubclass(distribution, Distribution)):
+            raise TypeError(
+                f"Emission: expected a distribution's class, as in Emission(dist.Gamma, rate=...), got {distribution!r}."
+            )
+        accepted, limits = inspect.signature(distribution.__init__).parameters, distribution.arg_constraints
+        names = [name for name in list(accepted)[1:] if name != "validate_args"]
+        for stray in arguments.keys() - set(names):
+            raise ValueError(f"Emission: {distribution.__name__} has the arguments {names}, but not {stray!r}.")
+        if not isinstance(limits, dict):  # they depend on each other
+            limits = dict.fromkeys(names, constraints.dependent)
+        alternatives = [name for name in names if name in limits and accepted[name].default is None]
+        unused = set(alternatives) - (arguments.keys() & set(alternatives) or set(alternatives[:1]))
+        parameters = {
+            name: _parameter(distribution, name, limits[name], arguments.get(name))
+            for name in names
+            if name in limits and name not in unused
+        }
+        settings = {name: value for name, value in arguments.items() if name not in parameters}
+        sizes = [p.last_size for p in parameters.values() if len(p.dims) > 1 and p.last_size]
+        self._set(parameters=parameters, kind=distribution, settings=settings, size=sizes[0] if sizes else None)
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    @property
+    def event_dim(self) -> int:  # type: ignore[override]
+        return self._has_vectors and not issubclass(self.kind, torch.distributions.Categorical)
+
+    @property
+    def is_discrete(self) -> bool:  # type: ignore[override]
+        return support_of(self._example()).is_discrete or issubclass(self.kind, torch.distributions.Multinomial)
+
+    @property
+    def _has_vectors(self) -> int:
+        return int(any(len(parameter.dims) > 1 for parameter in self.parameters.values()))
+
+    def title(self) -> str:
+        return self.kind.__name__
+
+    def __repr__(self) -> str:
+        return f"Emission({'; '.join([self.kind.__name__, *self.describe()])})"
+
+    def dimensions(self) -> Coords:
+        dims = {dim for parameter in self.parameters.values() for dim in parameter.dims[1:]}
+        return {dim: list(range(self.size)) for dim in sorted(dims)} if self.size else {}
+
+    def with_coords(self, coords: Coords) -> Self:
+        return self._with(size=len(coords["feature"])) if self._has_vectors and "feature" in coords else self
+
+    def adapted(self, steps: Steps | None) -> Self:
+        if steps is None or not self._has_vectors or (self.size and not self._lacks_total):
+            return self
+        numbers = as_numbers(steps.values, "data", steps.where)
+        size = numbers.shape[1] if self.event_dim else int(np.nanmax(numbers, initial=1)) + 1
+        total = {"total_count": int(np.nansum(numbers, 1).max())} if self._lacks_total else {}
+        return self._with(size=self.size or size, settings=self.settings | total)
+
+    @property
+    def _lacks_total(self) -> bool:
+        return issubclass(self.kind, torch.distributions.Multinomial) and "total_count" not in self.settings
+
+    def distribution(self, **values: Tensor) -> Distribution:
+        return self.kind(**values, **self.settings, validate_args=False)
+
+    def _example(self) -> Distribution:
+        """At values under which any legal observation has a finite density."""
+        values = {}
+        for name, parameter in self.parameters.items():
+            shape = (self.size or 2,) * (len(parameter.dims) - 1)
+            value = torch.full(shape, _ORDINARY.get(parameter.support, 1.3), dtype=torch.float64)
+            if parameter.support == "whole":
+                value = value.new_tensor(np.max(parameter.values))  # type: ignore[arg-type]
+            values[name] = value * torch.eye(shape[0]) if parameter.support == "covariance" else value
+        return self.distribution(**values)
+
+    def read(self, steps: Steps) -> np.ndarray:
+        numbers = as_numbers(steps.values, "data", steps.where)
+        if self.event_dim and numbers.shape[1] != self.size:
+            raise ValueError(f"data: expected {self.size} values a step, got shape {numbers.shape}.")
+        missing, example = np.isnan(numbers).reshape(len(numbers), -1), self._example()
+        for step in np.flatnonzero(missing.any(1) & ~missing.all(1))[:1]:
+            raise ValueError(
+                f"data, {steps.where(int(step))}: only part of this step is missing, which {self.kind.__name__} "
+                "cannot score. Mark the whole step as missing."
+            )
+        if constraints.is_dependent(self.kind.support) and not self.is_discrete:
+            return numbers  # what is possible depends on the parameters
+        rows = np.flatnonzero(~missing.any(1))
+        seen = torch.tensor(numbers[rows])
+        is_legal = support_of(example).check(seen)
+        is_legal[is_legal.clone()] = example.log_prob(seen[is_legal]).isfinite() if is_legal.any() else False
+        if self.is_discrete:
+            is_legal &= (seen == seen.round()).reshape(len(seen), missing.shape[1]).all(1)
+        for step in rows[~is_legal.numpy()][:1]:
+            remedy = "For exact zeros use ZeroInflated(...)" if not numbers[step].any() else "NaN marks a missing value"
+            raise ValueError(
+                f"data, {steps.where(int(step))}: expected a value inside the support of {self.kind.__name__}, "
+                f"{support_of(example)}, got {numbers[step]}. {remedy}."
+            )
+        return numbers
+
+    def _pooled(self, sample: np.ndarray) -> tuple[WeightedFit, Tensor]:
+        """One distribution, fitted to all the steps."""
+        fit = WeightedFit(
+            lambda values, seen: bounded_log_prob(self.distribution(**values), seen), self.parameters, self.size, sample
+        )
+        return fit, fit.climb(fit.first_guess(), np.full((1, len(sample)), 1 / len(sample)), 40)
+
+    def priors_for(self, steps: Steps, count: int) -> dict[str, Distribution]:
+        numbers = self.read(steps)
+        seen = numbers[~np.isnan(numbers).reshape(len(numbers), -1).any(1)]
+        if not len(seen):
+            raise ValueError(f"data: nothing is observed by {self.kind.__name__}, so give its priors yourself.")
+        fit, point = self._pooled(evenly_spaced(seen, 1024))
+        priors: dict[str, Distribution] = {}
+        for (name, centre), width in zip(fit.values(point[0]).items(), fit.widths(point).values()):
+            half = torch.tensor(0.5, dtype=torch.float64)
+            match self.parameters[name].support:
+                case "real":
+                    reach = np.ptp(seen) if name == "loc" and (seen < 0).any() else 0.0
+                    priors[name] = dist.Normal(centre, (5 * width).clamp(min=reach))
+                case "positive" | "nonnegative":
+                    priors[name] = FlatInLogs(centre)
+                case "angle":
+                    priors[name] = dist.VonMises(centre, half / 50)
+                case "unit":
+                    priors[name] = dist.Beta(half, half)
+                case "simplex":
+                    priors[name] = default_dirichlet(len(centre))
+        return priors
+
+    def guess(self, sample: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:
+        fit, point = self._pooled(sample)
+        flat = 0.98 * weights.reshape(-1, len(sample)) + 0.02 / len(sample)  # so that none collapses onto one value
+        values = fit.values(fit.climb(point.expand(len(flat), -1), flat, 12))
+        return {name: value.numpy().reshape(*weights.shape[:2], *value.shape[1:]) for name, value in values.items()}
+
+
+_ORDINARY = {"unit": 0.4, "simplex": 0.4}
+
+
+def _parameter(kind: type[Distribution], name: str, limit: Any, given: Any) -> Parameter:
+    depends = constraints.is_dependent(limit)
+    dims = ("state", "feature", "other_feature")[: 1 + (0 if depends else limit.event_dim)]
+    support = "real" if depends else _support(limit)
+    if name == "loc" and issubclass(kind, torch.distributions.VonMises):
+        support = "angle"
+    parameter = Parameter(name, support or "real", dims).given(given)
+    if support == "whole" and not (parameter.is_fixed and (parameter.values % 1 == 0).all()):  # type: ignore[operator]
+        raise ValueError(f"{name}: expected whole numbers, which cannot be learned, as in Emission(..., {name}=10).")
+    if parameter.lacks_prior and (depends or support in (None, "covariance")):
+        raise ValueError(
+            f"{name}: there is no default prior for this argument of {kind.__name__}, whose constraint is {limit}. "
+            "Give its values or a prior."
+        )
+    return parameter
+
+
+def _support(limit: Any) -> Support | None:
+    while isinstance(limit, constraints.independent):
+        limit = limit.base_constraint
+    if limit.is_discrete:
+        return "whole"
+    named: dict[Any, Support] = {
+        constraints.real: "real",
+        constraints.simplex: "simplex",
+        constraints.positive_definite: "covariance",
+    }
+    bounds = (getattr(limit, "lower_bound", None), getattr(limit, "upper_bound", None))
+    if bounds == (0, None):
+        return "positive" if isinstance(limit, constraints.greater_than) else "nonnegative"
+    return "unit" if bounds == (0, 1) else named.get(limit)

@@ -1,0 +1,116 @@
+"""A structured HMM's data, laid out once for all the parameter values that will be tried."""
+
+from copy import copy
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppl_hmm.data.covariates import Covariates, distinct_rows
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.terms import Coding, Design, blocks_of, design_of
+from ppl_hmm.kernels.moves import SAME_MATRIX
+
+if TYPE_CHECKING:
+    from ppl_hmm.model.structured import StructuredHMM
+
+Designs = dict[str, list[Design]]  # by argument, one for each block of its formula
+
+
+def taken(designs: Designs, rows: Any) -> Designs:
+    return {
+        name: [
+            Design(d.matrix[rows], d.exists[rows], d.groups if d.groups is None else d.groups[rows], d.coding)
+            for d in each
+        ]
+        for name, each in designs.items()
+    }
+
+
+def designs_at(model: "StructuredHMM", names: Any, covariates: Covariates, rows: np.ndarray) -> Designs:
+    """For those of these arguments that have a formula."""
+    return {
+        name: [
+            design_of(name, block, covariates, rows, model.codings[name][number] if name in model.codings else None)
+            for number, block in enumerate(blocks_of(formula.text))
+        ]
+        for name in names
+        if (formula := model.arguments[name].formula)
+    }
+
+
+class Layout:
+    """Covariates are read only where they act, so they may be missing elsewhere. Equal steps are scored once.
+
+    `covariates` are given in place of observations that are still to be drawn.
+    """
+
+    def __init__(self, model: "StructuredHMM", steps: Steps, covariates: Covariates | None = None) -> None:
+        self.steps, count = steps, len(steps.values)
+        self.labels = None if steps.labels is None else model.states.states_in(steps.labels, "labels", steps.where)
+        self.numbers = model.emission.read(steps) if covariates is None else np.zeros(count)
+        self._has_durations = model.durations is not None
+        self.is_seen = (self.numbers == self.numbers).reshape(count, -1).any(1)
+        self.firsts = np.minimum(steps.offsets[:-1], count - 1)
+        self.starting: Designs = {}
+        self.moving: Designs = {}
+        self.emitting: Designs = {}
+        if not any(argument.formula for argument in model.arguments.values()):
+            return
+        covariates = covariates or Covariates(steps, model.emission.columns_in(steps))
+        self.emitting = self._read(model, model.emitted, covariates, self.is_seen)
+        self.moving = self._read(model, model.moved, covariates, (covariates.position > 0) | model.is_stationary)
+        if model.is_stationary:
+            self.starting = taken(self.moving, self.firsts)
+        else:
+            self.starting = designs_at(model, ["pi"], covariates, self.firsts)
+        if not self.is_seen.all():
+            self.numbers = np.where(self.is_seen.reshape(-1, *[1] * (self.numbers.ndim - 1)), self.numbers, np.nan)
+
+    def _read(self, model: "StructuredHMM", names: list[str], covariates: Covariates, acts: np.ndarray) -> Designs:
+        """Designs with a row for each step. A step whose lag does not exist is conditioned on: it emits nothing."""
+        rows = np.flatnonzero(acts) if acts.any() else np.zeros(1, np.int64)
+        designs = designs_at(model, names, covariates, rows)
+        for design in (design for each in designs.values() for design in each):
+            self.is_seen = self.is_seen.copy()
+            self.is_seen[rows[~design.exists & ((names is model.emitted) | (covariates.position[rows] > 0))]] = False
+        return (
+            designs
+            if acts.all()
+            else taken(designs, np.minimum(np.searchsorted(rows, range(len(acts))), len(rows) - 1))
+        )
+
+    def with_labels(self, labels: np.ndarray) -> "Layout":
+        other = copy(self)
+        other.labels = labels
+        vars(other).pop("scored", None)
+        return other
+
+    @property
+    def designs(self) -> Designs:
+        return self.starting | self.moving | self.emitting
+
+    @property
+    def codings(self) -> dict[str, list[Coding]]:
+        return {name: [design.coding for design in each] for name, each in self.designs.items()}
+
+    def _distinct(self, designs: Designs, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        columns = [a for each in designs.values() for d in each for a in (d.matrix, d.groups) if a is not None]
+        return distinct_rows([*others, *columns], len(self.numbers))
+
+    @cached_property
+    def matrices(self) -> tuple[Designs, np.ndarray]:
+        """The designs of the distinct transition matrices, and the one that leads into each step."""
+        if not self.moving:
+            return {}, SAME_MATRIX
+        rows, which = self._distinct(self.moving)
+        return taken(self.moving, rows), which if len(rows) > 1 else SAME_MATRIX
+
+    @cached_property
+    def scored(self) -> tuple[Any, Designs, np.ndarray | None]:
+        """The steps that are scored, their designs, and each step's row among them; or None if that is its own."""
+        labels = [self.labels] if self._has_durations and self.labels is not None else []
+        rows, codes = self._distinct(self.emitting, self.numbers, *labels)
+        if 2 * len(rows) > len(codes):
+            return slice(None), self.emitting, None
+        return rows, taken(self.emitting, rows), codes

@@ -1,0 +1,294 @@
+"""An HMM with more structure than the kernels know: it works out its own tables of moves and scores."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_hmm.chain.observed import from_steps
+from ppl_hmm.chain.running import untraced
+from ppl_hmm.chain.tabled import Emits, declare_tables, to_draw
+from ppl_hmm.data.covariates import Covariates
+from ppl_hmm.data.sequences import Data, read
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.terms import Coding
+from ppl_hmm.model.composite import arguments_under, merged, prefixed, under
+from ppl_hmm.model.defaults import default_priors
+from ppl_hmm.model.formula import Direct, Regressed
+from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.layout import Designs, Layout
+from ppl_hmm.model.parameters import Parameter
+from ppl_hmm.model.part import Coords, Part, Tensors, check_part
+from ppl_hmm.model.tables import Tables, ages_for, emission_values, tables_at
+from ppl_hmm.model.transitions import recurrent_states, stationary
+
+
+class _Adapted(NamedTuple):
+    model: Any
+    layout: Layout
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class StructuredHMM(HMM):
+    """What `HMM(...)` returns when it is given a stationary start, durations, a Formula, Shared or a composite family.
+
+    Its parts declare *arguments*, such as `step_rate`. Behind each stand one or more *sites*, such as
+    `step_rate_coef`, which are its `parameters`. Values and priors found later are kept by site, in `settled`.
+    """
+
+    emission: Any  # a Part
+    durations: Part | None
+    is_stationary: bool
+    codings: dict[str, list[Coding]]  # by argument
+    settled: dict[str, Parameter]
+
+    def _build(self, pi: Parameter | str, A: Parameter, emission: Part, durations: Part | None) -> None:
+        if isinstance(pi, str) and pi != "stationary":
+            raise ValueError(f'pi: expected probabilities, a prior or "stationary", got {pi!r}.')
+        is_stationary, names = isinstance(pi, str), list(self.states)
+        pi = Parameter("pi", "simplex", ("state",)) if isinstance(pi, str) else pi
+        if pi.shared:
+            raise ValueError("pi: it is one distribution over the states, so it cannot be Shared.")
+        A = A.in_order_of({"state": names, "to_state": names})
+        if durations is not None:
+            A, durations = _without_staying(A, len(names)), _checked_durations(durations)
+        self._set(_pi=pi, _A=A, emission=emission, durations=durations, is_stationary=is_stationary)
+        self._set(codings={}, settled={})._checked()
+
+    def _checked(self) -> Self:
+        if self.parameters and self.is_stationary:
+            recurrent_states(self.allowed_moves)
+        return self
+
+    @cached_property
+    def arguments(self) -> dict[str, Parameter]:
+        stays = {} if self.durations is None else arguments_under("durations", self.durations, ("state",))
+        start = {} if self.is_stationary else {"pi": self._pi}
+        return merged(start, {"A": self._A}, self.emission.arguments(("state",)), stays)
+
+    @cached_property
+    def emitted(self) -> list[str]:
+        return list(self.emission.arguments(("state",)))
+
+    @cached_property
+    def moved(self) -> list[str]:
+        """The arguments of the transitions."""
+        return [name for name in self.arguments if name != "pi" and name not in self.emitted]
+
+    @cached_property
+    def _part_coords(self) -> Coords:
+        stays = {} if self.durations is None else prefixed("durations", self.durations.dimensions())
+        return {"state": list(self.states), "to_state": list(self.states), **self.emission.dimensions(), **stays}
+
+    @cached_property
+    def links(self) -> dict[str, Direct]:
+        return {
+            name: Regressed(p, self._part_coords, self.codings.get(name)) if p.formula else Direct(p)
+            for name, p in self.arguments.items()
+        }
+
+    @cached_property
+    def _dimensions(self) -> Coords:
+        return self._part_coords | {
+            dim: names for link in self.links.values() for dim, names in link.dimensions().items()
+        }
+
+    def coords(self) -> Coords:
+        """The formulas' coding travels with the names, so that a Fit or a posterior is all that new data need."""
+        return self._dimensions | ({"coding": [json.dumps(self.codings)]} if self.codings else {})
+
+    def shape_of(self, parameter: Parameter) -> tuple[int, ...]:
+        for dim in set(parameter.dims) - self._dimensions.keys():
+            raise ValueError(
+                f"{parameter.name}: its dimension {dim!r} comes from the data. Pass data, or use model.resolve(data)."
+            )
+        return tuple(len(self._dimensions[dim]) for dim in parameter.dims)
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        sites = merged(*[link.sites() for link in self.links.values()]) | self.settled
+        return {name: self._shaped(p) if self._dimensions.keys() >= set(p.dims) else p for name, p in sites.items()}
+
+    def _shaped(self, parameter: Parameter) -> Parameter:
+        parameter, shape = parameter.in_order_of(self._dimensions), self.shape_of(parameter)
+        if parameter.values is not None and parameter.values.ndim == 2 * (parameter.support == "covariance"):
+            fits = parameter.values.shape == shape[len(shape) - parameter.values.ndim :]
+            parameter = parameter._replace(values=np.broadcast_to(parameter.values, shape)) if fits else parameter
+        return parameter.shaped(shape)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: self.shape_of(parameter) for name, parameter in self.parameters.items()}
+
+    @property
+    def allowed_moves(self) -> np.ndarray:
+        values = self.parameters.get("A", self._A).values
+        return np.broadcast_to(True if values is None else values != 0, (len(self.states),) * 2)
+
+    @property
+    def pi(self) -> Any:
+        if not self.is_stationary:
+            return self._stated("pi")
+        return self.derived({"A": self.A}).get("pi", "stationary") if isinstance(self.A, np.ndarray) else "stationary"
+
+    @property
+    def A(self) -> Any:
+        return self._stated("A")
+
+    def _stated(self, name: str) -> Any:
+        parameter = self.parameters.get(name, self.arguments[name])
+        return parameter.formula or (parameter.values if parameter.is_fixed else parameter.prior)
+
+    def derived(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """A stationary `pi`, where it follows from A alone. Values may have any leading dimensions."""
+        if not self.is_stationary or self.durations is not None or self._A.shared or "A" not in values:
+            return {}
+        return {
+            "pi": stationary(torch.tensor(values["A"]).clamp(min=1e-300), recurrent_states(self.allowed_moves)).numpy()
+        }
+
+    @property
+    def moves_by_step(self) -> bool:
+        return any(self.arguments[name].formula for name in self.moved)
+
+    @property
+    def theta(self) -> np.ndarray:
+        raise TypeError("This model has more structure than one matrix holds. Its chain comes from ph.queries.binding.")
+
+    def adapted(self, steps: Steps | None) -> Self:
+        if steps is not None and any(p.formula and name not in self.codings for name, p in self.arguments.items()):
+            return self.laid_out(steps).model
+        return self._with(emission=self.emission.adapted(steps))
+
+    def laid_out(self, steps: Steps) -> _Adapted:
+        """This model with the symbols and codings that it lacks taken from the data, and those data's layout."""
+        model = self._with(emission=self.emission.adapted(steps))
+        layout = Layout(model, steps)
+        return _Adapted(model._with(codings=layout.codings) if layout.designs else model, layout)
+
+    def with_coords(self, coords: Coords) -> Self:
+        if not coords:
+            return self
+        self._check_states(coords)
+        codings = json.loads(coords["coding"][0]) if "coding" in coords else self.codings
+        if codings and codings.keys() != {name for name, p in self.arguments.items() if p.formula}:
+            raise ValueError(f"params: they were learned with formulas for {list(codings)}, unlike this model.")
+        durations = self.durations and self.durations.with_coords(under("durations", coords))
+        return self._with(emission=self.emission.with_coords(coords), durations=durations, codings=codings)
+
+    def resolve(self, data: Data) -> Self:
+        model, layout = self.laid_out(read(data, self.emission.event_dim))
+        return model.with_default_priors(layout)
+
+    def with_default_priors(self, layout: Layout | None) -> Self:  # type: ignore[override]
+        lacking = {name: parameter for name, parameter in self.parameters.items() if parameter.lacks_prior}
+        priors = default_priors(self, layout) if lacking else {}
+        found = {name: p._replace(prior=priors[name]) for name, p in lacking.items() if name in priors}
+        return self._with(settled=self.settled | found)
+
+    def fixed_at(self, values: Mapping[str, Any], steps: Steps | None = None) -> Self:
+        model = self.with_coords(getattr(values, "coords", {}))
+        model = model if steps is None else model.adapted(steps)
+        values = {name: value for name, value in values.items() if name != "pi" or not self.is_stationary}
+        for stray in values.keys() - model.parameters.keys():
+            raise ValueError(f"params: this model has the parameters {list(model.parameters)}, but not {stray!r}.")
+        found = {name: model.parameters[name].given(value) for name, value in values.items()}
+        if "A" in found and self.durations is not None:
+            found["A"] = _without_staying(found["A"], len(self.states))
+        return model._with(settled=model.settled | found)._checked()
+
+    def known(self) -> Tensors:
+        """Every site's fixed values."""
+        self._refuse_unknowns()
+        return {name: parameter.sample(self.shapes[name]) for name, parameter in self.parameters.items()}
+
+    def values_of(self, names: Iterable[str], sites: Tensors, designs: Designs) -> Tensors:
+        """These arguments, each (1 or the designs' rows, ...)."""
+        found = {name: self.links[name].value(sites, designs.get(name)) for name in names}
+        return {name: value.expand(len(value), *self.shape_of(self.arguments[name])) for name, value in found.items()}
+
+    def __call__(self, data: Data = None, *, lengths: Any = None) -> Any:
+        with untraced():
+            if data is None:
+                steps = to_draw(lengths).steps
+                model, layout = self.adapted(None), Layout(self, steps, Covariates(steps, {}))
+            else:
+                model, layout = self.laid_out(read(data, self.emission.event_dim, lengths))
+            model = model.with_default_priors(None if data is None else layout)
+        sites = model.sample_parameters()
+        drawn = model.declare(
+            sites, layout, ages_for(model, sites, layout, observed=data is not None), data is not None
+        )
+        return drawn if data is None else data
+
+    def declare(self, sites: Tensors, layout: Layout, ages: int, is_observed: bool = True) -> Tensor:
+        """The chain "z". With durations, its states are the pairs of state and age."""
+        tables: Tables = tables_at(self, sites, layout, ages, scored=is_observed)
+        owners = slice(None) if tables.owners is None else tables.owners
+        values = cache(lambda: emission_values(self, sites, layout.emitting))
+
+        def draw(rows: int) -> Tensor:
+            return self.emission.sample({k: v.expand(rows, *v.shape[1:]) for k, v in values().items()})[:, owners]
+
+        def score(numbers: Tensor) -> Tensor:
+            if layout.emitting:
+                raise ValueError("An emission with a Formula scores only the model's own data. Pass them as data.")
+            return self.emission.scores(values(), numbers.detach().numpy(), 1)[:, owners]
+
+        event = layout.numbers.shape[1:] if is_observed else draw(len(layout.numbers)).shape[2:]
+        steps = layout.steps if tables.owners is None else replace(layout.steps, labels=None)
+        observed = from_steps(torch.tensor(layout.numbers) if is_observed else None, steps, self.states)
+        return declare_tables("z", *tables[:5], Emits(tables.pi.shape[1], event, score, draw), observed)
+
+    def __repr__(self) -> str:
+        model, lines = self.with_default_priors(None), [f"HMM with states {self.states}"]
+
+        def describe(names: Iterable[str], indent: str) -> None:
+            for name in names:
+                argument = self.arguments[name]
+                lines.extend([f"{indent}{name} = {argument.formula!r}"] if argument.formula else [])
+                for site in self.links[name].sites():
+                    lines.append(f"{indent}{model.parameters[site].summary()}{', shared' * bool(argument.shared)}")
+
+        lines += ["pi = stationary"] * self.is_stationary
+        describe([name for name in ("pi", "A") if name in self.arguments], "")
+        for part, role, names in (
+            (self.emission, "emission", self.emitted),
+            (self.durations, "durations", self.moved[1:]),
+        ):
+            lines += [f"{part.title()} {role}"] if part else []
+            describe(names, "  ")
+        lines += [
+            f"{dim} = {names!r:.200}" for dim, names in self._dimensions.items() if dim not in ("state", "to_state")
+        ]
+        return "\n  ".join(lines)
+
+
+def _without_staying(A: Parameter, count: int) -> Parameter:
+    """With durations, A says where the chain goes when a stay ends."""
+    values = np.full((count, count), np.nan) if A.values is None else A.shaped((count, count)).values
+    assert values is not None
+    if count < 2 or A.shared or (values.diagonal() > 0).any():
+        raise ValueError(
+            "A: with durations it holds the moves made when a stay ends, so expected two states or more, each with "
+            f"its own row, and zeros on the diagonal, got {values.diagonal().tolist()}. Leave A out, or zero them."
+        )
+    entries = np.where(np.eye(count, dtype=bool), 0.0, np.where(np.isnan(values), None, values))  # type: ignore[call-overload]
+    found = A.given(entries.tolist())
+    return found._replace(prior=None if found.is_fixed else A.prior, formula=A.formula)
+
+
+def _checked_durations(durations: Part) -> Part:
+    durations = check_part("durations", durations, scalar=True).adapted(None)
+    symbols = getattr(durations, "symbols", [])
+    if not durations.is_discrete or symbols is None or list(symbols) != list(range(len(symbols))):
+        raise ValueError(
+            f"durations: expected a family of counts from 0, such as ph.Poisson(), ph.Emission(dist.NegativeBinomial) "
+            f"or ph.Categorical(symbols=range(10)), got {durations!r:.120}. A stay lasts one step plus the draw."
+        )
+    return durations

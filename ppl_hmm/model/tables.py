@@ -1,0 +1,124 @@
+"""A structured HMM's chain at given parameter values, as differentiable tables."""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppl_hmm.chain.declaration import as_numpy, moves_of
+from ppl_hmm.chain.observed import Observed
+from ppl_hmm.chain.summed import chain_of
+from ppl_hmm.kernels.forward import forward
+from ppl_hmm.kernels.moves import MOST_STATES
+from ppl_hmm.kernels.plan import rows_for
+from ppl_hmm.kernels.sweeps import Chain
+from ppl_hmm.model.composite import under
+from ppl_hmm.model.layout import Designs, Layout
+from ppl_hmm.model.part import Tensors
+from ppl_hmm.model.transitions import Ages, recurrent_states, stationary, stay_chances
+
+if TYPE_CHECKING:
+    from ppl_hmm.model.structured import StructuredHMM
+
+TRUNCATION_ERROR = 1e-9  # in the log-likelihood, from following stays only so far
+_MOST_ENTRIES = 2**27
+
+
+class Tables(NamedTuple):
+    """With durations, K counts the pairs of state and age, and labels are part of the scores."""
+
+    pi: Tensor  # (1 or sequences, K)
+    A: Tensor  # (matrices, K, K)
+    which: np.ndarray  # the matrix that leads into each step, if there are several
+    scores: Tensor  # (rows, K)
+    codes: np.ndarray | None  # each step's row, unless each has its own
+    owners: np.ndarray | None  # with durations, the state of each pair
+
+
+def emission_values(model: "StructuredHMM", sites: Tensors, designs: Designs) -> Tensors:
+    return model.values_of(model.emitted, sites, designs)
+
+
+def _ages(model: "StructuredHMM", ages: int) -> Ages:
+    return Ages(len(model.states), ages, model.is_stationary)
+
+
+def start_at(model: "StructuredHMM", sites: Tensors, designs: Designs, ages: int) -> Tensor:
+    if not model.is_stationary:
+        pi = model.values_of(["pi"], sites, designs)["pi"]
+    else:
+        values = model.values_of(model.moved, sites, designs)
+        pi = stationary(values.pop("A"), recurrent_states(model.allowed_moves))
+        if model.durations is not None:
+            time = pi * (1 + model.durations.mean(under("durations", values), 1))
+            pi = time / time.sum(-1, keepdim=True)
+    return pi if model.durations is None else _ages(model, ages).start(pi)
+
+
+def moves_at(model: "StructuredHMM", sites: Tensors, designs: Designs, ages: int) -> Tensor:
+    values = model.values_of(model.moved, sites, designs)
+    A = values.pop("A")
+    if model.durations is None:
+        return A
+    expanded, rows = _ages(model, ages), max(map(len, [A, *values.values()]))
+    if len(expanded.owners) > MOST_STATES or rows * len(expanded.owners) ** 2 > _MOST_ENTRIES:
+        raise ValueError(
+            f"durations: stays must be followed for {ages} steps, which takes {rows} matrices of "
+            f"{len(expanded.owners)} states, past the limit of {MOST_STATES} states or {_MOST_ENTRIES:,} entries. "
+            "Use coarser steps, or covariates with fewer distinct values."
+        )
+    return expanded.moves(A, model.durations, under("durations", values))
+
+
+def owners_of(model: "StructuredHMM", ages: int) -> np.ndarray | None:
+    return None if model.durations is None else _ages(model, ages).owners
+
+
+def tables_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, *, scored: bool = True) -> Tables:
+    (designs, which), owners = layout.matrices, owners_of(model, ages)
+    pi, A = start_at(model, sites, layout.starting, ages), moves_at(model, sites, designs, ages)
+    if not scored:
+        return Tables(pi, A, which, torch.zeros(0), None, owners)
+    rows, designs, codes = layout.scored
+    numbers = layout.numbers[rows]
+    scores = model.emission.scores(emission_values(model, sites, designs), numbers, 1)
+    scores = scores.expand(len(numbers), len(model.states))
+    if owners is not None and layout.labels is not None:
+        labels = layout.labels[rows, None]
+        scores = torch.where(torch.tensor((labels < 0) | (labels == np.arange(len(model.states)))), scores, -torch.inf)
+    return Tables(pi, A, which, scores if owners is None else scores[:, owners], codes, owners)
+
+
+def chain_from(tables: Tables, layout: Layout, as_logs: bool = False) -> Chain:
+    labels = layout.labels if tables.owners is None else None
+    moves = moves_of(as_numpy(tables.pi), as_numpy(tables.A), tables.which, as_logs)
+    return chain_of(moves, tables.scores, tables.codes, Observed(None, layout.steps, (), 0, labels))
+
+
+@torch.no_grad()
+def ages_for(
+    model: "StructuredHMM", sites: Tensors, layout: Layout, error: float = TRUNCATION_ERROR, *, observed: bool = True
+) -> int:
+    """How far stays must be followed: to the end of the longest sequence, which is exact, or until following them half
+    as far again moves the log-likelihood by less than `error`. Without observations, until `error` of them are left."""
+    if model.durations is None:
+        return 0
+    longest = int(layout.steps.lengths.max())
+    values = under("durations", model.values_of(model.moved[1:], sites, layout.matrices[0]))
+    left = 1 - stay_chances(model.durations, values, min(longest, MOST_STATES)).cumsum(-1).amin((0, 1))
+    ages = min(longest, 2 + int((left > (1e-3 if observed else error)).sum()))
+
+    def log_likelihoods(ages: int) -> np.ndarray:
+        chain = chain_from(tables_at(model, sites, layout, ages), layout)
+        plan = layout.steps.plan(chain.moves.states, rows=rows_for(chain.moves))
+        return np.bincount(plan.sequences, forward(chain, plan)).clip(-1e300)
+
+    before = log_likelihoods(ages) if observed and ages < longest else None
+    while before is not None and (further := min(longest, math.ceil(1.5 * ages))) > ages:
+        after = log_likelihoods(further)
+        if np.abs(after - before).sum() < error + 1e-14 * np.abs(after[after > -1e300]).sum():
+            break
+        ages, before = further, after
+    return ages

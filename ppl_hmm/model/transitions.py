@@ -1,0 +1,94 @@
+"""Stationary starts, and semi-Markov chains as Markov chains over (state, age)."""
+
+import numpy as np
+import torch
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from ppl_hmm.model.part import Part, Tensors
+
+_NEGLIGIBLE = 1e-150  # a stay that is less likely to be reached ends at once. Its square must not underflow
+
+
+def recurrent_states(allowed: np.ndarray) -> np.ndarray:
+    """Which states the chain keeps returning to. They must be one class, or the long run depends on the start."""
+    if allowed.all():
+        return allowed[0]
+    count, classes = connected_components(allowed, connection="strong")
+    closed = np.setdiff1d(np.arange(count), classes[(allowed & (classes[:, None] != classes)).any(1)])
+    if len(closed) > 1:
+        groups = [np.flatnonzero(classes == number).tolist() for number in closed]
+        raise ValueError(
+            f'pi="stationary": A has no unique stationary distribution, as the chain can never leave any of the sets '
+            f"of states {groups}. Allow a move between them, or give pi its own values or prior."
+        )
+    return classes == closed[0]
+
+
+def stationary(A: Tensor, recurrent: np.ndarray) -> Tensor:
+    """(..., K), by Grassmann, Taksar and Heyman's elimination. It never subtracts, so rare moves lose no digits."""
+    kept = np.flatnonzero(recurrent)
+    A, ratios = A[..., kept[:, None], kept], []
+    for last in range(len(kept) - 1, 0, -1):
+        ratios.append(A[..., :last, last] / A[..., last, :last].sum(-1, keepdim=True))
+        A = A[..., :last, :last] + ratios[-1][..., None] * A[..., last : last + 1, :last]
+    shares = torch.ones_like(A[..., 0])
+    for ratio in reversed(ratios):
+        shares = torch.cat([shares, (shares * ratio).sum(-1, keepdim=True)], -1)
+    shares = torch.cat([torch.zeros_like(shares[..., :1]), shares / shares.sum(-1, keepdim=True)], -1)
+    return shares[..., recurrent.cumsum() * recurrent]
+
+
+def stay_chances(durations: Part, values: Tensors, count: int) -> Tensor:
+    """(rows, K, count): the chance that the draw is 0, 1, 2 and so on."""
+    symbols = durations.dimensions().get("symbol") or durations.dimensions().get("feature")
+    reached, rows = min(count, len(symbols)) if symbols else count, max(map(len, values.values()))
+    if rows > 1:
+        values = {
+            name: value.expand(rows, *value.shape[1:]).repeat_interleave(reached, 0) for name, value in values.items()
+        }
+    logs = durations.scores(values, np.tile(np.arange(reached, dtype=float), rows), 1)
+    return torch.nn.functional.pad(logs.exp().reshape(rows, reached, -1).mT, (0, count - reached))
+
+
+def _tails(terms: Tensor, total: Tensor | float) -> Tensor:
+    """The sum from each term on, in a series of this total. What is within rounding of the total is no remainder."""
+    rest = total - terms.sum(-1)
+    return terms.flip(-1).cumsum(-1).flip(-1) + torch.where(rest > 1e-11 * total, rest, 0.0)[..., None]
+
+
+class Ages:
+    """A stay is followed for `ages` steps, and after that keeps its last chance of ending. The last is unfinished.
+
+    A stationary chain is part way through its first stay, which so has a law of its own and a second block of states.
+    Either way, a path of the K states is one path here, so sums and maxima both carry over.
+    """
+
+    def __init__(self, states: int, ages: int, is_stationary: bool) -> None:
+        self.states, self.ages, self.blocks = states, ages, 1 + is_stationary
+        self.owners = np.tile(np.repeat(np.arange(states), ages), self.blocks)
+
+    def start(self, pi: Tensor) -> Tensor:
+        spread = pi.new_zeros(len(pi), len(self.owners))
+        spread[:, ((self.blocks - 1) * self.states + np.arange(self.states)) * self.ages] = pi
+        return spread
+
+    def moves(self, A: Tensor, durations: Part, values: Tensors) -> Tensor:
+        """(rows, size, size), from the moves A (rows, K, K) that are made when a stay ends."""
+        ages, size = self.ages, len(self.owners)
+        ends = [stay_chances(durations, values, 2 * ages + 16)]
+        lasts = [_tails(ends[0], 1.0)]
+        if self.blocks > 1:
+            ends, lasts = [ends[0], lasts[0]], [lasts[0], _tails(lasts[0], 1 + durations.mean(values, 1))]
+        end, last = torch.cat(ends, 1)[..., :ages], torch.cat(lasts, 1)
+        is_reached = last[..., :ages] > _NEGLIGIBLE
+        reached = torch.where(is_reached, last[..., :ages], 1.0)
+        stay = torch.where(is_reached, last[..., 1 : ages + 1] / reached, 0.0).clamp(max=1).flatten(1)
+        leave = torch.where(is_reached, end / reached, 1.0).clamp(max=1).flatten(1)
+
+        every = np.arange(size)
+        origins, targets = np.nonzero(self.owners[:, None] != np.arange(self.states))
+        moves = A.new_zeros(max(len(A), len(stay)), size * size)
+        moves[:, every * size + every + (every % ages < ages - 1)] = stay
+        moves[:, origins * size + targets * ages] = leave[:, origins] * A[:, self.owners[origins], targets]
+        return moves.reshape(-1, size, size)

@@ -1,0 +1,133 @@
+"""A structured HMM's chains and simulations."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyro
+import torch
+
+from ppl_hmm.chain.declaration import as_numpy, moves_of
+from ppl_hmm.chain.running import isolated
+from ppl_hmm.data.covariates import Covariates
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.symbols import is_blank
+from ppl_hmm.data.terms import blocks_of
+from ppl_hmm.kernels.paths import draw_from_prior
+from ppl_hmm.kernels.sweeps import Chain
+from ppl_hmm.model.hmm import Params
+from ppl_hmm.model.layout import Designs, Layout, designs_at, taken
+from ppl_hmm.model.part import Tensors
+from ppl_hmm.model.structured import StructuredHMM
+from ppl_hmm.model.tables import ages_for, chain_from, emission_values, moves_at, owners_of, start_at, tables_at
+from ppl_hmm.model.values import read_parameter
+from ppl_hmm.queries.params import Draws
+
+
+class Setting(NamedTuple):
+    """A structured HMM with its data, at one value of every site."""
+
+    model: StructuredHMM
+    layout: Layout
+    sites: Tensors
+    ages: int  # how far stays are followed; 0 without durations
+
+    @property
+    def owners(self) -> np.ndarray | None:
+        return owners_of(self.model, self.ages)
+
+    def chain(self, as_logs: bool = False, labels: np.ndarray | None = None) -> Chain:
+        layout = self.layout if labels is None else self.layout.with_labels(labels)
+        return chain_from(tables_at(self.model, self.sites, layout, self.ages), layout, as_logs)
+
+    def emit(self, rows: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """What these steps would observe in these of the K states, drawn by torch's generator."""
+        return _emitted(self.model, self.sites, taken(self.layout.emitting, rows), states)
+
+
+def each_setting(model: StructuredHMM, steps: Steps, params: Params | Draws) -> Iterator[Setting]:
+    """At each of a posterior's draws, or at the one set of values."""
+    first = params.one(0) if isinstance(params, Draws) else params
+    model, layout = model.with_coords(first.coords).laid_out(steps)
+    model = model.fixed_at(dict(first))
+    known = model.known()
+    drawn = {
+        name: torch.tensor(read_parameter(name, model.parameters[name].support, values)[0])
+        for name, values in (params.values.items() if isinstance(params, Draws) else ())
+        if name in known
+    }
+    for number in range(params.count if isinstance(params, Draws) else 1):
+        sites = known | {name: values[number] for name, values in drawn.items()}
+        yield Setting(model, layout, sites, ages_for(model, sites, layout))
+
+
+def longest_lag(model: StructuredHMM, covariates: Covariates) -> int:
+    """How far back the model reads its own observations."""
+    formulas = [argument.formula for argument in model.arguments.values() if argument.formula]
+    reads = [read for formula in formulas for block in blocks_of(formula.text) for read in block.reads.values()]
+    return max((lag for name, lag in reads if covariates.observation_named(name, lag) is not None), default=0)
+
+
+def draw(
+    model: StructuredHMM, steps: Steps, has_data: bool, rng: np.random.Generator
+) -> tuple[Steps, np.ndarray, np.ndarray]:
+    """The steps, a path and its observations, from a model with every parameter fixed."""
+    observed = model.emission.columns_in(steps) if has_data else {None: steps.values}
+    covariates = Covariates(steps, {name: np.array(values, object) for name, values in observed.items()})
+    with isolated(int(rng.integers(2**63))), pyro.validation_enabled(False):
+        sites, layout = model.known(), Layout(model, steps, covariates)
+        ages = ages_for(model, sites, layout, observed=False)
+        if lag := longest_lag(model, covariates):
+            path, observations = _step_by_step(model, sites, covariates, ages, lag, rng)
+        else:
+            tables = tables_at(model, sites, layout, ages, scored=False)
+            path = draw_from_prior(
+                moves_of(as_numpy(tables.pi), as_numpy(tables.A), tables.which, False), steps.offsets, rng
+            )
+            path = path if tables.owners is None else tables.owners[path]
+            observations = _emitted(model, sites, layout.emitting, path)
+    columns = getattr(model.emission, "streams", None) or (observed if has_data and model.emission.event_dim else None)
+    return replace(steps, columns=columns and tuple(columns)), path, observations
+
+
+def _emitted(model: StructuredHMM, sites: Tensors, designs: Designs, path: np.ndarray) -> np.ndarray:
+    rows = np.arange(len(path))
+    values = {name: v[rows % len(v), path] for name, v in emission_values(model, sites, designs).items()}
+    return model.emission.shown(as_numpy(model.emission.sample(values)))
+
+
+def _step_by_step(
+    model: StructuredHMM, sites: Tensors, covariates: Covariates, ages: int, lag: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each step reads those drawn before it. The first, which have no lags, keep any values that they were given."""
+    steps, owners = covariates.steps, owners_of(model, ages)
+    path, steady = (
+        np.zeros(len(steps.values), np.int64),
+        None if model.moves_by_step else moves_at(model, sites, {}, ages),
+    )
+    observations: Any = None
+    for position in range(steps.lengths.max()):
+        rows = steps.offsets[:-1][steps.lengths > position] + position
+        if position:
+            A = (
+                moves_at(model, sites, designs_at(model, model.moved, covariates, rows), ages)
+                if steady is None
+                else steady
+            )
+            chances = as_numpy(A)[np.arange(len(rows)) % len(A), path[rows - 1]]
+        else:
+            names = model.moved if model.is_stationary else ["pi"]
+            chances = as_numpy(start_at(model, sites, designs_at(model, names, covariates, rows), ages))
+        totals = chances.cumsum(1)
+        path[rows] = (totals <= rng.random((len(rows), 1)) * totals[:, -1:]).sum(1)
+        states = path[rows] if owners is None else owners[path[rows]]
+        drawn = _emitted(model, sites, designs_at(model, model.emitted, covariates, rows), states)
+        if observations is None:
+            observations = np.empty((len(path), *drawn.shape[1:]), drawn.dtype)
+        for column, new in zip(covariates.observed.values(), drawn.reshape(len(rows), -1).T):
+            is_kept = (position < lag) & ~is_blank(column[rows])
+            new[is_kept] = column[rows[is_kept]]
+            column[rows] = new
+        observations[rows] = drawn
+    return path if owners is None else owners[path], observations
