@@ -12,6 +12,7 @@ from ppl_hmm.kernels.threads import in_parallel
 
 # Each round of a race: how many updates the runners get, and the share of the starts that go on to the next.
 _ROUNDS = ((8, 1 / 2), (12, 1 / 4), (25, 1 / 8), (60, 1 / 16), (200, 1 / 16))
+_STRIDE = 5
 _RACE_TOL = 1e-3
 _RACE_STEPS = 50_000  # longer data are raced on a sample
 
@@ -51,13 +52,38 @@ class Climber:
         run.collapsed = max(run.collapsed, result.collapsed)
         self.worst_collapse = max(self.worst_collapse, run.collapsed)
 
-    def finish(self, run: Run, tol: float) -> Run:
-        self.advance(run, self.problem.steps.plan(self.problem.states, weighted=True), self.max_iter, tol, alone=True)
+    def finish(self, run: Run, tol: float, *, leap: bool = False) -> Run:
+        """Climb to the top, on all the data. With `leap`, EM is accelerated where it crawls."""
+        plan = self.problem.steps.plan(self.problem.states, weighted=True)
+        self.advance(run, plan, 30 if leap and tol else self.max_iter, tol, alone=True)
+        reach = 4.0
+        while leap and tol and not run.converged and run.history[-1] > -np.inf and len(run.history) <= self.max_iter:
+            reach = self._leap(run, plan, tol, reach)
         if run.log_likelihood == -np.inf:
             self.problem.bound_at(run.theta).refuse_impossible()
         if self._evidence is not self.problem.evidence:
             run.log_likelihood = float(self.problem.bound_at(run.theta).log_likelihoods().sum())
         return run
+
+    def _leap(self, run: Run, plan: Plan, tol: float, reach: float) -> float:
+        """Take two strides and extrapolate them (SQUAREM), if that gains. Return how far the next leap may reach."""
+        points = [run.theta.copy()]
+        for _ in range(2):
+            self.advance(run, plan, _STRIDE, tol, alone=True)
+            points.append(run.theta.copy())
+        first, bend = points[1] - points[0], points[2] - 2 * points[1] + points[0]
+        units = np.maximum(np.ptp(points[2], axis=0), 1e-3 * np.abs(points[2]).max(0)) + 1e-300
+        length = min(reach, float(np.linalg.norm(first / units) / (np.linalg.norm(bend / units) + 1e-300)))
+        room = self.max_iter + 1 - len(run.history)
+        if run.converged or run.collapsed or room < _STRIDE or length <= 1:
+            return reach
+        if (theta := self.problem.made_valid(points[0] + 2 * length * first + length**2 * bend, points[2])) is not None:
+            self.advance(trial := Run(theta), plan, _STRIDE, 0.0, alone=True)
+            if not trial.collapsed and trial.history[-1] > run.history[-1]:
+                run.history += [value for value in trial.history[1:] if value > run.history[-1]]
+                run.theta, run.log_likelihood = trial.theta, trial.log_likelihood
+                return reach * 4 if length == reach else reach
+        return max(length / 4, 2.0)
 
     def optima(self, restarts: int | None, rng: np.random.Generator) -> list[Run]:
         """The best few optima that a race finds, best first, each close to converged."""

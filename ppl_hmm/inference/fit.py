@@ -145,7 +145,7 @@ def _fit_by_em(
     elif init is not None:
         run = climber.finish(Run(_start_at(problem, subject.to_conjugate(init), rng)), tol)
     else:
-        run = climber.finish(climber.optima(restarts, rng())[0], tol)
+        run = climber.finish(climber.optima(restarts, rng())[0], tol, leap=True)
         symmetry = Symmetry.of(problem.model, labels, with_priors=method == "map")
         run.theta = relabelled(problem.model, symmetry, run.theta[None], 0)[0]
     size = np.prod(problem.model.shapes.get("loc", (1,))[1:]) if climber.worst_collapse else 0

@@ -76,5 +76,21 @@ class Problem:
         """Starting values (..., K, columns), with the fixed entries put in."""
         return self.model.pack({name: p.keep_fixed(guesses[name]) for name, p in self.model.parameters.items()})
 
+    def made_valid(self, theta: np.ndarray, near: np.ndarray) -> np.ndarray | None:
+        """An extrapolated theta, kept inside its support by the valid one `near` it; or None if that cannot be done."""
+        is_signed = (
+            self.model.pack(
+                {
+                    name: np.full(self.model.shapes[name], p.support in ("real", "covariance"))
+                    for name, p in self.model.parameters.items()
+                }
+            )
+            > 0
+        )
+        values = self.model.unpack(np.where(is_signed, theta, np.maximum(theta, near / 10)))
+        if "covariance" in values and np.linalg.eigvalsh(values["covariance"]).min() <= 0:
+            return None
+        return self.theta_from(values)
+
     def bound_at(self, theta: np.ndarray) -> Bound:
         return Bound(chain_at(self.evidence, theta, False), self.steps, self.model.states)

@@ -6,7 +6,17 @@ import numpy as np
 
 from ppl_hmm.kernels.forward import Summing, copy_out, sweep_and_total
 from ppl_hmm.kernels.jit import Pointer, Vector, either_way, inlined, inner, kernel
-from ppl_hmm.kernels.moves import Moves, four_products, four_zeros, matrix_into, stride_of
+from ppl_hmm.kernels.moves import (
+    FLOOR,
+    Moves,
+    four_products,
+    four_zeros,
+    is_sparse,
+    linked,
+    links_of,
+    matrix_into,
+    stride_of,
+)
 from ppl_hmm.kernels.plan import Plan
 from ppl_hmm.kernels.seams import Seams, walk
 from ppl_hmm.kernels.simd import at, keep_alive, lane_sum, load, load_first, multiply_add, splat, store, where
@@ -24,6 +34,8 @@ from ppl_hmm.kernels.sweeps import (
     unless_floored,
 )
 from ppl_hmm.kernels.threads import for_each_share
+
+_E_100 = np.exp(100.0)
 
 
 class Expectation(NamedTuple):
@@ -75,7 +87,15 @@ def _count_moves(moves: Moves, group: np.ndarray, in_logs: int, tables: Tables, 
     for step in range(0, group[0].steps - 1, run):
         chances = at(moves.A, matrix_into(moves, start + step + 1) * moves.states**2)
         target = moves_into(moves, start + step + 1, counts)
-        for i in range(0, moves.states, 4):
+        for row in range(rows_of(group) if is_sparse(moves) else 0):
+            for move in range(step, step if in_logs >> row & 1 else min(step + run, group[row].steps - 1)):
+                place = row * tables.pitch + move * stride
+                for i in range(moves.states):
+                    for link in links_of(moves, i, True) if tables.alpha[place + i] != 0 else range(0):
+                        j = linked(moves, link)
+                        share = tables.alpha[place + i] * tables.ahead[place + stride + j]
+                        target[i * stride + j] += share * chances[i * moves.states + j]
+        for i in range(0, 0 if is_sparse(moves) else moves.states, 4):
             for j in range(0, stride, len(lanes)):
                 sums = four_zeros(lanes)
                 for row in range(rows_of(group)):
@@ -107,16 +127,17 @@ def _expect_in_logs(
             store(probs, j, load(lanes, alpha, place + j) + load(lanes, beta, place + j))
         softmax_of_sum(lanes, stride, probs, at(scores, place), probs)
         for i in range(moves.states):
+            counts_moves = count and step + 1 < piece.steps and probs[i] > FLOOR
             probs[i] *= piece.weight
-            if count and step + 1 < piece.steps and probs[i] != 0:
-                into = piece.start + step + 1
-                matrix, target = matrix_into(moves, into), moves_into(moves, into, counts)
-                for j in range(moves.states):
-                    if moves.A[matrix, i, j] > 0:
-                        ahead = beta[place + stride + j] + scores[place + stride + j] - shifts[step + 1]
-                        target[i * stride + j] += probs[i] * np.exp(
-                            np.log(moves.A[matrix, i, j]) + ahead - beta[place + i]
-                        )
+            into = piece.start + step + 1
+            for link in links_of(moves, i, True) if counts_moves else range(0):
+                j = linked(moves, link)
+                chance = moves.A[matrix_into(moves, into), i, j]
+                ahead = beta[place + stride + j] + scores[place + stride + j] - shifts[step + 1] - beta[place + i]
+                if chance > 0 and ahead > -300:  # chance * exp(ahead) is at most one, though exp(ahead) may overflow
+                    moves_into(moves, into, counts)[i * stride + j] += probs[i] * (
+                        chance * _E_100 * np.exp(ahead - 100)
+                    )
 
 
 @kernel

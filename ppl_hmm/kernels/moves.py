@@ -4,8 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_hmm.kernels.jit import Pointer, Vector, inlined, kernel
-from ppl_hmm.kernels.simd import WIDEST, aligned, at, exp_in_range, load, maximum, multiply_add, splat, where
+from ppl_hmm.kernels.jit import Pointer, Vector, helper, inlined, kernel
+from ppl_hmm.kernels.simd import (
+    WIDEST,
+    aligned,
+    at,
+    exp_in_range,
+    load,
+    log,
+    maximum,
+    multiply_add,
+    splat,
+    store,
+    where,
+)
 
 Lanes = tuple[int, ...]
 Four = tuple[Vector, Vector, Vector, Vector]
@@ -17,6 +29,7 @@ FLOOR = 2.0**-340
 TRUSTED = 2.0**-270
 
 MOST_STATES = 4096
+_FOUR = (0,) * 4
 SAME_MATRIX = np.zeros(0, np.int64)
 
 
@@ -30,6 +43,8 @@ class Moves(NamedTuple):
     A: np.ndarray  # (matrices, K, K), as given
     panels: np.ndarray  # flat: (forward or backward, matrices, stride / width, stride, width), floored or as logs
     which: np.ndarray  # the matrix that leads into each step; empty where there is one matrix
+    firsts: np.ndarray  # where each state's links begin, forward and then backward; empty unless A is sparse
+    others: np.ndarray  # the state at each link's other end
 
 
 def lanes_for(states: int) -> Lanes:
@@ -74,20 +89,70 @@ def make_moves(lanes: Lanes, pi: np.ndarray, A: np.ndarray, which: np.ndarray, a
     for row in range(len(pi)):
         for i in range(states):
             log_pi[row, i], floored_pi[row, i] = np.log(pi[row, i]), _floored(pi[row, i])
-    half = len(A) * stride * stride
-    panels = aligned(2 * half)
+    firsts, others = _find_links(lanes, A)
+    size = len(others) // 2 if len(firsts) else stride * stride
+    half, panels = len(A) * size, aligned(2 * len(A) * size)
     for index in range(2 * half):
-        panels[index] = -np.inf if as_logs else 0.0
+        panels[index] = 0.0
     for matrix in range(len(A)):
         for i in range(states):
+            if len(firsts):
+                for link in range(firsts[i], firsts[i + 1]):
+                    panels[matrix * size + link] = A[matrix, others[link], i]
+                for link in range(firsts[states + i], firsts[states + i + 1]):
+                    panels[half + (matrix - 1) * size + link] = A[matrix, i, others[link]]
+                continue
             for first in range(0, stride, width):
-                row = at(panels, (matrix * stride + first) * stride + i * width)
+                row = at(panels, matrix * size + first * stride + i * width)
                 for lane in range(width):  # a constant count, which matters when every step has its own matrix
-                    j = first + lane
-                    if j < states:
-                        row[lane] = np.log(A[matrix, i, j]) if as_logs else _floored(A[matrix, i, j])
-                        row[half + lane] = _floored(A[matrix, j, i])
-    return Moves(lanes, states, log_pi, floored_pi, A, panels, which)
+                    if first + lane < states:
+                        row[lane], row[half + lane] = A[matrix, i, first + lane], A[matrix, first + lane, i]
+    # In whole vectors. That may overrun, by less than the room that `aligned` leaves.
+    for index in range(0, half if as_logs else 2 * half, 4):
+        chances = load(_FOUR, panels, index)
+        store(panels, index, log(chances) if as_logs else where(chances > 0.0, maximum(chances, FLOOR), 0.0))
+    return Moves(lanes, states, log_pi, floored_pi, A, panels, which, firsts, others)
+
+
+@helper
+def _find_links(lanes: Lanes, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The moves that any of the matrices allows, if they are so few that going link by link is quicker."""
+    states, links, none = A.shape[1], 0, np.zeros(0, np.int64)
+    if len(lanes) < WIDEST or states <= 32:
+        return none, none
+    allowed = np.zeros((states, states), np.int64)
+    for matrix in range(len(A)):
+        for i in range(states):
+            for j in range(states):
+                links += A[matrix, i, j] > 0 and not allowed[i, j]
+                allowed[i, j] |= A[matrix, i, j] > 0
+            if links > states * states // 16:
+                return none, none
+    firsts, others, link = np.zeros(2 * states + 1, np.int64), np.zeros(2 * links, np.int64), 0
+    for backward in range(2):
+        for state in range(states):
+            for other in range(states):
+                if allowed[state, other] if backward else allowed[other, state]:
+                    others[link], link = other, link + 1
+            firsts[backward * states + state + 1] = link
+    return firsts, others
+
+
+@inlined
+def is_sparse(moves: Moves) -> bool:
+    return len(moves.lanes) == WIDEST and len(moves.firsts) > 0
+
+
+@inlined
+def links_of(moves: Moves, state: int, backward: bool) -> range:
+    """The moves into a state, or going backward out of it. `linked` gives the state at each one's other end."""
+    place = backward * moves.states + state
+    return range(moves.firsts[place], moves.firsts[place + 1]) if is_sparse(moves) else range(moves.states)
+
+
+@inlined
+def linked(moves: Moves, link: int) -> int:
+    return at(moves.others, link)[0] if is_sparse(moves) else link
 
 
 @inlined
@@ -98,7 +163,10 @@ def matrix_into(moves: Moves, step: int) -> int:
 @inlined
 def panels_into(moves: Moves, step: int, backward: bool) -> Pointer:
     """The matrix that leads into `step`, or its transpose. The columns from `j` on begin at offset `j * stride`."""
-    return at(moves.panels, (backward * len(moves.A) + matrix_into(moves, step)) * stride_of(moves) ** 2)
+    matrix = backward * len(moves.A) + matrix_into(moves, step)
+    if is_sparse(moves):  # indexed by link instead
+        return at(moves.panels, (matrix - backward) * (len(moves.others) // 2))
+    return at(moves.panels, matrix * stride_of(moves) ** 2)
 
 
 @inlined
@@ -118,6 +186,21 @@ def product(lanes: Lanes, count: int, left: Pointer | Vector, right: Pointer) ->
     if count % 2 == 0:
         odd = multiply_add(load(lanes, right, (count - 1) * width), left[count - 1], odd)
     return even + odd
+
+
+@inlined
+def multiply(moves: Moves, left: Pointer, panels: Pointer, backward: bool, out: Pointer) -> None:
+    """Write the product of one row with a matrix."""
+    lanes, stride = moves.lanes, stride_of(moves)
+    if not is_sparse(moves):
+        for j in range(0, stride, len(lanes)):
+            store(out, j, product(lanes, terms(moves), left, at(panels, j * stride)))
+        return
+    for state in range(stride):
+        total = 0.0
+        for link in links_of(moves, state, backward) if state < moves.states else range(0):
+            total += left[linked(moves, link)] * panels[link]
+        out[state] = total
 
 
 @inlined

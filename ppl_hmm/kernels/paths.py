@@ -5,7 +5,7 @@ import numpy as np
 from ppl_hmm.kernels.expect import Expectation, emitter_row, moves_into
 from ppl_hmm.kernels.forward import Summing, sweep_and_total
 from ppl_hmm.kernels.jit import Pointer, inlined, inner, kernel
-from ppl_hmm.kernels.moves import Moves, matrix_into, panels_into, stride_of, terms
+from ppl_hmm.kernels.moves import Moves, linked, links_of, matrix_into, panels_into, stride_of, terms
 from ppl_hmm.kernels.plan import Plan
 from ppl_hmm.kernels.seams import walk
 from ppl_hmm.kernels.simd import at, keep_alive, load, multiply_add, retyped, splat, store, where
@@ -69,7 +69,8 @@ def _pick_quickly(moves: Moves, tables: Tables, place: int, into: int, later: in
         return np.int64(choices[later])
     column = at(moves.A, matrix_into(moves, into) * moves.states**2 + later)
     left = uniform * tables.arrived[place + stride + later]
-    for state in range(moves.states):
+    for link in links_of(moves, later, False):
+        state = linked(moves, link)
         left -= alpha[state] * column[state * moves.states]
         if left < 0:
             return state

@@ -269,8 +269,11 @@ def exp(x: Vector) -> Vector:
 
 @helper
 def aligned(size: int) -> np.ndarray:
-    """An empty array that begins on a cache line: a vector that straddles two costs two reads."""
-    block = np.empty(size + 8)
+    """An empty array that begins on a cache line: a vector that straddles two costs two reads.
+
+    There is room for four entries past its end.
+    """
+    block = np.empty(size + 12)
     skip = (-np.int64(block.ctypes.data) % 64) // 8
     return block[skip : skip + size]
 
@@ -294,3 +297,22 @@ def binary_mantissa(builder: Any, a: Any) -> Any:
     integers = ir.VectorType(_INT64, a.type.count)
     field = builder.and_(builder.bitcast(a, integers), integers((1 << 52) - 1))
     return builder.bitcast(builder.or_(field, integers(1023 << 52)), a.type)
+
+
+_ATANH_SERIES = tuple(2 / power for power in range(19, 0, -2))
+
+
+@inlined
+def log(x: Vector) -> Vector:
+    subnormal = x < 2.0**-1022
+    normal = where(subnormal, x * 2.0**54, x)
+    mantissa, power = binary_mantissa(normal), binary_exponent(normal) - where(subnormal, 54.0, 0.0)
+    high = mantissa > math.sqrt(2.0)
+    mantissa, power = where(high, mantissa * 0.5, mantissa), where(high, power + 1.0, power)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)  # log m = 2 atanh((m - 1) / (m + 1))
+    square = ratio * ratio
+    series = multiply_add(square, 2 / 23, 2 / 21)
+    for coefficient in _ATANH_SERIES:
+        series = multiply_add(series, square, coefficient)
+    result = where(x < np.inf, multiply_add(power, math.log(2.0), series * ratio), x)
+    return where(x > 0.0, result, where(x == 0.0, -np.inf, np.nan))

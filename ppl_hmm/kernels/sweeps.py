@@ -19,14 +19,18 @@ from ppl_hmm.kernels.moves import (
     floored_exp,
     four_products,
     four_zeros,
+    is_sparse,
+    linked,
+    links_of,
     matrix_into,
+    multiply,
     panels_into,
     product,
     stride_of,
     terms,
 )
 from ppl_hmm.kernels.plan import ROWS
-from ppl_hmm.kernels.simd import aligned, any_lane, at, exp, lane_sum, load, splat, store, where
+from ppl_hmm.kernels.simd import aligned, any_lane, at, exp, lane_sum, load, log, splat, store, where
 
 Piece = Any  # a record of plan.PIECE
 
@@ -152,18 +156,20 @@ def _advance(
     """Move the first `rows` rows on by a step. Return which lanes have grown faint in any of them."""
     lanes, pitch, zeros = moves.lanes, tables.pitch, four_zeros(moves.lanes)
     faint = splat(lanes, 0.0) > 0.0
-    for j in range(0, stride_of(moves), len(lanes)):
-        panel = at(panels, j * stride_of(moves))
-        if rows == ROWS:
+    if rows == ROWS and not is_sparse(moves):
+        for j in range(0, stride_of(moves), len(lanes)):
+            panel = at(panels, j * stride_of(moves))
             a, b, c, d = four_products(lanes, terms(moves), at(emitted, behind), 1, pitch, panel, len(lanes), zeros)
             faint = faint | _arrive(lanes, a, place + j, tables, emitted)
             faint = faint | _arrive(lanes, b, place + j + pitch, tables, emitted)
             faint = faint | _arrive(lanes, c, place + j + 2 * pitch, tables, emitted)
             faint = faint | _arrive(lanes, d, place + j + 3 * pitch, tables, emitted)
-        else:
-            for row in range(rows):
-                vector = product(lanes, terms(moves), at(emitted, behind + row * pitch), panel)
-                faint = faint | _arrive(lanes, vector, place + j + row * pitch, tables, emitted)
+        return faint
+    for row in range(rows):
+        first = place + row * pitch
+        multiply(moves, at(emitted, behind + row * pitch), panels, behind > place, at(tables.arrived, first))
+        for j in range(0, stride_of(moves), len(lanes)):
+            faint = faint | _arrive(lanes, load(lanes, tables.arrived, first + j), first + j, tables, emitted)
     return faint
 
 
@@ -244,14 +250,16 @@ def unless_floored(lanes: Lanes, likelihoods: Pointer, place: int, probabilities
 @inner
 def _log_column(moves: Moves, step: int, state: int, logs: Pointer, backward: bool) -> float:
     """One entry of the product with A, summed in log space."""
-    matrix, peak, total = matrix_into(moves, step), -np.inf, 0.0
-    for other in range(moves.states):
-        chance = moves.A[matrix, state, other] if backward else moves.A[matrix, other, state]
-        if chance > 0 and logs[other] > -np.inf:
-            term = logs[other] + np.log(chance)
-            total = total * np.exp(peak - term) + 1 if term > peak else total + np.exp(term - peak)
-            peak = max(peak, term)
-    return peak + np.log(total)
+    chances, peak, total = at(moves.A, matrix_into(moves, step) * moves.states**2), -np.inf, 0.0
+    first, apart = (state * moves.states, 1) if backward else (state, moves.states)
+    for link in links_of(moves, state, backward):
+        other = linked(moves, link)
+        peak = max(peak, logs[other]) if chances[first + other * apart] > 0 else peak
+    for link in links_of(moves, state, backward):
+        other = linked(moves, link)
+        if chances[first + other * apart] > 0 and logs[other] > peak - 800:
+            total += chances[first + other * apart] * np.exp(logs[other] - peak + 100)  # so a tiny chance stays normal
+    return peak + (np.log(total) - 100)
 
 
 @inner
@@ -274,13 +282,14 @@ def log_sweep(
         for j in range(0, stride, len(lanes)):
             store(scaled, j, floored_exp(load(lanes, logs, j)))
         panels, row = panels_into(moves, piece.start + later, backward), at(arrived, step * stride)
+        multiply(moves, scaled, panels, backward, row)
         for j in range(0, stride, len(lanes)):
-            store(row, j, product(lanes, terms(moves), scaled, at(panels, j * stride)))
-        for state in range(stride):
-            if 0 < row[state] < TRUSTED:
-                row[state] = _log_column(moves, piece.start + later, state, logs, backward)
-            else:
-                row[state] = np.log(row[state]) if row[state] > 0 else -np.inf
+            vector = load(lanes, row, j)
+            store(scaled, j, vector)
+            store(row, j, log(vector))
+            for state in range(j, j + len(lanes) if any_lane((vector > 0.0) & (vector < TRUSTED)) else j):
+                if 0 < scaled[state] < TRUSTED:
+                    row[state] = _log_column(moves, piece.start + later, state, logs, backward)
     return shifts
 
 

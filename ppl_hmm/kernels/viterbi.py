@@ -6,7 +6,7 @@ import numpy as np
 
 from ppl_hmm.kernels.emitters import shift_down
 from ppl_hmm.kernels.jit import Pointer, Vector, inlined, kernel
-from ppl_hmm.kernels.moves import Moves, panels_into, stride_of, terms
+from ppl_hmm.kernels.moves import Moves, is_sparse, linked, links_of, panels_into, stride_of, terms
 from ppl_hmm.kernels.plan import Plan
 from ppl_hmm.kernels.seams import Seams, leave, walk
 from ppl_hmm.kernels.simd import any_lane, at, load, maximum, retyped, splat, store, where
@@ -24,6 +24,15 @@ def _best_moves(moves: Moves, best: Pointer, panel: Pointer) -> tuple[Vector, Ve
         state += 1.0
         candidate = load(lanes, panel, i * len(lanes)) + best[i]
         origin, peak = where(candidate > peak, state, origin), maximum(candidate, peak)
+    return peak, origin
+
+
+@inlined
+def _best_link(moves: Moves, best: Pointer, log_chances: Pointer, state: int) -> tuple[float, int]:
+    peak, origin = -np.inf, 0
+    for link in links_of(moves, state, False):
+        candidate = best[linked(moves, link)] + log_chances[link]
+        origin, peak = linked(moves, link) if candidate > peak else origin, max(candidate, peak)
     return peak, origin
 
 
@@ -65,7 +74,10 @@ class Maximising(NamedTuple):
                     near = near | (load(lanes, behind, j) > _SHIFT_BELOW)
                 if not any_lane(near):
                     tables.log_scales[row] += shift_down(lanes, stride, behind)
-                for j in range(0, stride, len(lanes)):
+                for state in range(moves.states if is_sparse(moves) else 0):
+                    best_link, scratch[place + state] = _best_link(moves, behind, panels, state)
+                    behind[stride + state] += best_link
+                for j in range(0, 0 if is_sparse(moves) else stride, len(lanes)):
                     peak, origin = _best_moves(moves, behind, at(panels, j * stride))
                     store(behind, stride + j, load(lanes, behind, stride + j) + peak)
                     store(scratch, place + j, origin)

@@ -2,34 +2,15 @@
 
 import math
 
-import numpy as np
-
 from ppl_hmm.kernels.jit import Vector, inlined, inner
-from ppl_hmm.kernels.simd import binary_exponent, binary_mantissa, exp, maximum, multiply_add, where
+from ppl_hmm.kernels.simd import exp, log, maximum, multiply_add, where
 
 LARGEST_ANGLE = 1e6  # Up to here, multiples of the parts of pi are exact.
 
-_ATANH_SERIES = tuple(2 / power for power in range(19, 0, -2))
 _EXPM1_SERIES = tuple(1 / math.factorial(power) for power in range(12, 0, -1))
 _SINE_SERIES = tuple((-1) ** (power // 2) / math.factorial(power) for power in range(17, 0, -2))
 _PI_PARTS = (3.1415926218032837, 3.1786509424591713e-08, 1.224646786410719e-16, 1.27366343270219e-24)
 _DIGAMMA_SERIES = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
-
-
-@inlined
-def log(x: Vector) -> Vector:
-    subnormal = x < 2.0**-1022
-    normal = where(subnormal, x * 2.0**54, x)
-    mantissa, power = binary_mantissa(normal), binary_exponent(normal) - where(subnormal, 54.0, 0.0)
-    high = mantissa > math.sqrt(2.0)
-    mantissa, power = where(high, mantissa * 0.5, mantissa), where(high, power + 1.0, power)
-    ratio = (mantissa - 1.0) / (mantissa + 1.0)  # log m = 2 atanh((m - 1) / (m + 1))
-    square = ratio * ratio
-    series = multiply_add(square, 2 / 23, 2 / 21)
-    for coefficient in _ATANH_SERIES:
-        series = multiply_add(series, square, coefficient)
-    result = where(x < np.inf, multiply_add(power, math.log(2.0), series * ratio), x)
-    return where(x > 0.0, result, where(x == 0.0, -np.inf, np.nan))
 
 
 @inlined

@@ -73,7 +73,7 @@ def _vector_function(op: int, count: int, out: Pointer, moving: int, a: Pointer,
         elif op == Op.EXP:
             x = simd.exp(x)
         elif op == Op.LOG:
-            x = functions.log(x)
+            x = simd.log(x)
         elif op == Op.SQRT:
             x = simd.sqrt(x)
         elif op == Op.LOG1P:
@@ -89,7 +89,7 @@ def _vector_function(op: int, count: int, out: Pointer, moving: int, a: Pointer,
         elif op == Op.SIN or op == Op.COS:
             x = functions.sine(x, 0.0 if op == Op.SIN else 0.5)
         else:
-            x = simd.exp(y * functions.log(x))
+            x = simd.exp(y * simd.log(x))
         store(out, i, x)
 
 
