@@ -13,6 +13,7 @@ from ppl_hmm.kernels.threads import in_parallel
 # Each round of a race: how many updates the runners get, and the share of the starts that go on to the next.
 _ROUNDS = ((8, 1 / 2), (12, 1 / 4), (25, 1 / 8), (60, 1 / 16), (200, 1 / 16))
 _STRIDE = 5
+_SAME_OPTIMUM = 0.05
 _RACE_TOL = 1e-3
 _RACE_STEPS = 50_000  # longer data are raced on a sample
 
@@ -91,17 +92,16 @@ class Climber:
         count = restarts or int(np.clip(6400 / problem.nanoseconds_a_step, 8, 64))
         plan, is_sample = _race_plan(problem, rng)
         runs = self._race(varied_starts(problem, count, rng), plan)
-        for _ in range(3 if count >= 8 and problem.states > 1 else 0):
-            fresh = varied_starts(problem, min(count, 4 * problem.states), rng)
-            best, nearby = runs[0], self._race(variations(problem, runs[0].theta, fresh, rng), plan)
-            runs = sorted(runs + nearby, key=lambda run: run.rank)
-            if runs[0].history[-1] < best.history[-1] + 0.05:
+        # Search about the best. Where the finalists disagree there are many optima, and it pays to be patient.
+        patience = 0 if count < 8 or problem.states == 1 else 1 if len(_distinct(runs)) == 1 else 3
+        for _ in range(8):
+            if patience == 0:
                 break
-        distinct = [
-            run
-            for before, run in zip([None, *runs], runs)
-            if not before or abs(before.history[-1] - run.history[-1]) > 0.05
-        ]
+            best, fresh = runs[0], varied_starts(problem, min(count, 4 * problem.states), rng)
+            nearby = self._race(variations(problem, best.theta, fresh, rng), plan)
+            runs = sorted(runs + nearby, key=lambda run: run.rank)
+            patience -= runs[0].history[-1] < best.history[-1] + _SAME_OPTIMUM
+        distinct = _distinct(runs)
         if not is_sample:
             return distinct
         runs = [Run(run.theta) for run in distinct[:3]]
@@ -119,6 +119,11 @@ class Climber:
             )  # type: ignore[misc]
             runs = sorted(runs, key=lambda run: run.rank)[: max(2, round(share * len(thetas)))]
         return runs
+
+
+def _distinct(runs: list[Run]) -> list[Run]:
+    gaps = np.abs(np.diff([max(run.history[-1], -1e300) for run in runs], prepend=np.inf))
+    return [run for run, gap in zip(runs, gaps) if gap > _SAME_OPTIMUM]
 
 
 def _race_plan(problem: Problem, rng: np.random.Generator) -> tuple[Plan, bool]:
