@@ -1,6 +1,7 @@
 """A structured HMM with its data, as a `Subject`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,18 +12,20 @@ from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, warn
 from ppl_hmm.inference.output import Estimate, StateAxes, Variables, layout_of
 from ppl_hmm.inference.problem import Problem
+from ppl_hmm.inference.structured.em import EM
 from ppl_hmm.inference.structured.labels import in_order
 from ppl_hmm.inference.structured.starts import varied_starts
 from ppl_hmm.inference.subject import NoClosedForm, _OfHMM, steps_seen
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.part import Values
-from ppl_hmm.model.priors import Use
+from ppl_hmm.model.priors import NotConjugate, Use
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.tables import ages_for
 
 if TYPE_CHECKING:
     from ppl_hmm.inference.general.density import Density
 
+_MOST_EM_UPDATES = 500
 _FIRST_AGES = 24
 _FIT_ERROR = 1e-6  # in the log-likelihood, from following stays only so far
 _DRAW_ERROR = 1e-2
@@ -64,15 +67,30 @@ class OfStructured(_OfHMM):
         return ages_for(self._model, {name: torch.tensor(value) for name, value in values.items()}, self._layout, error)
 
     def estimate(self, restarts: int | None, init: Params | None, max_iter: int, tol: float, rng: Any) -> Estimate:
-        """By gradients. If its stays prove longer than they were followed, it goes on with more ages."""
+        """By EM where it applies, and by gradients where it does not, or where it has slowed to a crawl."""
+        found = None
+        with suppress(NoClosedForm, NotConjugate, np.linalg.LinAlgError):
+            em = EM(self._model if self._use == "mle" else self.resolved, self._layout, self._use)
+            given = init and {name: p.values for name, p in self._model.fixed_at(init).parameters.items() if p.is_fixed}
+            found = em.fit(restarts, given, min(max_iter, _MOST_EM_UPDATES) if tol else max_iter, tol, rng)  # type: ignore[arg-type]
+            found = found._replace(values=self.from_sites(found.values))
+        if found is None:
+            found = self._by_gradients(restarts, init, max_iter, tol, rng)
+        elif not found.converged and (left := max_iter + 1 - len(found.history)):
+            rest = self._by_gradients(None, Params(found.values), left, tol, rng)
+            found = rest._replace(history=[*found.history[:-1], *rest.history])
+        return found if init is not None else found._replace(values=self._in_order(found.values))
+
+    def _by_gradients(self, restarts: int | None, init: Params | None, max_iter: int, tol: float, rng: Any) -> Estimate:
+        """If the stays prove longer than they were followed, it goes on with more ages."""
         from ppl_hmm.inference.general.engines import maximise
 
         found = maximise(self, restarts, init, max_iter, tol, rng)
-        while 0 < self._ages < (needed := self._ages and self._ages_at(found.values, _FIT_ERROR)):
+        while self._ages and self._ages < (needed := self._ages_at(found.values, _FIT_ERROR)):
             self._ages = min(self._longest, max(needed, self._ages * 3 // 2))
             del self.density
-            found = maximise(self, None, init if not max_iter else Params(found.values), max_iter, tol, rng)
-        return found if init is not None else found._replace(values=self._in_order(found.values))
+            found = maximise(self, None, Params(found.values), max_iter, tol, rng)
+        return found
 
     def _in_order(self, values: Values) -> Values:
         return self.relabelled({name: value[None] for name, value in values.items()}, 0, True, ())

@@ -1,0 +1,161 @@
+"""EM for switching regressions, Normal mixtures, and diagonal or shared covariances. All its starts climb together."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppl_hmm.inference.output import Estimate
+from ppl_hmm.inference.structured.regressions import LEAST_VARIANCE, Regressions, Units, require
+from ppl_hmm.inference.structured.starts import state_weights, varied_moves
+from ppl_hmm.kernels.emitters import table_of_scores
+from ppl_hmm.kernels.expect import expect
+from ppl_hmm.kernels.moves import SAME_MATRIX, lanes_for, make_moves
+from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
+from ppl_hmm.model.layout import Layout
+from ppl_hmm.model.part import Values
+from ppl_hmm.model.priors import Use, dirichlet_counts
+from ppl_hmm.model.structured import StructuredHMM
+from ppl_hmm.model.transitions import recurrent_states
+
+# Each round of the race: the updates that the runners get, and the share of the starts that go on to the next.
+_ROUNDS = ((8, 1 / 2), (12, 1 / 4), (40, 1 / 8), (100, 0))
+_RACE_TOL = 1e-2
+
+
+class _Runs(NamedTuple):
+    """Each array begins with the start."""
+
+    chances: Values  # pi unless it is stationary, A, and any mixture_weights
+    units: Units
+
+    def take(self, numbers: np.ndarray) -> "_Runs":
+        return _Runs({name: v[numbers] for name, v in self.chances.items()}, Units(*(a[numbers] for a in self.units)))
+
+
+class EM:
+    """Raises `NoClosedForm` or `NotConjugate` for any other model, and where these data are beyond its precision."""
+
+    def __init__(self, model: StructuredHMM, layout: Layout, use: Use) -> None:
+        names = [name for name in ("pi", "A", "mixture_weights") if name in model.arguments]
+        require(model.durations is None and all(model.arguments[name].is_plain for name in names))
+        require(not model.is_stationary or recurrent_states(model.allowed_moves).all())
+        self._model, self._layout, self._states = model, layout, len(model.states)
+        self._emission, self._sites = Regressions(model, layout, use), {name: model.parameters[name] for name in names}
+        priors = {n: dirichlet_counts(n, p.prior, p.free(model.shapes[n]), use, p.values) for n, p in self._sites.items()}
+        self._added = {name: np.maximum(prior.counts, 0) for name, prior in priors.items()}
+        self._log_constant = sum(prior.log_constant for prior in priors.values())
+        self._plan, self._lanes = layout.steps.plan(self._states, weighted=True), lanes_for(self._states)
+        self._probs = np.zeros((len(layout.numbers), self._states))
+
+    def fit(self, restarts: int | None, init: Values | None, max_iter: int, tol: float, rng: Any) -> Estimate:
+        if init is None:
+            count = restarts or int(np.clip(4 * self._emission.units, 8, 24 if len(self._probs) < 10**4 else 8))
+            runs, history = self._raced(self._starts(count, rng), max_iter)
+        else:
+            require(init.keys() >= {name for name, p in self._model.parameters.items() if not p.is_fixed})
+            runs, history = _Runs({n: p.keep_fixed(init[n])[None] for n, p in self._sites.items()}, self._emission.units_of(init)), []
+        runs, found, log_likelihoods, converged = self._climbed(runs, max_iter - len(history), tol)
+        values = {name: chances[0] for name, chances in runs.chances.items()} | self._emission.values_of(runs.units)
+        constant = self._log_constant + self._emission.log_prior(values) - self._emission.prepared(runs.units)[2][0]
+        return Estimate(values, float(log_likelihoods[0]), np.append(history, found) + constant, converged, "")
+
+    def _starts(self, count: int, rng: np.random.Generator) -> _Runs:
+        model, emission = self._model, self._emission
+        rows, weights = state_weights(self._states, self._layout, count, rng)
+        if "mixture_weights" in self._sites:
+            weights = model.emission.divided(self._layout.numbers[rows], weights, rng).reshape(count, -1, len(rows))
+        weights *= len(self._probs) / emission.units / weights.sum(-1, keepdims=True)
+        guesses = {name: np.ones((count, *model.shapes[name])) for name in self._sites}
+        guesses["A"] = varied_moves(self._states, count, rng)
+        units = emission.updated(weights @ emission.products[:, rows].T, np.eye(emission.size))
+        units = units._replace(covariance=units.covariance + 1e-3 * np.eye(emission.size))
+        return _Runs({name: site.keep_fixed(guesses[name]) for name, site in self._sites.items()}, units)
+
+    def _raced(self, runs: _Runs, max_iter: int) -> tuple[_Runs, list[float]]:
+        """The best start, and its objective before each update so far."""
+        count = len(runs.units.coef)
+        history = np.zeros((0, count))
+        for updates, share in _ROUNDS:
+            if history.shape[1] == 1:
+                break
+            runs, found, _, _ = self._climbed(runs, min(updates, max_iter - len(history)), _RACE_TOL)
+            order = np.argsort(-found[-1])
+            is_new = np.diff(found[-1, order], prepend=np.inf) < -1e-3  # those that have met need not both go on
+            best = order[is_new][: max(1, round(share * count))]
+            runs, history = runs.take(best), np.concatenate([history, found[:-1]])[:, best]
+        return runs, history[:, 0].tolist()
+
+    @np.errstate(divide="ignore", invalid="ignore")
+    def _climbed(self, runs: _Runs, updates: int, tol: float) -> tuple[_Runs, np.ndarray, np.ndarray, bool]:
+        """Also the objectives (updates + 1, starts), the last log-likelihoods, and whether all have converged."""
+        history: list[np.ndarray] = []
+        gain, is_lost = np.full(len(runs.units.coef), np.inf), np.zeros(len(runs.units.coef), bool)
+        start = _long_run(runs.chances["A"]) if self._model.is_stationary else None
+        while True:
+            weights, precision, log_prior = self._emission.prepared(runs.units)
+            log_likelihoods, counts, sums = self._expected(runs.chances, start, weights)
+            for name, added in self._added.items():
+                if added.any():
+                    log_prior += np.where(added > 0, added * np.log(runs.chances[name]), 0).reshape(len(gain), -1).sum(1)
+            history.append(np.where(is_lost, -np.inf, log_likelihoods + log_prior))
+            require(np.isfinite(history[-1]).any())
+            converged = False
+            if len(history) > 1 and tol > 0:
+                # Gains shrink about geometrically, so the slower they shrink, the more is still to come.
+                earlier, gain = gain, history[-1] - history[-2]
+                converged = not (gain / (1 - np.clip(gain / earlier, 0, 0.999)) >= tol).any() and len(history) > 2
+            if converged or len(history) > updates:
+                return runs, np.array(history), log_likelihoods, converged
+            units = self._emission.updated(sums, precision)
+            is_narrow = ~(np.linalg.eigvalsh(units.covariance)[..., 0] > LEAST_VARIANCE)
+            if is_narrow.any():
+                # On a few steps it has collapsed, and that start is given up. On many it may be real.
+                require(not (is_narrow & (sums[..., -1] > self._emission.size + self._emission.terms + 8)).any())
+                is_lost |= is_narrow.any(1)
+                units.covariance[is_narrow] = np.eye(self._emission.size)
+            chances = {name: site.keep_fixed(counts[name] + self._added[name] + 1e-300) for name, site in self._sites.items()}
+            if start is not None:
+                chances["A"], start = self._stationary_moves(runs.chances["A"], start, counts["A"] + self._added["A"], counts["pi"])
+            runs = _Runs(chances, units)
+
+    def _expected(self, chances: Values, start: Any, weights: np.ndarray) -> tuple[np.ndarray, Values, np.ndarray]:
+        states, products, probs, labels = self._states, self._emission.products, self._probs, self._layout.labels
+        pi, shares = np.ascontiguousarray(chances["pi"] if start is None else start[0]), chances.get("mixture_weights")
+        totals, counts, sums = np.empty(len(pi)), np.empty((len(pi), 1 + states, states)), np.empty_like(weights)
+        for run in range(len(pi)):
+            if shares is None:
+                scores = products.T @ weights[run].T
+            else:
+                parts = (weights[run] @ products).reshape(states, -1, len(probs)) + np.log(shares[run])[..., None]
+                peaks = parts.max(1, keepdims=True)
+                whole = np.exp(np.subtract(parts, peaks, out=parts), out=parts).sum(1, keepdims=True)
+                scores = (np.log(whole) + peaks)[:, 0].T
+            moves = make_moves(self._lanes, pi[run : run + 1], chances["A"][run : run + 1], SAME_MATRIX, False)
+            chain = Chain(moves, table_of_scores(self._lanes, scores), NO_LABELS if labels is None else labels)
+            found = expect(chain, self._plan, probs, 1 + states)
+            totals[run], counts[run] = found.totals @ self._plan.weights, found.counts[:, :states]
+            used = probs if shares is None else (parts * (probs.T[:, None] / whole)).reshape(-1, len(probs)).T
+            sums[run] = (products @ used).T
+        return totals, {"pi": counts[:, 0], "A": counts[:, 1:], "mixture_weights": sums[..., -1].reshape(len(pi), states, -1)}, sums
+
+    def _stationary_moves(self, A: np.ndarray, start: Any, counts: np.ndarray, firsts: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The first states depend on A too. Their gradient is added to the counts, and the step halved until it gains."""
+
+        def height(A: np.ndarray, pi: np.ndarray) -> np.ndarray:
+            return (counts * np.log(A + 1e-300)).sum((1, 2)) + (firsts * np.log(pi)).sum(1)
+
+        pi, fundamental = start
+        pull = (fundamental @ (firsts / pi)[..., None]).mT
+        new = self._sites["A"].keep_fixed(counts + A * (pi[..., None] * (pull - pull.min(-1, keepdims=True)) + 1e-100))
+        least = height(A, pi) - 1e-10
+        for halvings in range(12):
+            if (gains := height(new, (start := _long_run(new))[0]) >= least).all():
+                break
+            new = np.where(gains[:, None, None], new, (A + new) / 2 if halvings < 10 else A)
+        return new, start
+
+
+def _long_run(A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The stationary distribution, and the matrix Z for which a change dA moves it by pi dA Z."""
+    fundamental = np.linalg.inv(np.eye(A.shape[-1]) - A + 1)
+    return np.maximum(fundamental.sum(-2), 1e-300), fundamental
