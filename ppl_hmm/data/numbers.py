@@ -70,7 +70,7 @@ def as_chances(name: str, values: np.ndarray) -> np.ndarray:
     """Check that the last axis holds probabilities, and take out their rounding."""
     totals = values.sum(-1, keepdims=True)
     if values.min() >= 0 and np.abs(totals - 1).max() <= SUM_TOLERANCE:
-        return values / totals
+        return values / np.where(np.abs(totals - 1) < 1e-14, 1.0, totals)  # so that reading them again changes nothing
     for place in np.argwhere(~(values >= 0)):
         raise ValueError(
             f"{name}{place.tolist()}: expected a probability from 0 to 1, got {values[tuple(place)]}. "

@@ -56,7 +56,8 @@ class Direct:
 
     def value(self, values: Tensors, designs: Any) -> Tensor:
         """(1 or rows, ...), which broadcasts to the argument's shape."""
-        return values[self.name][(None,) * (1 + self.argument.shared)]
+        value = values[self.name]  # which may itself have a row for each step
+        return (value if value.dim() > len(self.dims) else value[None])[(slice(None), *[None] * self.argument.shared)]
 
     def priors(self, prior: Any, typical: Any, designs: Any) -> dict[str, Distribution]:
         return {self.name: prior}
@@ -125,7 +126,10 @@ class Regressed(Direct):
         total = 0
         for block, design in zip(self.blocks, designs):
             name, scale, _ = self._names(block.group)
-            coefficients = values[name] if block.group is None else (values[name] * values[scale])[design.groups]
+            coefficients = values[name]
+            if design.groups is not None:
+                rows = (np.arange(len(design.groups)),) if coefficients.dim() > len(self.own) + 2 else ()
+                coefficients = coefficients[(*rows, design.groups)] * values[scale]
             matrix = torch.tensor(design.matrix).reshape(len(design.matrix), *[1] * len(self.own), -1)
             total = total + (matrix * coefficients).sum(-1)
         return self._linked(total)[(slice(None), *[None] * self.argument.shared)]

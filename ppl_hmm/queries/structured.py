@@ -17,7 +17,7 @@ from ppl_hmm.data.terms import blocks_of
 from ppl_hmm.kernels.paths import draw_from_prior
 from ppl_hmm.kernels.sweeps import Chain
 from ppl_hmm.model.hmm import Params
-from ppl_hmm.model.layout import Designs, Layout, designs_at, taken
+from ppl_hmm.model.layout import Designs, Layout, designs_at, longest_lag
 from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.tables import ages_for, chain_from, emission_values, moves_at, owners_of, start_at, tables_at
@@ -43,7 +43,8 @@ class Setting(NamedTuple):
 
     def emit(self, rows: np.ndarray, states: np.ndarray) -> np.ndarray:
         """What these steps would observe in these of the K states, drawn by torch's generator."""
-        return _emitted(self.model, self.sites, taken(self.layout.emitting, rows), states)
+        designs = designs_at(self.model, self.model.emitted, self.layout.covariates, rows)
+        return _emitted(self.model, self.sites, designs, states)
 
 
 def each_setting(model: StructuredHMM, steps: Steps, params: Params | Draws) -> Iterator[Setting]:
@@ -62,33 +63,18 @@ def each_setting(model: StructuredHMM, steps: Steps, params: Params | Draws) -> 
         yield Setting(model, layout, sites, ages_for(model, sites, layout))
 
 
-def longest_lag(model: StructuredHMM, covariates: Covariates) -> int:
-    """How far back the model reads its own observations."""
-    formulas = [argument.formula for argument in model.arguments.values() if argument.formula]
-    reads = [read for formula in formulas for block in blocks_of(formula.text) for read in block.reads.values()]
-    return max((lag for name, lag in reads if covariates.observation_named(name, lag) is not None), default=0)
-
-
-def draw(
-    model: StructuredHMM, steps: Steps, has_data: bool, rng: np.random.Generator
-) -> tuple[Steps, np.ndarray, np.ndarray]:
-    """The steps, a path and its observations, from a model with every parameter fixed."""
-    observed = model.emission.columns_in(steps) if has_data else {None: steps.values}
-    covariates = Covariates(steps, {name: np.array(values, object) for name, values in observed.items()})
+def draw(model: StructuredHMM, layout: Layout, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """A path and its observations, from a model with every parameter fixed and its layout `to_draw`."""
     with isolated(int(rng.integers(2**63))), pyro.validation_enabled(False):
-        sites, layout = model.known(), Layout(model, steps, covariates)
+        sites = model.known()
         ages = ages_for(model, sites, layout, observed=False)
-        if lag := longest_lag(model, covariates):
-            path, observations = _step_by_step(model, sites, covariates, ages, lag, rng)
-        else:
-            tables = tables_at(model, sites, layout, ages, scored=False)
-            path = draw_from_prior(
-                moves_of(as_numpy(tables.pi), as_numpy(tables.A), tables.which, False), steps.offsets, rng
-            )
-            path = path if tables.owners is None else tables.owners[path]
-            observations = _emitted(model, sites, layout.emitting, path)
-    columns = getattr(model.emission, "streams", None) or (observed if has_data and model.emission.event_dim else None)
-    return replace(steps, columns=columns and tuple(columns)), path, observations
+        if lag := longest_lag(model, layout):
+            return _step_by_step(model, sites, layout.covariates, ages, lag, rng)
+        tables = tables_at(model, sites, layout, ages, scored=False)
+        moves = moves_of(as_numpy(tables.pi), as_numpy(tables.A), tables.which, False)
+        path = draw_from_prior(moves, layout.steps.offsets, rng)
+        path = path if tables.owners is None else tables.owners[path]
+        return path, _emitted(model, sites, layout.emitting, path)
 
 
 def _emitted(model: StructuredHMM, sites: Tensors, designs: Designs, path: np.ndarray) -> np.ndarray:
@@ -97,32 +83,41 @@ def _emitted(model: StructuredHMM, sites: Tensors, designs: Designs, path: np.nd
     return model.emission.shown(as_numpy(model.emission.sample(values)))
 
 
-def _step_by_step(
-    model: StructuredHMM, sites: Tensors, covariates: Covariates, ages: int, lag: int, rng: np.random.Generator
+def step_by_step(
+    model: StructuredHMM,
+    sites: Tensors,
+    covariates: Covariates,
+    ages: int,
+    lag: int,
+    rng: np.random.Generator,
+    first: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each step reads those drawn before it. The first, which have no lags, keep any values that they were given."""
+    """Each step reads those drawn before it. The first, which have no lags, keep any values that they were given.
+
+    A site may have a row for each sequence. With `first`, drawing begins at step `lag`, from those probabilities.
+    """
     steps, owners = covariates.steps, owners_of(model, ages)
-    path, steady = (
-        np.zeros(len(steps.values), np.int64),
-        None if model.moves_by_step else moves_at(model, sites, {}, ages),
-    )
+    path = np.zeros(len(steps.values), np.int64)
+    steady = None if model.moves_by_step else as_numpy(moves_at(model, sites, {}, ages))
     observations: Any = None
-    for position in range(steps.lengths.max()):
-        rows = steps.offsets[:-1][steps.lengths > position] + position
-        if position:
-            A = (
-                moves_at(model, sites, designs_at(model, model.moved, covariates, rows), ages)
-                if steady is None
-                else steady
-            )
-            chances = as_numpy(A)[np.arange(len(rows)) % len(A), path[rows - 1]]
-        else:
+    for position in range(0 if first is None else lag, steps.lengths.max()):
+        going = np.flatnonzero(steps.lengths > position)
+        rows = steps.offsets[going] + position
+        own = {name: v[going] if v.dim() > len(model.shapes[name]) else v for name, v in sites.items()}
+        if first is not None and position == lag:
+            chances = first
+        elif not position:
             names = model.moved if model.is_stationary else ["pi"]
-            chances = as_numpy(start_at(model, sites, designs_at(model, names, covariates, rows), ages))
+            chances = as_numpy(start_at(model, own, designs_at(model, names, covariates, rows), ages))
+        elif steady is None:
+            A = as_numpy(moves_at(model, own, designs_at(model, model.moved, covariates, rows), ages))
+            chances = A[np.arange(len(rows)) % len(A), path[rows - 1]]
+        else:
+            chances = steady[going % len(steady), path[rows - 1]]
         totals = chances.cumsum(1)
         path[rows] = (totals <= rng.random((len(rows), 1)) * totals[:, -1:]).sum(1)
         states = path[rows] if owners is None else owners[path[rows]]
-        drawn = _emitted(model, sites, designs_at(model, model.emitted, covariates, rows), states)
+        drawn = _emitted(model, own, designs_at(model, model.emitted, covariates, rows), states)
         if observations is None:
             observations = np.empty((len(path), *drawn.shape[1:]), drawn.dtype)
         for column, new in zip(covariates.observed.values(), drawn.reshape(len(rows), -1).T):

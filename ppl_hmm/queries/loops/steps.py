@@ -30,10 +30,13 @@ def _whole(start: int, steps: int, opens: int, sequence: int) -> _Whole:
 
 
 @over_kernels
-def held_out(chain: Chain, offsets: np.ndarray, sees_later: bool) -> tuple[np.ndarray, np.ndarray]:
+def held_out(
+    chain: Chain, offsets: np.ndarray, labels: np.ndarray, owners: np.ndarray, sees_later: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Each step's state probabilities (steps, K) and log density, given the observations before it and perhaps after.
 
-    The density is -inf or NaN in an impossible sequence.
+    A step's label stays known, and allows the states of which it is among the `owners`. In an impossible sequence,
+    the density is -inf or NaN.
     """
     moves, longest = chain.moves, 0
     lanes, stride = moves.lanes, stride_of(moves)
@@ -51,10 +54,10 @@ def held_out(chain: Chain, offsets: np.ndarray, sees_later: bool) -> tuple[np.nd
             log_sweep(moves, piece, no_entries, scores, after if backward else before, spare, backward == 1)
         for step in range(piece.steps):
             row, weights, later = piece.start + step, at(before, step * stride), at(after, step * stride)
-            label = chain.labels[row] if len(chain.labels) else -1
+            label = labels[row] if len(labels) else -1
             for state in range(stride):
                 weights[state] += later[state] if sees_later else 0.0
-                later[state] = 0.0 if label < 0 or label == state else -np.inf
+                later[state] = 0.0 if state < moves.states and (label < 0 or label == owners[state]) else -np.inf
             logs[row] = softmax_of_sum(lanes, stride, weights, at(scores, step * stride), spare)
             logs[row] -= softmax_of_sum(lanes, stride, weights, later, spare)
             copy_out(moves, spare, probs, row)
