@@ -7,8 +7,10 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from ppl_hmm.data.sequences import Data
+from ppl_hmm.inference import report
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning, warn
 from ppl_hmm.inference.em import Climber, Run
 from ppl_hmm.inference.output import Estimate
@@ -64,12 +66,27 @@ class Fit:
     def bic(self) -> float:
         return float(self.free_parameters * np.log(max(self.observations, 1)) - 2 * self.log_likelihood)
 
+    @cached_property
+    def standard_errors(self) -> dict[str, np.ndarray]:
+        """In the shapes of `params`, with NaN for what is fixed or on its boundary. Empty where none is valid."""
+        from ppl_hmm.inference.uncertainty import standard_errors
+
+        return standard_errors(self._subject, self.params, self.log_likelihood) if self.converged else {}
+
+    def quick_errors(self) -> dict[str, np.ndarray]:
+        """`standard_errors`, if they are known or take at most a few seconds."""
+        is_quick = self.free_parameters <= 60 and self.free_parameters * self.observations <= 1e6
+        return self.standard_errors if is_quick or "standard_errors" in vars(self) else {}
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each entry of each parameter: its `estimate`, its `se`, and a `note` where it has none."""
+        return report.table_of(self, self.standard_errors)
+
     def __repr__(self) -> str:
-        outcome = "converged" if self.converged else "not converged"
-        return (
-            f"{self.method.upper()} fit, {outcome} after {len(self.history) - 1} updates: "
-            f"log-likelihood {self.log_likelihood:.4f}, AIC {self.aic:.2f}, BIC {self.bic:.2f}\n{self.model!r}"
-        )
+        return report.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return report.in_notebook(self)
 
 
 def fit(

@@ -2,18 +2,20 @@
 
 import html
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 
-def entry_names(name: str, shape: tuple[int, ...], dims: tuple[str, ...], coords: Mapping[str, list[Any]]) -> list[str]:
+def entry_names(
+    name: str, shape: tuple[int, ...], dims: tuple[str, ...], coords: Mapping[str, list[Any]]
+) -> Iterator[str]:
     """As ArviZ writes them: "A[rain, sun]"."""
     dims = ("",) * (len(shape) - len(dims)) + dims[max(len(dims) - len(shape), 0) :]
     along = [coords[dim] if len(coords.get(dim, ())) == size else range(size) for dim, size in zip(dims, shape)]
-    return [f"{name}[{', '.join(map(str, place))}]" if place else name for place in itertools.product(*along)]
+    return (f"{name}[{', '.join(map(str, place))}]" if place else name for place in itertools.product(*along))
 
 
 def as_html(*parts: str | pd.DataFrame) -> str:

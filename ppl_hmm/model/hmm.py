@@ -17,6 +17,7 @@ from ppl_hmm.kernels.learning import Evidence
 from ppl_hmm.kernels.moves import MOST_STATES, lanes_for
 from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.categorical import Categorical
+from ppl_hmm.model.display import model_as_html
 from ppl_hmm.model.family import Family, Observations, Values
 from ppl_hmm.model.parameters import Immutable, Parameter
 from ppl_hmm.model.part import check_part
@@ -199,6 +200,9 @@ class HMM(Immutable):
                 "Give a value or a prior, or use model.resolve(data)."
             )
         return {name: parameter.sample(self.shapes[name]) for name, parameter in self.parameters.items()}
+
+    def _repr_html_(self) -> str:
+        return model_as_html(self)
 
     def __repr__(self) -> str:
         model = self.with_default_priors(None)

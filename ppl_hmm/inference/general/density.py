@@ -133,9 +133,9 @@ class Density:
 
     def new_evaluator(self) -> Evaluator:
         """`x -> (log density, gradient)`. Make one for each thread."""
-        return self._evaluate_eagerly if self.compiled is None else self.compiled.new_evaluator()
+        return self.evaluate_eagerly if self.compiled is None else self.compiled.new_evaluator()
 
-    def _evaluate_eagerly(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+    def evaluate_eagerly(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         with torch.inference_mode(False), torch.enable_grad():
             x = torch.tensor(point, requires_grad=True)
             try:

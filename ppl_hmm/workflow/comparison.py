@@ -1,0 +1,123 @@
+"""Ranking models by how well they predict what they have not seen."""
+
+import warnings
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_hmm.data.sequences import Data
+from ppl_hmm.inference.diagnostics import GOOD_PARETO_K, warn
+from ppl_hmm.inference.fit import Fit, fit
+from ppl_hmm.inference.posterior import sample_posterior
+from ppl_hmm.queries.binding import Model
+from ppl_hmm.queries.checks import Seed, recordable
+from ppl_hmm.workflow.future import reads_of
+from ppl_hmm.workflow.groups import arviz, by_draw, draws_in, groups_of, result_of
+from ppl_hmm.workflow.lags import is_lagged
+from ppl_hmm.workflow.pointwise import By, Pointwise, pointwise
+
+
+def compare(
+    models: Mapping[Any, Model], data: Data, *, by: By | None = None, seed: Seed = None, **options: Any
+) -> pd.DataFrame:
+    """Fit each named model, and rank them by leave-one-out cross-validation: a row for each, the best first.
+
+    - `elpd_loo` is the expected log predictive density and `se` its standard error. `elpd_diff` is how far a model
+      lies behind the best, and `dse` the standard error of that. `p_loo` is the effective number of parameters.
+    - `pareto_k` is the largest, and `unreliable` counts the points at which it passes 0.7. `warning` is true if there
+      are any, or if the sampler warned.
+    - `log_likelihood`, `aic` and `bic` are at the maximum of the likelihood. With random effects they are blank.
+
+    All are scored on the `points` that every model scores. `by` is as in `pointwise_log_likelihood`: by default
+    "step", or "next" if any model has lags. Other `options` go to `sample_posterior`.
+    """
+    if not isinstance(models, Mapping) or not models:
+        raise TypeError(f'models: expected a dict by name, as in {{"two": ..., "three": ...}}, got {models!r:.80}.')
+    if by not in (None, "step", "next", "sequence"):
+        raise ValueError(f'by: expected None, "step", "next" or "sequence", got {by!r}.')
+    seed = recordable(seed)
+    fitted = {name: _fitted(name, model, data, seed, options) for name, model in models.items()}
+    is_any_lagged = any(is_lagged(models[name], data, best.params, None) for name, (best, _) in fitted.items())
+    by = by or ("next" if is_any_lagged else "step")
+
+    # Sequences too are summed from their steps, since models with lags begin theirs at different rows.
+    at_best = {name: pointwise(models[name], data, best, "next", None) for name, (best, _) in fitted.items()}
+    if len({found.steps.count for found in at_best.values()}) > 1:
+        raise ValueError("models: they divide the data into different sequences, so no rows are shared to score.")
+    keys = {name: _keys(found) for name, found in at_best.items()}
+    shared = reduce(np.intersect1d, keys.values())
+    if not len(shared):
+        raise ValueError("models: there is no step that all of them observe, so they cannot be compared.")
+    is_whole = all(np.isin(own, shared).all() for own in keys.values())
+
+    rows, elpds = {}, {}
+    for name, (best, posterior) in fitted.items():
+        kept, draws = np.isin(keys[name], shared), draws_in(posterior)
+        if by == "sequence" and not is_whole:
+            logs = _summed_by_sequence(pointwise(models[name], data, draws, "next", None), kept)
+        else:
+            logs = pointwise(models[name], data, draws, by, None).logs[:, slice(None) if by == "sequence" else kept]
+        rows[name], elpds[name] = _left_out(posterior, logs)
+        total = best.log_likelihood - at_best[name].logs[0, ~kept].sum() if best.method == "mle" else np.nan
+        size, seen = best.free_parameters, best.observations - (~kept).sum()
+        rows[name] |= {"parameters": size, "log_likelihood": total, "aic": 2 * (size - total)}
+        rows[name] |= {"bic": size * np.log(seen) - 2 * total, "points": logs.shape[1]}
+
+    order = sorted(rows, key=lambda name: -rows[name]["elpd_loo"])
+    table = pd.DataFrame([rows[name] for name in order], pd.Index(order, name="model", tupleize_cols=False))
+    behind = np.array([elpds[order[0]] - elpds[name] for name in order])
+    table.insert(2, "elpd_diff", behind.sum(1))
+    table.insert(3, "dse", np.sqrt(behind.shape[1] * behind.var(1)))
+    table.attrs["by"] = by
+    return table
+
+
+def _fitted(name: Any, model: Model, data: Data, seed: int, options: dict[str, Any]) -> tuple[Fit, Any]:
+    """Its warnings and errors say which model they are about."""
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            method: Any = "mle" if reads_of(model) == reads_of(model, groups=False) else "map"
+            found = fit(model, data, method=method, seed=seed), sample_posterior(model, data, seed=seed, **options)
+    except (TypeError, ValueError) as error:
+        error.add_note(f"This is about the model {name!r}.")
+        raise
+    for warning in caught or ():
+        warn(f"Model {name!r}: {warning.message}", warning.category)
+    return found
+
+
+def _keys(found: Pointwise) -> np.ndarray:
+    """Each point's sequence and its distance from that sequence's end, as one number. Lags drop only first steps."""
+    sequence = found.steps.positions()[0][found.points]
+    return (found.steps.offsets[sequence + 1] - found.points) * found.steps.count + sequence
+
+
+def _summed_by_sequence(found: Pointwise, kept: np.ndarray) -> np.ndarray:
+    sequence = found.steps.positions()[0][found.points[kept]]
+    numbers, starts = np.unique(sequence, return_index=True)
+    copies = np.ones(len(numbers), int) if found.steps.weights is None else found.steps.weights[numbers].astype(int)
+    return np.repeat(np.add.reduceat(found.logs[:, kept], starts, 1) / copies, copies, 1)
+
+
+def _left_out(posterior: Any, logs: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
+    """A model's row of the table, and its elpd at each point."""
+    draws = groups_of(posterior)["posterior"]
+    # ArviZ cannot smooth equal weights. A point on which the draws agree needs no weighting.
+    varies, elpd, shapes = np.ptp(logs, 0) > 1e-10, logs[0].copy(), np.zeros(logs.shape[1])
+    if varies.any():
+        groups = {"posterior": draws, "log_likelihood": by_draw(draws, "obs", logs[:, varies], ("point",), {})}
+        with warnings.catch_warnings(action="ignore"):  # the table reports the Pareto shapes
+            loo = arviz().loo(result_of(groups), pointwise=True)
+        elpd[varies], shapes[varies] = loo.loo_i if hasattr(loo, "loo_i") else loo.elpd_i, loo.pareto_k
+    unreliable = int((shapes > GOOD_PARETO_K).sum())
+    return {
+        "elpd_loo": elpd.sum(),
+        "se": np.sqrt(len(elpd) * elpd.var()),
+        "p_loo": (np.logaddexp.reduce(logs) - np.log(len(logs)) - elpd).sum(),
+        "pareto_k": shapes.max(),
+        "unreliable": unreliable,
+        "warning": bool(unreliable or "warning" in draws.attrs),
+    }, elpd

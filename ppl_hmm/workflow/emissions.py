@@ -1,0 +1,105 @@
+"""A bound chain's emission, whether an HMM's family or a program's distribution: what it saw, and draws from it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppl_hmm.chain.declaration import Declaration, as_numpy
+from ppl_hmm.chain.running import isolated, support_of
+from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.model.family import Values
+from ppl_hmm.model.part import Part, Tensors
+from ppl_hmm.model.tables import emission_values
+from ppl_hmm.queries.binding import Bound, Packed
+from ppl_hmm.queries.structured import Setting
+
+MOST_AT_ONCE = 2**22
+
+
+def numbers_of(bound: Bound) -> np.ndarray:
+    """The observations (steps, ...) as the emission scores them, with NaN where they are missing or conditioned on."""
+    if isinstance(origin := bound.origin, Packed):
+        return origin.model.emission.numbers(origin.evidence.observations)
+    assert origin is not None
+    return origin.layout.numbers if isinstance(origin, Setting) else as_numpy(origin.observed.values)
+
+
+def is_seen(bound: Bound) -> np.ndarray:
+    numbers = numbers_of(bound)
+    return ~np.isnan(numbers.reshape(len(numbers), -1)).all(1)
+
+
+def _values_of(origin: Packed) -> Values:
+    return origin.model.unpack(origin.thetas[origin.draw])
+
+
+def family_of(bound: Bound) -> tuple[Part, Tensors]:
+    """An HMM's emission, and its arguments (1 or steps, K, ...)."""
+    if isinstance(origin := bound.origin, Setting):
+        return origin.model.emission, emission_values(origin.model, origin.sites, origin.layout.emitting)
+    assert isinstance(origin, Packed)
+    family, values = origin.model.emission, _values_of(origin)
+    return family, {name: torch.tensor(values[name])[None] for name in family.parameters}
+
+
+def _innermost(part: Any) -> Any:
+    return _innermost(part.family) if "family" in vars(part) else part
+
+
+def part_at(emission: Any, column: int) -> Any:
+    """The part of an HMM's emission that one column belongs to."""
+    streams = vars(_innermost(emission)).get("streams")
+    return list(streams.values())[column] if streams else emission
+
+
+def symbols_in(part: Any) -> Alphabet | None:
+    return vars(_innermost(part)).get("symbols")
+
+
+def emission_of(bound: Bound) -> Part | None:
+    """An HMM's, with its symbols and columns; a program has none."""
+    return bound.origin.model.emission if isinstance(bound.origin, Packed | Setting) else None
+
+
+def is_discrete(bound: Bound, column: int) -> bool:
+    if isinstance(bound.origin, Declaration):
+        return support_of(bound.origin.emission).is_discrete
+    return part_at(emission_of(bound), column).is_discrete
+
+
+def columns_of(bound: Bound) -> tuple[Any, ...] | None:
+    """The names of `numbers_of`'s columns. The model's order may differ from the data's."""
+    own = vars(_innermost(emission)) if (emission := emission_of(bound)) else {}
+    names = tuple(own.get("streams") or own.get("columns") or ())
+    return names if names and names != tuple(range(len(names))) else bound.steps.columns
+
+
+def _emission_changes(bound: Bound) -> bool:
+    return isinstance(bound.origin, Declaration) and bound.origin.emission.batch_shape[-2:-1] not in ((), (1,))
+
+
+def changes_by_step(bound: Bound) -> bool:
+    """Whether a program's moves or emissions do."""
+    assert isinstance(bound.origin, Declaration)
+    return _emission_changes(bound) or bound.origin.A.shape[-3:-2] not in ((), (1,))
+
+
+def draw_at(bound: Bound, rows: np.ndarray, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Observations from the states `paths` (draws, rows.size), as the steps `rows` (sequences, steps) emit them."""
+    if isinstance(origin := bound.origin, Packed):
+        drawn = origin.model.emission.draw(_values_of(origin), paths.reshape(-1), rng)
+        return drawn.reshape(*paths.shape, *drawn.shape[1:])
+    assert isinstance(origin, Declaration)
+    observed, emission, parts = origin.observed, origin.emission, []
+    shape = (*observed.batch, observed.longest if _emission_changes(bound) else rows.shape[1])
+    cells = np.arange(math.prod(shape))
+    cells = cells[observed.places][rows.reshape(-1)] if _emission_changes(bound) else cells
+    size = max(1, MOST_AT_ONCE // math.prod((*shape, origin.states, *emission.event_shape)))
+    with isolated(int(rng.integers(2**63))), torch.no_grad():
+        expanded = emission.expand((*shape, origin.states))
+        for part in np.split(paths, range(size, len(paths), size)):
+            every = expanded.sample((len(part),)).reshape(len(part), -1, origin.states, *emission.event_shape)
+            parts.append(every.cpu().numpy()[np.arange(len(part))[:, None], cells, part])
+    return np.concatenate(parts)

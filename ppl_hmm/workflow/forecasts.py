@@ -1,0 +1,210 @@
+"""What comes next: the states' probabilities, and draws of the observations."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppl_hmm.chain.summed import InvalidChain
+from ppl_hmm.data.sequences import Data, read
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.kernels.forward import forward
+from ppl_hmm.kernels.moves import make_moves
+from ppl_hmm.kernels.paths import draw_from_prior
+from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.structured import StructuredHMM
+from ppl_hmm.queries.binding import Bound, Model, bind_each, check_model
+from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
+from ppl_hmm.queries.params import Draws, read_params
+from ppl_hmm.queries.results import Probabilities
+from ppl_hmm.queries.structured import Setting
+from ppl_hmm.workflow.emissions import changes_by_step, columns_of, draw_at, emission_of, is_seen, part_at, symbols_in
+from ppl_hmm.workflow.future import Ready, index_after, joined, lengthened
+from ppl_hmm.workflow.intervals import interval_of
+from ppl_hmm.workflow.replicas import bind_with_full_stays, continued, own_lag
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast(Probabilities):
+    """`probs` (steps, K) are exact. All that concerns the observations comes from the draws."""
+
+    observations: np.ndarray = field(repr=False)  # (draws, steps, ...)
+    paths: np.ndarray = field(repr=False)  # (draws, steps): the states behind them
+    _past: Steps | None = field(repr=False)
+    _emission: Any = field(repr=False)  # an HMM's, which knows the symbols
+
+    def _part(self, number: int, rows: slice) -> dict[str, Any]:
+        parts = {"observations": self.observations[:, rows], "paths": self.paths[:, rows]}
+        return super()._part(number, rows) | parts | {"_past": self._past and one_of(self._past, number)}
+
+    def _columns(self) -> Iterator[tuple[Any, np.ndarray, Alphabet | None]]:
+        """Each observed column's name, draws (draws, steps), and symbols if it has any."""
+        columns = np.moveaxis(self.observations.reshape(*self.paths.shape, -1), -1, 0)
+        for number, (name, column) in enumerate(zip(self._steps.columns or range(len(columns)), columns)):
+            yield name, column, self._emission and symbols_in(part_at(self._emission, number))
+
+    @property
+    def _numbers(self) -> np.ndarray:
+        if not all(map(is_numeric, (symbols for _, _, symbols in self._columns()))):
+            raise TypeError("These observations hold symbols, which have no mean or interval. Use .summary().")
+        return self.observations.astype(float, copy=False)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._numbers.mean(0)
+
+    def interval(self, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper ends, each (steps, ...), of the observations' central interval."""
+        return interval_of(self._numbers, prob)
+
+    def summary(self, prob: float = 0.9) -> pd.DataFrame:
+        """At each step, the observations' mean and interval; or for a Categorical, each symbol's share of the draws."""
+        tables = {}
+        for name, column, symbols in self._columns():
+            if symbols is None:
+                found = np.column_stack([column.astype(float).mean(0), *interval_of(column.astype(float), prob)])
+            else:
+                codes = symbols.encode(column.reshape(-1), str).reshape(column.shape).astype(np.int64)
+                found = np.array([np.bincount(step, minlength=len(symbols)) for step in codes.T]) / len(codes)
+            headings = pd.Index(list(symbols or ("mean", "lower", "upper")), tupleize_cols=False)
+            tables[name] = pd.DataFrame(found, self._steps.frame_index(), headings)
+        return tables[name] if self.observations.ndim == 2 else pd.concat(tables, axis=1)
+
+
+def is_numeric(symbols: Alphabet | None) -> bool:
+    return symbols is None or symbols.array.dtype.kind in "biuf"
+
+
+def one_of(steps: Steps, number: int) -> Steps:
+    rows = slice(*steps.offsets[number : number + 2])
+    index, times = (None if each is None else each[rows] for each in (steps.index, steps.times))
+    offsets = np.array([0, rows.stop - rows.start])
+    return Steps(steps.values[rows], offsets, False, index=index, columns=steps.columns, times=times)
+
+
+class Outlook(NamedTuple):
+    """Where the chains stand, at one setting of the parameters."""
+
+    bound: Bound
+    rows: np.ndarray  # (sequences, steps): the rows of `bound` whose moves and emissions apply at the steps to come
+    first: np.ndarray  # (sequences, K): the states' probabilities at the first of those
+
+
+def forecast(
+    model: Model,
+    data: Data,
+    params: Any = None,
+    *,
+    steps: int,
+    future: Any = None,
+    draws: int = 4000,
+    seed: Seed = None,
+    chain: str | None = None,
+) -> Forecast:
+    """The `steps` that follow each sequence: `.probs`, `.observations`, `.mean`, `.interval(0.9)` and `.summary()`.
+
+    `future` holds the covariates to come: a DataFrame for an HMM; for a program, something of the same form as its
+    data, with None in place of the observations. Over a posterior, its uncertainty is part of the answer.
+
+    >>> import ppl_hmm as ph
+    >>> counts = ph.HMM(2, [0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], ph.Poisson([1, 50]))
+    >>> ph.forecast(counts, [0, 2, 1], steps=2).probs.round(2).tolist()
+    [[0.9, 0.1], [0.83, 0.17]]
+    """
+    check_count("steps", steps)
+    values = read_params(params)
+    if isinstance(model, HMM):
+        check_model(model, chain)
+        past = _none_empty(read(data, model.emission.event_dim))
+        is_steady = future is None and not model.moves_by_step and not isinstance(model, StructuredHMM)
+        whole = Ready(past if is_steady else lengthened(model, past, steps, future))
+    else:
+        first = next(bind_each(model, data, values, chain))
+        past = _none_empty(first.steps)
+        is_steady = future is None and past.lengths.max() > 2 and not changes_by_step(first)
+        whole = data if is_steady else _checked(model, joined(data, future, steps), values, chain, past, steps)
+    outlooks = _outlooks(bind_with_full_stays(model, whole, values, chain), steps, is_steady)
+    return forecast_from(outlooks, getattr(values, "count", 1), draws, seed, index_after(past, steps), past)
+
+
+def _none_empty(steps: Steps) -> Steps:
+    for number in np.flatnonzero(steps.lengths == 0):
+        raise ValueError(
+            f"data: sequence {number} is empty, so nothing follows it. Give it a missing step, or drop it."
+        )
+    return steps
+
+
+def _checked(model: Model, whole: Data, values: Params | Draws, chain: str | None, past: Steps, steps: int) -> Data:
+    """A program's lengthened data, once it is shown to run on them."""
+    advice = (
+        "This program's moves or emissions change by step, so it is run on the data followed by future=, which must "
+        f"give every covariate for {steps} steps. One that reads lagged observations can be forecast only a step ahead."
+    )
+    try:
+        bound = next(bind_each(model, whole, values, chain))
+        if np.isnan(bound.chain.moves.A).any():
+            raise InvalidChain("A holds NaN.")
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise ValueError(f"future: {advice} The program failed with: {error!s:.200}") from error
+    if not np.array_equal(bound.steps.lengths, past.lengths + steps):
+        raise ValueError(f"future: the chain should have grown by {steps} steps, but did not. {advice}")
+    if is_seen(bound)[bound.steps.offsets[1:, None] - np.arange(1, steps + 1)].any():
+        raise ValueError("future: it holds observations, which are what is to be forecast. Put None or NaN there.")
+    return whole
+
+
+def _outlooks(bounds: Iterable[Bound], steps: int, is_steady: bool) -> Iterator[Outlook]:
+    for draw, bound in enumerate(bounds):
+        if not draw:
+            probs, last = bound.table(), bound.steps.offsets[1:] - 1 - (0 if is_steady else steps)
+            check_size("The forecast", (len(last), steps))
+            rows = last[:, None] + np.arange(1, steps + 1) * (not is_steady)
+        if forward(bound.chain, bound.plan(), probs).min() == -np.inf:
+            bound.refuse_impossible()
+        yield Outlook(bound, rows, moved_on(bound, probs[last], rows[:, 0]))
+
+
+def moved_on(bound: Bound, probs: np.ndarray, into: np.ndarray) -> np.ndarray:
+    """Probabilities (sequences, K) after the moves into these rows."""
+    moves = bound.chain.moves
+    return (probs[:, None] @ moves.A[moves.which[into]])[:, 0] if len(moves.which) else probs @ moves.A[0]
+
+
+def forecast_from(
+    outlooks: Iterable[Outlook], count: int, draws: int, seed: Seed, index: pd.Index, past: Steps | None
+) -> Forecast:
+    """The mean of `count` outlooks, which share the `draws` as evenly as they can."""
+    check_count("draws", draws)
+    check_size("The forecast", (draws, len(index)))
+    rng, total, drawn, structured = generator(seed), 0.0, [], []
+    copies = rng.permutation(draws // count + (np.arange(count) < draws % count))
+    for (bound, rows, first), wanted in zip(outlooks, copies):
+        probs = [first]
+        for into in rows.T[1:]:
+            probs.append(moved_on(bound, probs[-1], into))
+        total = total + bound.folded(np.array(probs))
+        if isinstance(bound.origin, Setting):  # these are drawn side by side, as each step may read the last
+            structured += [(bound.origin, first)] * wanted
+        elif wanted:
+            drawn.append((path := _paths(bound, rows, first, wanted, rng), draw_at(bound, rows, path, rng)))
+    mean, order = np.swapaxes(total, 0, 1) / count, rng.permutation(draws)
+    if structured:
+        drawn = [continued(*zip(*structured), rows, rng)]
+        if own_lag(structured[0][0].model, bound.steps, "moved"):  # the moves depend on what is still to be drawn
+            shares = [(drawn[0][0] == state).mean(0) for state in range(len(bound.states))]
+            mean[:, 1:] = np.stack(shares, -1).reshape(mean.shape)[:, 1:]
+    path, observations = (np.concatenate(each)[order] for each in zip(*drawn))
+    offsets, emission = np.arange(len(rows) + 1) * rows.shape[1], emission_of(bound)
+    layout = Steps(observations[0], offsets, bound.steps.several, index=index, columns=columns_of(bound))
+    return Forecast(layout, bound.states, mean.reshape(len(index), -1), observations, path, past, emission)
+
+
+def _paths(bound: Bound, rows: np.ndarray, first: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    moves = bound.chain.moves
+    which = np.tile(moves.which[rows.reshape(-1)], count) if len(moves.which) else moves.which
+    starting = make_moves(moves.lanes, np.tile(first, (count, 1)) if len(first) > 1 else first, moves.A, which, False)
+    return draw_from_prior(starting, np.arange(count * len(rows) + 1) * rows.shape[1], rng).reshape(count, -1)

@@ -1,0 +1,146 @@
+"""Data lengthened by steps that are still to come, and the index of those steps."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ppl_hmm.data.sequences import Sequences
+from ppl_hmm.data.steps import Steps, offsets_of
+from ppl_hmm.data.terms import blocks_of
+from ppl_hmm.data.times import times_after
+from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.queries.params import Draws
+
+
+class Ready(Sequences):
+    """Steps that have been read already, as data."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._read = {steps.values.ndim - 1: steps}
+
+
+def fixed_at_first(model: HMM, values: Params | Draws) -> HMM:
+    """With the symbols, columns and codings that the values were learned under."""
+    return model.fixed_at(values.one(0) if isinstance(values, Draws) else values)
+
+
+def nothing_for(model: HMM) -> Steps:
+    """One missing step, of the shape that this model observes."""
+    emission = model.emission
+    width = len(vars(emission).get("streams") or emission.dimensions().get("feature", ()))
+    return Steps(np.full((1, width)[: 1 + emission.event_dim], np.nan), np.array([0, 1]), False)
+
+
+def lengthened(model: HMM, steps: Steps, count: int, future: Any) -> Steps:
+    """Each sequence with `count` steps more, whose observations are missing and whose covariates are `future`."""
+    rows = np.insert(np.arange(len(steps.values)), np.repeat(steps.offsets[1:], count), -1)
+    longer = replace(steps.take(rows), offsets=offsets_of(steps.lengths + count), index=None, times=None)
+    known = covariates_in(model, steps)
+    if future is not None and known.columns.empty:
+        raise ValueError("future: this model has no covariates, so it has no use for them. Give only steps=.")
+    later = _in_order(pd.DataFrame(index=range(count)) if future is None else future, steps, count)
+    lasts = known.iloc[np.repeat(steps.offsets[1:] - 1, count)].reset_index(drop=True)
+    for name in known.columns.difference(later.columns):
+        if any(read == name and lag < count for read, lag in reads_of(model, groups=False, start=False)):
+            raise ValueError(
+                f"future: the model reads the covariate {name!r}, so it needs its next {count} values. "
+                f"Pass future=pd.DataFrame({{{name!r}: [...]}})."
+            )
+        later[name] = lasts[name]  # a sequence stays in its group. Of any other column, these rows are never read
+    places = np.where(rows < 0, len(known) + (rows < 0).cumsum() - 1, rows)
+    return replace(longer, frame=pd.concat([known, later[known.columns]], ignore_index=True), rows=places)
+
+
+def reads_of(model: Any, *, groups: bool = True, start: bool = True) -> list[tuple[str, int]]:
+    """The columns that its formulas read, each with its lag."""
+    arguments = getattr(model, "arguments", {}).items()
+    blocks = [b for name, p in arguments if p.formula and (start or name != "pi") for b in blocks_of(p.formula.text)]
+    grouping = [(block.group, 0) for block in blocks if groups and block.group]
+    return [*(read for block in blocks for read in block.reads.values()), *grouping]
+
+
+def covariates_in(model: HMM, steps: Steps) -> pd.DataFrame:
+    """The columns that it reads and does not observe, with a row for each step."""
+    observed = model.emission.columns_in(steps)
+    columns = {name: steps.column(name) for name, _ in reads_of(model) if name not in observed}
+    return pd.DataFrame({name: v for name, v in columns.items() if v is not None}, range(len(steps.values)))
+
+
+def _in_order(future: Any, steps: Steps, count: int) -> pd.DataFrame:
+    """A row for each step to come, sequence by sequence."""
+    if not isinstance(future, pd.DataFrame | pd.Series | dict):
+        raise TypeError(f"future: expected a DataFrame of covariates by name, got {type(future).__name__}.")
+    future = pd.DataFrame(future)
+    future = future.reset_index([name for name in future.index.names if name and name not in future])
+    for name in future.columns if steps.names is not None else ():
+        own = steps.column(name)
+        if own is not None and own.iloc[steps.offsets[:-1]].tolist() == list(steps.names) and len(future) > count:  # type: ignore[arg-type]
+            sequence = pd.Index(steps.names).get_indexer(future[name])
+            if not np.array_equal(np.sort(sequence), np.arange(steps.count).repeat(count)):
+                raise ValueError(f"future: expected {count} rows for each {name!r} of the data, and no others.")
+            future = future.iloc[sequence.argsort(kind="stable")]
+            break
+    if len(future) not in (count, count * steps.count):
+        each = f", or that many for each of the {steps.count} sequences" * (steps.count > 1)
+        raise ValueError(f"future: expected a row for each of the {count} steps{each}, got {len(future)}.")
+    return future.iloc[np.arange(count * steps.count) % len(future)].reset_index(drop=True)
+
+
+def joined(data: Any, future: Any, count: int) -> Any:
+    """A program's data, then `future` of the same form. Where that or a part of it is None, missing steps follow."""
+    if isinstance(data, dict):
+        if not isinstance(future := {} if future is None else future, dict) or not future.keys() <= data.keys():
+            raise ValueError(f"future: expected a dict with keys among {list(data)}, as the data, got {future!r:.80}.")
+        return {key: joined(part, future.get(key), count) for key, part in data.items()}
+    if isinstance(data, list | tuple) and any(np.ndim(part) for part in data[:1]):
+        parts = [None] * len(data) if future is None else future
+        if not isinstance(parts, list | tuple) or len(parts) != len(data):
+            raise ValueError(
+                f"future: expected {len(data)} parts, as in the data, with None for the observations; "
+                f"got {future!r:.80}."
+            )
+        return getattr(data, "_make", type(data))([joined(*pair, count) for pair in zip(data, parts)])
+    if isinstance(data, pd.DataFrame | pd.Series):
+        tail = data.iloc[:0].reset_index(drop=True).reindex(range(count)) if future is None else type(data)(future)
+        return pd.concat([data, tail], ignore_index=True)
+    if isinstance(data, list | tuple):
+        return type(data)([*data, *([np.nan] * count if future is None else future)])
+    if isinstance(data, np.ndarray | torch.Tensor) and data.ndim:
+        return _joined_arrays(data, future, count)
+    if future is not None or isinstance(data, Sequences | str):
+        raise TypeError(
+            f"data: to forecast, this program must be run on longer data, and a {type(data).__name__} cannot be "
+            "lengthened. Give it arrays, tensors or pandas objects, or a tuple or dict of them."
+        )
+    return data
+
+
+def _joined_arrays(data: Any, future: Any, count: int) -> Any:
+    tail = np.full((count, *data.shape[1:]), np.nan) if future is None else np.asarray(future)
+    if tail.shape[1:] != data.shape[1:] or tail.ndim != data.ndim:
+        raise ValueError(f"future: expected rows like the data's, of shape {tuple(data.shape[1:])}, got {tail.shape}.")
+    whole = np.concatenate([data.detach().cpu().numpy() if torch.is_tensor(data) else data, tail])
+    return torch.tensor(whole, device=data.device) if torch.is_tensor(data) else whole
+
+
+def times_of(steps: Steps) -> pd.Index | None:
+    """Each step's time: from `time=`, else from the data's own index."""
+    times = steps.index if steps.times is None else steps.times
+    return times.get_level_values(-1) if isinstance(times, pd.MultiIndex) else times
+
+
+def index_after(steps: Steps, count: int) -> pd.Index:
+    """The data's own times, continued; or where they cannot be, the steps' numbers."""
+    times, spans = times_of(steps), list(zip(steps.offsets, steps.offsets[1:]))
+    parts: list[Any] = [None] if times is None else [times_after(times[start:stop], count) for start, stop in spans]
+    name = None if times is None else times.name or "time"
+    if any(part is None for part in parts):
+        parts, name = [pd.RangeIndex(length, length + count) for length in steps.lengths], "step"
+    later = parts[0].append(parts[1:]).rename(name)
+    if not steps.several:
+        return later
+    names = pd.RangeIndex(steps.count) if steps.names is None else steps.names.to_flat_index()
+    return pd.MultiIndex.from_arrays([names.repeat(count), later], names=["sequence", name])

@@ -1,0 +1,54 @@
+"""Reading and adding the groups of an ArviZ result, under ArviZ 0.x and 1.x alike."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ppl_hmm.queries.params import Draws, read_params
+
+
+def arviz() -> Any:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.0 on import
+        import arviz
+    return arviz
+
+
+def draws_in(posterior: Any) -> Draws:
+    if not isinstance(draws := read_params(posterior), Draws):
+        raise TypeError(
+            f"posterior: expected a result of ph.sample_posterior, got {type(posterior).__name__}. "
+            "With one set of parameters, use ph.log_likelihood or ph.simulate."
+        )
+    return draws
+
+
+def groups_of(result: Any) -> dict[str, Any]:
+    """Its datasets by name. A bare dataset is a posterior."""
+    if hasattr(result, "children"):
+        return {name: node.to_dataset() for name, node in result.children.items()} or {"posterior": result.to_dataset()}
+    return {"posterior": result} if hasattr(result, "data_vars") else {name: result[name] for name in result.groups()}
+
+
+def result_of(groups: dict[str, Any]) -> Any:
+    import xarray as xr
+
+    az = arviz()
+    return az.InferenceData(**groups) if az.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
+
+
+def by_draw(like: Any, name: str, values: np.ndarray, dims: tuple[str, ...], coords: dict[str, Any]) -> Any:
+    """A dataset of `values` (draws, ...), with the chains and draws of the dataset `like`."""
+    import xarray as xr
+
+    counted = {dim: like[dim].to_numpy() for dim in ("chain", "draw")}
+    values = values.reshape(*map(len, counted.values()), *values.shape[1:])
+    return xr.Dataset({name: (("chain", "draw", *dims), values)}, counted | coords)
+
+
+def thinned(params: Any, most: int) -> Any:
+    """Parameters as the verbs read them, with at most so many evenly spaced draws of a posterior."""
+    values = read_params(params)
+    if not isinstance(values, Draws) or values.count <= most:
+        return values
+    return values.take(np.arange(most) * values.count // most)

@@ -1,0 +1,159 @@
+"""The distribution of each observed column in each state: its cumulative probabilities, and its density."""
+
+from contextlib import suppress
+from copy import copy
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from scipy import stats
+from torch import Tensor
+from torch import distributions as dist
+
+from ppl_hmm.chain.declaration import Declaration, as_numpy
+from ppl_hmm.chain.running import bounded_log_prob, isolated, support_of
+from ppl_hmm.model.composite import Independent, Mixture, ZeroInflated
+from ppl_hmm.model.emission import Emission
+from ppl_hmm.model.part import Tensors
+from ppl_hmm.queries.binding import Bound
+from ppl_hmm.workflow.emissions import MOST_AT_ONCE, family_of, numbers_of
+
+_MOST_SUMMED = 10**4  # past this count, a discrete distribution is not summed from zero
+_ROWS = 100  # that stand for all the steps, where the emission changes from one to the next
+
+
+def cumulative(bound: Bound, samples: int, rng: np.random.Generator) -> np.ndarray:
+    """P(X < x) and P(X <= x) for each observation in each state: (2, steps, K, ...), anything where x is missing.
+
+    Where there is no formula, they come from the observation's rank among `samples` draws, which is as uniform.
+    """
+    numbers = torch.tensor(numbers_of(bound), dtype=torch.float64)
+    numbers = torch.where(numbers.isnan(), numbers.nanmedian(0).values.nan_to_num(), numbers)
+    with isolated(int(rng.integers(2**63))), torch.no_grad(), pyro.validation_enabled(False):
+        if not isinstance(origin := bound.origin, Declaration):
+            return as_numpy(_of_part(*family_of(bound), numbers[:, None], samples))
+        laid_out = origin.observed.pad(numbers, numbers[0]).unsqueeze(-numbers.dim())
+        found = _of_distribution(origin.emission, laid_out, samples)
+        return np.stack([as_numpy(origin.observed.flatten(each, numbers.dim())) for each in found])
+
+
+def _of_part(part: Any, values: Tensors, numbers: Tensor, samples: int) -> Tensor:
+    """`numbers` are (steps, 1 for each dimension that the part is repeated over, ...)."""
+    if isinstance(part, Independent):
+        streams = zip(part.streams.items(), numbers.unbind(-1))
+        return torch.stack(
+            [_of_part(each, part._own(key, values), column, samples) for (key, each), column in streams], -1
+        )
+    if not isinstance(part, Mixture | ZeroInflated):
+        return _of_distribution(part.distribution(**values), numbers, samples)
+    chances, inner = part._split(values)
+    if isinstance(part, ZeroInflated):
+        drawn = _of_part(part.family, inner, numbers, samples)
+        return chances * torch.stack([numbers > 0, numbers >= 0]) + (1 - chances) * drawn
+    axis, event = -1 - part.event_dim, (None,) * part.event_dim
+    return (chances[(..., *event)] * _of_part(part.family, inner, numbers.unsqueeze(axis), samples)).sum(axis)
+
+
+def _of_distribution(emission: dist.Distribution, values: Tensor, samples: int) -> Tensor:
+    return torch.stack(_by_formula(_margins(emission), values) or _by_rank(emission, values, samples))
+
+
+def _margins(emission: dist.Distribution) -> dist.Distribution:
+    """Its columns one by one, as a last batch dimension, where they have a form of their own."""
+    while isinstance(emission, dist.Independent):
+        emission = emission.base_dist
+    if isinstance(emission, dist.MultivariateNormal):
+        return dist.Normal(emission.loc, emission.variance.sqrt())
+    if isinstance(emission, dist.Dirichlet):
+        return dist.Beta(emission.concentration, emission.concentration.sum(-1, keepdim=True) - emission.concentration)
+    return emission
+
+
+def _by_formula(emission: dist.Distribution, values: Tensor) -> tuple[Tensor, Tensor] | None:
+    if emission.event_shape:
+        return None
+    if support_of(emission).is_discrete:
+        least = torch.as_tensor(getattr(emission.support, "lower_bound", 0))
+        if not 0 <= values.min() <= values.max() <= _MOST_SUMMED or (least < 0).any():
+            return None
+        return _summed(emission, values)
+    if isinstance(emission, dist.VonMises):  # from -pi, whichever way the data count their angles
+        twin = stats.vonmises(as_numpy(emission.concentration), as_numpy(emission.loc))
+        return (
+            upto := torch.from_numpy(twin.cdf((as_numpy(values) + np.pi) % (2 * np.pi) - np.pi) - twin.cdf(-np.pi))
+        ), upto
+    if (twin := _in_scipy(emission)) is not None:
+        return (upto := torch.from_numpy(twin.cdf(as_numpy(values)))), upto
+    with suppress(NotImplementedError, ValueError):
+        return (upto := emission.cdf(values).nan_to_num()), upto  # NaN below the support
+    return None
+
+
+def _summed(emission: dist.Distribution, values: Tensor) -> tuple[Tensor, Tensor]:
+    counts = torch.arange(float(values.max()) + 1)
+    below = upto = torch.zeros(torch.broadcast_shapes(values.shape, emission.batch_shape))
+    emission = copy(emission)
+    emission._validate_args = False  # a count may exceed one state's bound
+    for part in counts.split(max(1, MOST_AT_ONCE // below.numel())):
+        part = part.reshape(-1, *[1] * below.dim())
+        chances = bounded_log_prob(emission, part).exp()
+        below, upto = below + (chances * (part < values)).sum(0), upto + (chances * (part <= values)).sum(0)
+    return below, upto
+
+
+def _in_scipy(emission: dist.Distribution) -> Any:
+    """Common distributions for which torch has no cdf."""
+    if isinstance(emission, dist.StudentT):
+        return stats.t(*map(as_numpy, (emission.df, emission.loc, emission.scale)))
+    if isinstance(emission, dist.Beta):
+        return stats.beta(*map(as_numpy, (emission.concentration1, emission.concentration0)))
+    return None
+
+
+def _by_rank(emission: dist.Distribution, values: Tensor, samples: int) -> tuple[Tensor, Tensor]:
+    below = upto = torch.zeros(torch.broadcast_shapes(values.shape, emission.shape()))
+    size = max(1, MOST_AT_ONCE // below.numel())
+    for start in range(0, samples, size):
+        drawn = emission.sample((min(size, samples - start),))
+        drawn = drawn.reshape(len(drawn), *[1] * (below.dim() + 1 - drawn.dim()), *drawn.shape[1:])
+        below, upto = below + (drawn < values).sum(0), upto + (drawn <= values).sum(0)
+    return below / (samples + 1), (upto + 1) / (samples + 1)
+
+
+def densities(bound: Bound, column: int, grid: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    """One column's density (grid, K) in each state, times the state's share of the steps, as `probs` give it."""
+    rows = np.flatnonzero(probs.any(1))
+    rows = rows[:: -(-len(rows) // _ROWS)]
+    with isolated(), torch.no_grad(), pyro.validation_enabled(False):
+        if isinstance(origin := bound.origin, Declaration):
+            logs = _declared_logs(origin, column, grid)[:, rows]
+        else:
+            (part, values), shape = family_of(bound), numbers_of(bound).shape[1:]
+            rows = rows if any(len(value) > 1 for value in values.values()) else rows[:1]
+            if isinstance(getattr(part, "family", part), Emission) and shape:
+                raise ValueError(_NO_MARGINS.format(part.title()))
+            numbers = np.full((len(grid) * len(rows), *shape), np.nan)  # so that the other columns are summed out
+            numbers.reshape(len(numbers), -1)[:, column] = grid.repeat(len(rows))
+            values = {name: value[np.tile(rows, len(grid)) % len(value)] for name, value in values.items()}
+            logs = part.scores(values, numbers, 1).reshape(len(grid), len(rows), -1)
+    weights = probs[rows] + 1e-300
+    return (
+        (np.nan_to_num(np.exp(as_numpy(logs)), posinf=0) * weights / weights.sum(0)).sum(1) * probs.sum(0) / probs.sum()
+    )
+
+
+_NO_MARGINS = "emission: a column of {} has no density of its own to draw. Use ph.posterior_predictive or ph.residuals."
+
+
+def _declared_logs(origin: Declaration, column: int, grid: np.ndarray) -> Tensor:
+    """(grid, steps, K)."""
+    margins, event = _margins(origin.emission), len(origin.emission.event_shape)
+    if margins.event_shape:
+        raise ValueError(_NO_MARGINS.format(type(margins).__name__))
+    margins = copy(margins)
+    margins._validate_args = False
+    logs = bounded_log_prob(margins, torch.tensor(grid).reshape(-1, *[1] * len(margins.batch_shape)))
+    return origin.observed.flatten((logs.flatten(-event)[..., column] if event else logs).movedim(0, -2), 2).movedim(
+        1, 0
+    )

@@ -1,0 +1,102 @@
+"""Replicated data, as the groups that ArviZ's own checks read."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ppl_hmm.chain.capture import Simulation
+from ppl_hmm.chain.running import isolated
+from ppl_hmm.data.sequences import Data, read
+from ppl_hmm.inference.output import to_arviz
+from ppl_hmm.inference.subject import Subject, subject_of
+from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.structured import StructuredHMM
+from ppl_hmm.queries.binding import Model, bind_each
+from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
+from ppl_hmm.queries.params import Draws
+from ppl_hmm.queries.simulate import simulate
+from ppl_hmm.workflow.emissions import part_at, symbols_in
+from ppl_hmm.workflow.future import Ready
+from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of
+from ppl_hmm.workflow.replicas import own_lag, replicas, with_full_stays
+
+
+def posterior_predictive(
+    model: Model, data: Data, posterior: Any, *, seed: Seed = None, chain: str | None = None
+) -> Any:
+    """A copy of the posterior with a `posterior_predictive` group: at each draw, a new path and new observations.
+
+    They have the lengths and covariates of `data`, which become the `observed_data`. Symbols that are not numbers
+    are given by their place in the coordinate `symbol`.
+    """
+    draws, groups, rng = draws_in(posterior), groups_of(posterior), generator(seed)
+    next(bind_each(model, data, draws, chain))  # refuses the posterior of another model
+    subject = subject_of(model, data, "draw", draws.one(0))
+    observed = _observed(subject)
+    replicated = _group(subject, _simulated(model, data, draws, rng, chain), groups["posterior"], observed, chain)
+    return result_of(groups | {"posterior_predictive": replicated, "observed_data": observed})
+
+
+def prior_predictive(model: Model, data: Data, *, draws: int = 500, seed: Seed = None, chain: str | None = None) -> Any:
+    """An ArviZ result with the groups `prior`, `prior_predictive` and `observed_data`.
+
+    Default priors are those that a fit to `data` would use.
+    """
+    check_count("draws", draws)
+    subject, rng = subject_of(model, data, "draw"), generator(seed)
+    model, observed = subject.resolved, _observed(subject)
+    check_size("The replicated data", (draws, max((each.size for each in observed.values()), default=1)))
+    with isolated(int(rng.integers(2**63))), Simulation({}, None):
+        sites = [model.sample_parameters() for _ in range(draws)] if isinstance(model, HMM) else []
+    each = sites or [simulate(model, data, seed=rng, chain=chain).params for _ in range(draws)]
+    drawn = Draws({name: np.stack([np.asarray(one[name]) for one in each]) for name in each[0]}, {}, draws)
+    values = {name: array[None] for name, array in drawn.values.items()}
+    variables, coords = subject.variables(values, {})
+    if not variables:
+        raise ValueError("model: every parameter is fixed, so it has no prior. Draw data from it with ph.simulate.")
+    prior = groups_of(to_arviz(variables, {}, {}, coords, {"priors": subject.priors()}))["posterior"]
+    replicated = _group(subject, _simulated(model, data, drawn, rng, chain), prior, observed, chain)
+    return result_of({"prior": prior, "prior_predictive": replicated, "observed_data": observed})
+
+
+def _observed(subject: Subject) -> Any:
+    model = subject.resolved
+    coords = model.coords() if isinstance(model, HMM) else {}
+    placeholder: Any = {"none": (("chain", "draw"), np.zeros((1, 1)))}
+    return groups_of(to_arviz(placeholder, {}, subject.observed_data(), coords, {}))["observed_data"]
+
+
+def _simulated(model: Model, data: Data, draws: Draws, rng: np.random.Generator, chain: str | None) -> Iterator[Any]:
+    """The observations at each draw."""
+    if isinstance(model, HMM):
+        data = Ready(steps := replace(read(data, model.emission.event_dim), labels=None))
+        # Steps that read one another cannot be drawn at once, but the draws can. Short data are quicker so too.
+        if isinstance(model, StructuredHMM) and (own_lag(model, steps) or len(steps.values) < 2 * draws.count):
+            yield from replicas(with_full_stays(model, steps, draws), steps, rng)[1]
+            return
+    yield from (simulate(model, data, values, seed=rng, chain=chain).observations for values in draws.each())
+
+
+def _group(subject: Subject, simulated: Iterator[Any], like: Any, observed: Any, chain: str | None) -> Any:
+    names = [name for name in observed.data_vars if name == f"{chain}_obs" or (not chain and name.endswith("_obs"))]
+    if not names:
+        raise ValueError(
+            "model: what its chain observes depends on the parameters, as residuals do, so the data cannot be "
+            "replicated. Pass the data themselves as obs=, and move the rest into the emission."
+        )
+    seen, model = observed[names[0]], subject.resolved
+    check_size("The replicated data", shape := (like.sizes["chain"] * like.sizes["draw"], *seen.shape))
+    values = np.stack(list(simulated)).reshape(shape[0], shape[1], -1)
+    if isinstance(model, HMM):
+        columns = [_as_observed(model, n, values[..., n]) for n in range(values.shape[-1])]
+        values = np.stack(columns, -1)
+    return by_draw(like, names[0], values.reshape(shape), seen.dims, dict(observed.coords))
+
+
+def _as_observed(model: HMM, place: int, column: np.ndarray) -> np.ndarray:
+    symbols = symbols_in(part_at(model.emission, place))
+    if symbols is None or (symbols.array.dtype.kind in "if" and not isinstance(model, StructuredHMM)):
+        return column.astype(float) if column.dtype == object else column
+    return symbols.encode(column.reshape(-1), str).astype(np.int64).reshape(column.shape)

@@ -1,0 +1,123 @@
+"""What follows from the parameters and the paths, with intervals: the long run, stays, shares and switches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ppl_hmm.data.sequences import Data
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.model.composite import under
+from ppl_hmm.model.transitions import recurrent_states, stationary
+from ppl_hmm.queries.binding import Bound, Model, bind_each
+from ppl_hmm.queries.checks import Seed, check_count
+from ppl_hmm.queries.structured import Setting
+from ppl_hmm.queries.verbs import sample_paths
+from ppl_hmm.workflow.future import times_of
+from ppl_hmm.workflow.groups import thinned
+from ppl_hmm.workflow.intervals import interval_of
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Derived:
+    summary: pd.DataFrame  # by quantity and state: the mean, median and interval
+    draws: dict[str, np.ndarray]  # of each quantity
+    switch_probs: pd.Series  # at each step, the chance that the state differs from the one before
+    switches: pd.DataFrame  # a row for each switch of the likeliest states: how sure, and when
+
+    def __repr__(self) -> str:
+        return f"{self.summary.to_string(float_format='{:.4g}'.format)}\n\n{self.switches.to_string(max_rows=20)}"
+
+
+def derived(
+    model: Model,
+    data: Data,
+    params: Any = None,
+    *,
+    prob: float = 0.9,
+    draws: int = 1000,
+    seed: Seed = None,
+    chain: str | None = None,
+) -> Derived:
+    """Quantities with their central `prob` intervals, from `draws` paths and as many of a posterior's draws.
+
+    - `stationary`: the long-run share of each state, if there is one matrix of moves and it has only one.
+    - `mean_stay`: the expected steps in a state before leaving it, if there is one matrix of moves.
+    - `time_in_state`: the share of these data's steps, and `switches`: how many there were.
+
+    Without a posterior, only the paths are uncertain.
+    """
+    check_count("draws", draws)
+    values, moves = thinned(params, draws), []
+    for bound in bind_each(model, data, values, chain):
+        if len(bound.chain.moves.A) > 1:
+            break
+        moves.append(moves_between_states(bound))
+    steps, states = bound.steps, bound.states
+    paths = sample_paths(model, data, values, draws=draws, seed=seed, chain=chain)
+    sequence, place = steps.positions()
+    weights = np.ones(len(place)) if steps.weights is None else steps.weights[sequence]
+    switched = (paths != np.roll(paths, 1, 1)) & (place > 0)
+
+    found = _long_run(*map(np.array, zip(*moves))) if moves else {}
+    found["time_in_state"] = np.stack([(paths == k) @ weights for k in range(len(states))], 1) / weights.sum()
+    found["switches"] = switched @ weights
+    rows = {}
+    for name, drawn in found.items():
+        for state, column in zip(states if drawn.ndim > 1 else [""], drawn.reshape(len(drawn), -1).T):
+            median = np.quantile(column, 0.5, method="inverted_cdf")
+            rows[name, state] = (column.mean(), median, *interval_of(column, prob))
+    index = pd.MultiIndex.from_tuples(list(rows), names=["quantity", "state"])
+    summary = pd.DataFrame(list(rows.values()), index, ["mean", "median", "lower", "upper"], float)
+    chances = pd.Series(switched.mean(0), steps.frame_index(), name="switch")
+    return Derived(summary, found, chances, _switches(paths, switched, steps, states, prob))
+
+
+def moves_between_states(bound: Bound) -> tuple[np.ndarray, np.ndarray]:
+    """A (K, K), averaged over the data's moves if it changes; and the mean number of steps from one move to the next."""
+    moves, origin = bound.chain.moves, bound.origin
+    A, stays = moves.A, np.ones(len(bound.states))
+    if isinstance(origin, Setting) and origin.model.durations is not None:
+        values = origin.model.values_of(origin.model.moved, origin.sites, origin.layout.matrices[0])
+        A = values.pop("A").expand(len(A), -1, -1).numpy()
+        stays = 1 + origin.model.durations.mean(under("durations", values), 1)[0].numpy()
+    used = moves.which[bound.steps.positions()[1] > 0] if len(moves.which) else ()
+    return np.average(A, 0, np.bincount(used, minlength=len(A)) if len(used) else None), stays
+
+
+def _long_run(A: np.ndarray, stays: np.ndarray) -> dict[str, np.ndarray]:
+    """From matrices (draws, K, K), and the steps (draws, K) between their moves."""
+    size = A.shape[-1]
+    moving = A * (1 - np.eye(size))
+    with np.errstate(divide="ignore"):
+        found = {"mean_stay": stays / moving.sum(-1)}  # 1 - A[i, i] would lose a rare exit to rounding
+    try:
+        recurrent = recurrent_states((A > 0).any(0))
+    except ValueError:  # the long run depends on the start
+        return found
+    time = stationary(torch.tensor(A).clamp(min=1e-300), recurrent).numpy() * stays
+    return {"stationary": time / time.sum(-1, keepdims=True)} | found
+
+
+def _switches(paths: np.ndarray, switched: np.ndarray, steps: Steps, states: Alphabet, prob: float) -> pd.DataFrame:
+    """Where the likeliest state changes: the share of paths that enter the new state between the switches on either
+    side, and an interval for when they do, each path taken at its nearest such entry."""
+    likeliest = np.stack([(paths == state).sum(0) for state in range(len(states))]).argmax(0)
+    (sequence, place), times = steps.positions(), times_of(steps)
+    times = pd.Index(place) if times is None else times
+    edges = np.append(np.flatnonzero((likeliest != np.roll(likeliest, 1)) | (place == 0)), len(place))
+    rows = []
+    for before, step, after in zip(edges, edges[1:], edges[2:]):
+        if place[step]:
+            enters = switched[:, before + 1 : after] & (paths[:, before + 1 : after] == likeliest[step])
+            near = np.arange(before + 1, after)
+            when = near[np.where(enters, np.abs(near - step), len(place)).argmin(1)][enters.any(1)]
+            lower, upper = interval_of(when, prob) if len(when) else (step, step)
+            name = sequence[step] if steps.names is None else steps.names[sequence[step]]
+            moved = states[likeliest[before]], states[likeliest[step]]
+            rows.append((name, times[step], *moved, len(when) / len(paths), times[int(lower)], times[int(upper)]))
+    table = pd.DataFrame(rows, columns=["sequence", "at", "from", "to", "prob", "earliest", "latest"])
+    return table if steps.several else table.drop(columns="sequence")

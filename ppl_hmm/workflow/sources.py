@@ -1,0 +1,260 @@
+"""How a stream turns what arrives into moves and scores, for each kind of model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ppl_hmm.data.containers import as_array, is_sequence
+from ppl_hmm.data.sequences import Sequences, read
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.kernels.learning import Evidence
+from ppl_hmm.kernels.moves import MOST_STATES, lanes_for
+from ppl_hmm.kernels.sweeps import NO_LABELS
+from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.structured import StructuredHMM
+from ppl_hmm.queries.binding import Bound, Model, Packed, bind_each
+from ppl_hmm.queries.loops.steps import scores_at, scores_of
+from ppl_hmm.queries.params import Draws
+from ppl_hmm.workflow.emissions import changes_by_step, symbols_in
+from ppl_hmm.workflow.future import Ready, covariates_in, fixed_at_first, lengthened, nothing_for, reads_of
+from ppl_hmm.workflow.replicas import bound_at, with_full_stays
+
+_MOST_ENTRIES = 2**20  # of a block's tables; a longer block is taken in parts
+_MOST_REMEMBERED = 2**16  # entries of the scores of symbols and counts
+_ONE = np.array([0, 1])
+
+
+class Block(NamedTuple):
+    log_pi: np.ndarray  # (draws, K)
+    A: np.ndarray  # (draws, 1 or steps, K, K)
+    scores: np.ndarray  # (draws, steps, stride)
+    context: Any = None  # what the next block needs of this one
+
+
+def source_for(model: Model, values: Params | Draws, columns: Any, chain: str | None) -> Any:
+    if not isinstance(model, HMM):
+        return _OfProgram(model, values, chain)
+    model = fixed_at_first(model, values)
+    return (_OfStructured if isinstance(model, StructuredHMM) else _OfPlain)(model, values, columns)
+
+
+class _Source:
+    """Each kind has `is_block(value)`, `one(value)`, `blocks(data)`, and `ahead(steps, future)`: at each draw, a
+    chain whose last `steps` steps are those to come, or else whose last step is like them all."""
+
+    lanes: Any = ()
+    context: Any = None
+    _folding: np.ndarray | None = None
+
+    def folded(self, probs: np.ndarray) -> np.ndarray:
+        return probs if self._folding is None else probs @ self._folding
+
+    def _block_of(self, bounds: list[Bound], skipped: int, context: Any) -> Block:
+        """All but the first steps of these chains."""
+        count, moves = len(bounds[0].steps.values), [bound.chain.moves for bound in bounds]
+        self.lanes, owners = moves[0].lanes, bounds[0].owners
+        self._folding = None if owners is None else np.eye(len(bounds[0].states))[owners]
+        return Block(
+            np.concatenate([each.log_pi for each in moves]),
+            np.stack([each.A[each.which[skipped:]] if len(each.which) else each.A for each in moves]),
+            np.stack([scores_of(bound.chain, count)[skipped:] for bound in bounds]),
+            context,
+        )
+
+
+def _one_sequence(steps: Steps) -> Steps:
+    if steps.count > 1:
+        raise ValueError(f"value: a stream follows one sequence, got {steps.count}. Give each a Stream of its own.")
+    return steps
+
+
+class _OfHMM(_Source):
+    def __init__(self, model: Any, values: Params | Draws, columns: Any) -> None:
+        self._model, self.values, self._columns = model, values, columns
+        self._event_dim, self._symbols = model.emission.event_dim, symbols_in(model.emission)
+
+    def is_block(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return self._symbols is not None and self._symbols._is_spelt_out(value)
+        if isinstance(value, pd.Series) and (self._event_dim or reads_of(self._model)):  # a row, by its column names
+            return not self._event_dim and not all(isinstance(name, str) for name in value.index)
+        if self._event_dim and isinstance(value, list | tuple):
+            return any(is_sequence(row) or isinstance(row, tuple) for row in value)
+        return isinstance(value, Sequences) or (is_sequence(value) and getattr(value, "ndim", 1) > self._event_dim)
+
+    def _step(self, value: Any) -> Steps:
+        if isinstance(value, float) and not self._event_dim:
+            return Steps(np.array([value]), _ONE, False)
+        if isinstance(value, dict | pd.Series):
+            return self._steps(pd.DataFrame([dict(value)]))
+        if not self._event_dim:
+            return Steps(as_array([value], "value"), _ONE, False)
+        return (
+            nothing_for(self._model) if pd.isna(value) is True else Steps(as_array(value, "value")[None], _ONE, False)
+        )
+
+    def _steps(self, data: Any) -> Steps:
+        if isinstance(data, pd.DataFrame):
+            covariates = {name for name, lag in reads_of(self._model) if not lag}
+            columns = self._columns or [name for name in data.columns if name not in covariates]
+            if not self._event_dim and not self._columns and len(columns) != 1:
+                raise ValueError(f"value: any of {columns} could be the observation. Name it with Stream(columns=...).")
+            data = Sequences(data, columns=columns)
+        return _one_sequence(read(data, self._event_dim))
+
+
+class _OfPlain(_OfHMM):
+    """Scores observations with the kernels' own emitters."""
+
+    def __init__(self, model: Any, values: Params | Draws, columns: Any) -> None:
+        if model.moves_by_step:
+            raise ValueError(
+                "A: it has a matrix for each step of one data set, and a stream has no end. Use ph.filter."
+            )
+        super().__init__(model, values, columns)
+        self.lanes = lanes_for(len(model.states))
+        packed = next(self.ahead(1, None)).origin
+        assert isinstance(packed, Packed)
+        self._thetas, known = packed.thetas, model.unpack(packed.thetas)
+        with np.errstate(divide="ignore"):
+            self._log_pi, self._A = np.log(known["pi"]), known["A"][:, None].copy()
+        self._remembered: dict[Any, Block] = {}
+
+    def one(self, value: Any) -> Block:
+        is_key = (
+            self._model.emission.is_discrete and isinstance(value, str | int | float | np.number) and value == value
+        )
+        if is_key and (block := self._remembered.get(value)):
+            return block
+        evidence = Evidence(self.lanes, self._model.emission.observe(self._step(value)), NO_LABELS)
+        block = Block(self._log_pi, self._A, scores_at(evidence, self._thetas, 0, 1))
+        if is_key and len(self._remembered) * block.scores.size < _MOST_REMEMBERED and len(self._remembered) < 1024:
+            self._remembered[value] = block
+        return block
+
+    def blocks(self, data: Any) -> Iterator[Block]:
+        steps = self._steps(data)
+        evidence, size = self._model.evidence(steps), max(1, _MOST_ENTRIES // self._log_pi.size)
+        for start in range(0, len(steps.values), size):
+            scores = scores_at(evidence, self._thetas, start, min(size, len(steps.values) - start))
+            if len(labels := evidence.labels[start : start + size, None]):
+                scores[:, (labels >= 0) & (labels != np.arange(scores.shape[-1]))] = -np.inf
+            yield Block(self._log_pi, self._A, scores)
+
+    def ahead(self, steps: int, future: Any) -> Iterator[Bound]:
+        nothing = nothing_for(self._model)
+        return bind_each(self._model, Ready(lengthened(self._model, nothing, 1, future)), self.values, None)
+
+
+class _OfStructured(_OfHMM):
+    """Lays out each block after the last few steps, which its lags may read."""
+
+    def __init__(self, model: Any, values: Params | Draws, columns: Any) -> None:
+        if any(argument.formula for argument in model.arguments.values()) and not model.codings:
+            raise ValueError(
+                "model: its formulas learn their coding from data, and a first step is too few. "
+                "Pass a Fit or a posterior, or use model.resolve(data)."
+            )
+        model.known()
+        super().__init__(model, values, columns)
+        self._kept, self._ages = max([1, *(lag for _, lag in reads_of(model))]), 0
+
+    def one(self, value: Any) -> Block:
+        return self._block(self._step(value))
+
+    def blocks(self, data: Any) -> Iterator[Block]:
+        steps, start = self._steps(data), 0
+        while start < len(steps.values):
+            states = len(self._model.states) * max(2 * self._ages, 1) if start else MOST_STATES
+            size = max(
+                1, _MOST_ENTRIES // (getattr(self.values, "count", 1) * states ** (1 + self._model.moves_by_step))
+            )
+            rows = np.arange(start, start := min(start + size, len(steps.values)))
+            yield self._block(replace(steps.take(rows), offsets=len(rows) * _ONE))
+
+    def _block(self, new: Steps) -> Block:
+        whole = self._after_context(new)
+        count = len(whole.values)
+        last = np.arange(max(count - self._kept, 0), count)
+        context = replace(whole.take(last), offsets=len(last) * _ONE, frame=whole.frame.iloc[last].copy(), rows=None)  # type: ignore[union-attr]
+        return self._block_of(list(self._bounds(whole)), count - len(new.values), context)
+
+    def _after_context(self, new: Steps) -> Steps:
+        observed, before = self._model.emission.columns_in(new), self.context
+        values = np.stack(list(observed.values()), 1) if self._event_dim else new.values
+        columns, frame = None if None in observed else tuple(observed), covariates_in(self._model, new)
+        labels = np.full(len(values), None) if new.labels is None else new.labels
+        if before is not None:
+            if values.shape[1:] != before.values.shape[1:] or len(before.frame.columns.difference(frame.columns)):
+                wanted = [*(before.columns or ()), *before.frame.columns]
+                raise ValueError(f"value: expected the columns {wanted}, as before. Only observations may be missing.")
+            if self._event_dim and set(columns or ()) == set(before.columns):
+                values = np.stack([observed[name] for name in before.columns], 1)
+            values, labels = (
+                np.concatenate(pair, dtype=object) for pair in [(before.values, values), (before.labels, labels)]
+            )
+            columns, frame = before.columns, pd.concat([before.frame, frame], ignore_index=True)
+        return Steps(values, len(values) * _ONE, False, labels, columns=columns, frame=frame)
+
+    def _bounds(self, steps: Steps) -> Iterator[Bound]:
+        settings = with_full_stays(self._model, steps, self.values, self._ages, longest=MOST_STATES)
+        self._ages = settings[0].ages
+        return map(bound_at, settings)
+
+    def ahead(self, steps: int, future: Any) -> Iterator[Bound]:
+        return self._bounds(lengthened(self._model, _seen(self.context), steps, future))
+
+
+def _seen(context: Any) -> Any:
+    if context is None:
+        raise ValueError("The stream has seen nothing yet, and this model needs a step to go on from. Call update.")
+    return context
+
+
+class _OfProgram(_Source):
+    """Runs the program on each block, as a tensor. It must treat every step alike."""
+
+    def __init__(self, program: Any, values: Params | Draws, chain: str | None) -> None:
+        self._program, self.values, self._chain = program, values, chain
+
+    def is_block(self, value: Any) -> bool:
+        if self.context is not None:
+            return np.ndim(value) >= self.context.dim()
+        if np.ndim(value) != 1:
+            return np.ndim(value) > 1
+        try:  # the first row of values is one step, if the program's emission takes it as that
+            return next(self._bounds(_as_tensor(value)[None].repeat(3, 1))).steps.values.ndim == 1
+        except (ValueError, RuntimeError, IndexError):
+            return True
+
+    def one(self, value: Any) -> Block:
+        is_gap = self.context is not None and pd.isna(value) is True
+        return next(self.blocks(torch.full(self.context.shape, torch.nan) if is_gap else _as_tensor([value])))
+
+    def blocks(self, data: Any) -> Iterator[Block]:
+        values = _as_tensor(data)
+        padded = torch.cat([values[:1], values[:1], values])  # so that even one step shows whether steps differ
+        bounds = list(self._bounds(padded))
+        if changes_by_step(bounds[0]) or len(_one_sequence(bounds[0].steps).values) != len(padded):
+            raise ValueError(
+                "model: a stream needs a program that takes the observations alone and treats every step alike, but "
+                "this one's moves or emissions change by step. Use an HMM with a Formula, or ph.filter on all the data."
+            )
+        yield self._block_of(bounds, 2, values[-1:].clone())
+
+    def _bounds(self, values: torch.Tensor) -> Iterator[Bound]:
+        return bind_each(self._program, values, self.values, self._chain)
+
+    def ahead(self, steps: int, future: Any) -> Iterator[Bound]:
+        if future is not None:
+            raise ValueError("future: a program in a stream has no covariates. Give only steps.")
+        return self._bounds(torch.cat([_seen(self.context)] * 3))
+
+
+def _as_tensor(values: Any) -> torch.Tensor:
+    array = as_array(values, "value")
+    return torch.tensor(np.where(pd.isna(array), np.nan, array).astype(float) if array.dtype == object else array)

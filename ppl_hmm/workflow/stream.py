@@ -1,0 +1,115 @@
+"""Filtering data as they arrive."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+from ppl_hmm.queries.binding import Bound, ImpossibleData, Model, check_model
+from ppl_hmm.queries.checks import Seed, check_count
+from ppl_hmm.queries.loops.steps import carry_on
+from ppl_hmm.queries.params import read_params
+from ppl_hmm.workflow.forecasts import Forecast, Outlook, forecast_from, moved_on
+from ppl_hmm.workflow.sources import Block, source_for
+
+
+class _Step(NamedTuple):
+    """All that smoothing needs of a step, for each draw."""
+
+    logs: np.ndarray  # of the filtered probabilities
+    A: np.ndarray
+    scores: np.ndarray
+
+
+class Stream:
+    """One sequence, filtered as it arrives, in constant memory. It can be pickled, and goes on where it stopped.
+
+    `params` is a dict, a Fit or a posterior, whose draws count equally: the stream neither refits nor reweights.
+    With `lag`, it keeps that many steps more, for `.smoothed`. A model with covariates takes a dict or a row for a
+    step, and a DataFrame for a block; `columns` names the observed one, if there is doubt.
+
+    >>> import ppl_hmm as ph
+    >>> coins = ph.HMM(2, [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], ph.Categorical([[0.8, 0.2], [0.2, 0.8]], "HT"))
+    >>> stream = ph.Stream(coins)
+    >>> stream.update("H").round(3).tolist()
+    [0.8, 0.2]
+    >>> stream.update(["T", None]).round(3).tolist()
+    [[0.416, 0.584], [0.433, 0.567]]
+    """
+
+    def __init__(
+        self, model: Model, params: Any = None, *, lag: int = 0, columns: Any = None, chain: str | None = None
+    ) -> None:
+        check_model(model, chain)
+        check_count("lag", lag, least=0)
+        self.lag, self.steps = lag, 0
+        self._source = source_for(model, read_params(params), columns, chain)
+        self._recent: deque[_Step] = deque(maxlen=lag + 1)
+        self._totals: Any = np.zeros(1)
+
+    @property
+    def log_likelihood(self) -> float:
+        """Of all that it has seen. Over a posterior, the log of the mean likelihood."""
+        return float(np.logaddexp.reduce(self._totals) - np.log(len(self._totals)))
+
+    def update(self, value: Any) -> np.ndarray:
+        """Take one observation, or None, and return the states' probabilities (K,); or a block, and return (steps, K).
+
+        After an error, the stream is as it was before the call.
+        """
+        source = self._source
+        if not source.is_block(value):
+            return self._take(source.one(value))[0]
+        before = self.steps, self._totals, self._recent.copy(), source.context
+        try:
+            return np.concatenate([self._take(block) for block in source.blocks(value)])
+        except BaseException:
+            self.steps, self._totals, self._recent, source.context = before
+            raise
+
+    def _take(self, block: Block) -> np.ndarray:
+        entries, A, scores = self._recent[-1].logs if self.steps else block.log_pi, block.A, block.scores
+        logs, probs, totals, possible = carry_on(self._source.lanes, entries, self.steps > 0, A, scores, False)
+        if possible < len(probs):
+            raise ImpossibleData(
+                f"value, step {self.steps + possible} of the stream: impossible under this model, as no state that "
+                "can be reached there emits it. The stream is unchanged; pass None to take the step as missing."
+            )
+        if len(probs) == 1:
+            self._recent.append(_Step(logs[:, 0], A, scores))
+        else:  # copies, which do not hold on to the whole block
+            for step in range(max(len(probs) - self.lag - 1, 0), len(probs)):
+                into = A if A.shape[1] == 1 else A[:, step, None].copy()
+                self._recent.append(_Step(logs[:, step].copy(), into, scores[:, step, None].copy()))
+        self._totals, self.steps = self._totals + totals, self.steps + len(probs)
+        self._source.context = block.context
+        return self._source.folded(probs)
+
+    @property
+    def smoothed(self) -> np.ndarray:
+        """The probabilities of the last `lag` + 1 steps, oldest first, given all that it has seen: (steps, K)."""
+        if not self.steps:
+            raise ValueError("The stream has seen nothing yet. Call update first.")
+        logs, A, scores = zip(*self._recent)
+        beta = carry_on(self._source.lanes, logs[-1], False, np.concatenate(A, 1), np.concatenate(scores, 1), True)[0]
+        return self._source.folded(softmax(np.stack(logs, 1) + beta, -1).mean(0))
+
+    def forecast(self, steps: int, *, future: Any = None, draws: int = 4000, seed: Seed = None) -> Forecast:
+        """As `ph.forecast`, after all that it has seen."""
+        check_count("steps", steps)
+
+        def outlook(draw: int, bound: Bound) -> Outlook:
+            last = len(bound.steps.values) - 1
+            rows = np.minimum(max(last - steps, 0) + np.arange(1, steps + 1), last)[None]
+            if not self.steps:
+                return Outlook(bound, rows, np.exp(bound.chain.moves.log_pi))
+            return Outlook(bound, rows, moved_on(bound, np.exp(self._recent[-1].logs[draw, None]), rows[:, 0]))
+
+        outlooks = (outlook(*pair) for pair in enumerate(self._source.ahead(steps, future)))
+        index = pd.RangeIndex(self.steps, self.steps + steps, name="step")
+        return forecast_from(outlooks, getattr(self._source.values, "count", 1), draws, seed, index, None)
+
+    def __repr__(self) -> str:
+        return f"Stream({self.steps} steps, log-likelihood {self.log_likelihood:.4f})"
