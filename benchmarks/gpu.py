@@ -1,14 +1,15 @@
 """Time the CUDA kernels against JAX, in float64: ``python benchmarks/gpu.py``.
 
 JAX runs ``vmap`` of ``scan``, jitted and warm, on time-major scores that are already on the GPU. Each shape is
-timed in every set-up below, and the fastest counts. Ours are the public functions, input checks included.
+timed in every set-up below, and the fastest counts. A set-up that XLA has not compiled in time is named and left out.
+Ours are the public functions, input checks included.
 """
 
 import itertools
 import os
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -26,6 +27,7 @@ SHAPES = [(4096, 2000, 4), (4096, 2000, 16), (2048, 1000, 64), (64, 20000, 8)]  
 UNROLLS = [1, 8, 32]
 PRODUCTS = {"matmul": jnp.matmul, "fused": lambda vector, matrix: (vector[:, None] * matrix).sum(0)}
 ROUNDS, REPEATS = 2, 4
+COMPILE_SECONDS = 120
 
 
 def jax_filter(pi, A, scores, product, unroll):
@@ -129,7 +131,9 @@ def check_agreement(ours, theirs):
         torch.testing.assert_close(actual, expected.to(actual.dtype), rtol=1e-8, atol=1e-9)
 
 
-def compare(job, compiled, N, T, K):
+def compare(job, builds, N, T, K):
+    next(iter(builds.values())).result()  # Plain JAX comes first, and is always waited for.
+    compiled = {name: build.result() for name, build in builds.items() if build.done()}
     pi, A, scores, offsets = make_problem(N, T, K)
     time_major = scores.view(N, T, K).transpose(0, 1).contiguous()
     torch.cuda.synchronize()
@@ -141,7 +145,6 @@ def compare(job, compiled, N, T, K):
         return result
 
     calls = {name: lambda run=run: jax.block_until_ready(run(*inputs)) for name, run in compiled.items()}
-    first = milliseconds(our_call)
     for call in calls.values():
         check_agreement(our_call(), call())
     rounds = [[milliseconds(call, REPEATS) for call in (our_call, *calls.values())] for _ in range(ROUNDS)]
@@ -149,30 +152,35 @@ def compare(job, compiled, N, T, K):
     jax_time, setup = min(zip(jax_times, calls))
     print(
         f"| {job} | {N}, {T}, {K} | {our_time:.2f} | {jax_time:.1f} | {jax_time / our_time:.1f}x | {setup} "
-        f"| {jax_times[0]:.1f} | {first / 1e3:.1f} |",
+        f"| {jax_times[0]:.1f} | {'; '.join(sorted(builds.keys() - compiled.keys()))} |",
         flush=True,
     )
     return jax_time / our_time
 
 
-def main():
+def compile_all():
+    """A thread for each set-up, so that one that takes minutes holds up no other."""
+    pool = ThreadPoolExecutor(len(SHAPES) * sum(len(setups) for _, setups in JOBS.values()))
+    builds = {
+        (job, shape): {name: pool.submit(compile_for, function, *shape) for name, function in setups.items()}
+        for job, (_, setups) in JOBS.items()
+        for shape in SHAPES
+    }
+    wait([build for each in builds.values() for build in each.values()], COMPILE_SECONDS)
+    return builds
+
+
+def report(builds):
     print(
         f"{torch.cuda.get_device_name()}; torch {torch.__version__}, triton {triton.__version__}, jax {jax.__version__}"
     )
-    print("| job | shape | ours (ms) | JAX (ms) | ratio | JAX's best set-up | plain JAX (ms) | our first call (s) |")
-    print("|---" * 8 + "|")
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        builds = {
-            (job, shape): {name: pool.submit(compile_for, function, *shape) for name, function in setups.items()}
-            for job, (_, setups) in JOBS.items()
-            for shape in SHAPES
-        }
-    ratios = {job: [] for job in JOBS}
-    for (job, shape), futures in builds.items():
-        ratios[job].append(compare(job, {name: future.result() for name, future in futures.items()}, *shape))
-    for job, each in ratios.items():
-        print(f"{job}: least {min(each):.1f}x, geometric mean {statistics.geometric_mean(each):.1f}x")
+    print("| job | shape | ours (ms) | JAX (ms) | ratio | JAX's best set-up | plain JAX (ms) | not compiled in time |")
+    print("|---" * 8 + "|", flush=True)
+    for job in JOBS:
+        ratios = [compare(job, builds[job, shape], *shape) for shape in SHAPES]
+        print(f"{job}: least {min(ratios):.1f}x, geometric mean {statistics.geometric_mean(ratios):.1f}x", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    report(compile_all())
+    os._exit(0)  # A compilation cannot be cancelled, and a normal exit would wait for it.

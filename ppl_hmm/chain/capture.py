@@ -15,6 +15,7 @@ from pyro.poutine.util import site_is_subsample
 from ppl_hmm.chain.declaration import Declaration, as_tensor
 from ppl_hmm.chain.distribution import HiddenMarkov
 from ppl_hmm.chain.fixing import ParamSetter
+from ppl_hmm.chain.gpu import gpu_of
 from ppl_hmm.chain.handlers import ChainHandler
 from ppl_hmm.chain.observed import unobserved
 from ppl_hmm.chain.running import exact_log_prob, isolated
@@ -141,6 +142,7 @@ def value_for(name: str, given: Any, shape: tuple[int, ...]) -> torch.Tensor:
 
 def _value_for(name: str, given: Any, distribution: Any) -> torch.Tensor:
     value = value_for(name, given, distribution.shape())
+    value = value.to(device) if (device := gpu_of(distribution)) else value
     is_index = (
         getattr(distribution, "has_enumerate_support", False)
         and not distribution.enumerate_support(False).is_floating_point()

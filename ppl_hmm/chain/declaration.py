@@ -1,7 +1,7 @@
 """One chain as a program declared it: checked, and turned into the arrays that the kernels take."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 
+from ppl_hmm.chain.gpu import gpu_of, rows_at
 from ppl_hmm.chain.observed import Observed
 from ppl_hmm.chain.running import bounded_log_prob, exact_log_prob, exact_logits, support_of, untraced
-from ppl_hmm.data.numbers import as_chances
+from ppl_hmm.data.numbers import SUM_TOLERANCE, as_chances
 from ppl_hmm.kernels.moves import MOST_STATES, SAME_MATRIX, Moves, lanes_for, make_moves
 from ppl_hmm.kernels.paths import draw_from_prior
 
@@ -27,6 +28,12 @@ def as_tensor(given: Any) -> Tensor:
         return torch.stack([as_tensor(part) for part in given])  # torch.tensor would cut the gradient
     tensor = given if isinstance(given, Tensor) else torch.tensor(np.asarray(given))
     return tensor if tensor.is_floating_point() else tensor.double()
+
+
+def _check_chances(name: str, chances: Tensor) -> None:
+    """A per-step A is as large as the data, so it leaves its GPU only to have a fault named."""
+    if not (gpu_of(chances) and (chances.min() >= 0) & ((chances.sum(-1) - 1).abs().max() <= SUM_TOLERANCE)):
+        as_chances(name, as_numpy(chances))
 
 
 def count_states(pi: Tensor, A: Tensor, emission: dist.Distribution) -> int:
@@ -98,6 +105,9 @@ class Declaration:
                 f"obs: the emission takes values of shape {tuple(emission.event_shape)} at each step, "
                 f"got {tuple(observed.values.shape[1:])}."
             )
+        if device := gpu_of(emission):  # lists and Sequences are read on the CPU
+            pi, A, values = (part if part is None else part.to(device) for part in (pi, A, observed.values))
+            observed = replace(observed, values=values)
         if A.dim() > 2 and A.shape[-3] > 1:  # unused matrices may hold anything
             lengths = (
                 observed.steps.lengths.reshape(*observed.batch, 1)
@@ -108,8 +118,8 @@ class Declaration:
             is_used = torch.as_tensor((step > 0) & (step < lengths), device=A.device)
             A = torch.where(is_used[..., None, None], A, 1 / A.shape[-1])
         if pyro.distributions.util.is_validation_enabled():
-            as_chances("pi", as_numpy(pi))
-            as_chances("A", as_numpy(A))
+            _check_chances("pi", pi)
+            _check_chances("A", A)
         return cls(pi / pi.sum(-1, keepdim=True), A / A.sum(-1, keepdim=True), emission, observed)
 
     @property
@@ -178,7 +188,8 @@ class Declaration:
             scores = self._log_probs(values, present)
             return scores if present is None else torch.where(present[:, None], scores, 0.0), None
         codes = codes if present is None else torch.where(present, codes, len(scores))
-        return torch.cat([scores, torch.zeros_like(scores[:1])]), codes.cpu().numpy()
+        scores = torch.cat([scores, torch.zeros_like(scores[:1])])
+        return (rows_at(scores, codes), None) if gpu_of(scores) else (scores, codes.cpu().numpy())
 
     def _log_probs(self, values: Tensor, present: Tensor | None, codes: Any = slice(None)) -> Tensor:
         emission, observed = self.emission, self.observed

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_hmm.chain import gpu
 from ppl_hmm.chain.declaration import Declaration, as_numpy, moves_of
 from ppl_hmm.chain.observed import Observed
 from ppl_hmm.kernels.emitters import table_of_scores
@@ -70,7 +71,10 @@ class _SummedOut(torch.autograd.Function):
 def log_likelihoods(declaration: Declaration) -> Tensor:
     """Each sequence's log-likelihood times its weight, in the shape of the batch."""
     (pi, A, which), (scores, codes), observed = declaration.transitions(), declaration.scores(), declaration.observed
-    totals = _SummedOut.apply(pi, A, scores, which, codes, observed)
+    if gpu.takes(pi, A, scores):
+        totals = gpu.summed_out(pi, A, which, scores, codes, observed.labels, observed.steps)
+    else:
+        totals = _SummedOut.apply(pi, A, scores, which, codes, observed)
     if observed.steps.weights is not None:
         weights = totals.new_tensor(observed.steps.weights)
         totals = torch.where(weights > 0, totals, 0.0) * weights

@@ -2,6 +2,7 @@
 
 `model` is an HMM or a Pyro program. `params` is a dict of values by name, a Fit, or a posterior, whose draws count
 equally. Labels in the data are evidence: they are part of the likelihood, and every probability is given them.
+`device="cuda"` runs the recursions on a GPU.
 """
 
 from dataclasses import replace
@@ -18,12 +19,19 @@ from ppl_hmm.kernels.paths import draw_paths
 from ppl_hmm.queries.batched import Batch
 from ppl_hmm.queries.binding import Bound, Model, bind, bind_each
 from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
+from ppl_hmm.queries.gpu import Device, gpu_named
 from ppl_hmm.queries.params import Draws, read_params
 from ppl_hmm.queries.results import Path, Probabilities
 
 
 def log_likelihood(
-    model: Model, data: Data, params: Any = None, *, by: Literal["sequence"] | None = None, chain: str | None = None
+    model: Model,
+    data: Data,
+    params: Any = None,
+    *,
+    by: Literal["sequence"] | None = None,
+    chain: str | None = None,
+    device: Device = None,
 ) -> Any:
     """log p(data): a float, or with `by="sequence"` an array. Each sequence's is multiplied by its weight.
 
@@ -37,12 +45,12 @@ def log_likelihood(
     """
     if by not in (None, "sequence"):
         raise ValueError(f'by: expected None or "sequence", got {by!r}.')
-    each = []
+    each, gpu = [], gpu_named(device)
     for bound in bind_each(model, data, read_params(params), chain, any_chain=by is None):
-        if batch := Batch.of(bound):
+        if not gpu and (batch := Batch.of(bound)):
             each = [batch.log_likelihood(by is not None)]
             break
-        terms = bound.log_likelihoods()
+        terms = bound.weighted(gpu.log_likelihoods(bound)) if gpu else bound.log_likelihoods()
         each.append(terms if by else terms.sum() + (bound.rest() if bound.rest else 0.0))
     mean = each[0] if len(each) == 1 else logsumexp(each, axis=0) - np.log(len(each))
     return mean if by else float(mean)
@@ -86,18 +94,26 @@ def backward(model: Model, data: Data, params: Any = None, *, chain: str | None 
     return bound.folded(np.where(log_ages > -1e299, log_ages, -np.inf) + bound.messages(backward=True), np.logaddexp)
 
 
-def filter(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> Probabilities:
+def filter(
+    model: Model, data: Data, params: Any = None, *, chain: str | None = None, device: Device = None
+) -> Probabilities:
     """Each step's state probabilities (steps, K), given the observations up to that step."""
-    return _averaged(model, data, params, chain, smooths=False)
+    return _averaged(model, data, params, chain, device, smooths=False)
 
 
-def smooth(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> Probabilities:
+def smooth(
+    model: Model, data: Data, params: Any = None, *, chain: str | None = None, device: Device = None
+) -> Probabilities:
     """Each step's state probabilities (steps, K), given its whole sequence."""
-    return _averaged(model, data, params, chain, smooths=True)
+    return _averaged(model, data, params, chain, device, smooths=True)
 
 
-def _averaged(model: Model, data: Data, params: Any, chain: str | None, smooths: bool) -> Probabilities:
+def _averaged(model: Model, data: Data, params: Any, chain: str | None, device: Device, smooths: bool) -> Probabilities:
+    gpu = gpu_named(device)
+
     def run(bound: Bound, probs: np.ndarray) -> np.ndarray:
+        if gpu:
+            return gpu.marginals(bound, smooths, probs)
         plan = bound.plan()
         return expect(bound.chain, plan, probs, 0).totals if smooths else filtering.forward(bound.chain, plan, probs)
 
@@ -105,7 +121,7 @@ def _averaged(model: Model, data: Data, params: Any, chain: str | None, smooths:
     count = 0
     for count, bound in enumerate(bind_each(model, data, read_params(params), chain), 1):
         # Where the data are impossible, going on a draw at a time finds the step to name.
-        if count == 1 and (batch := Batch.of(bound)) and (mean := batch.probabilities(smooths)) is not None:
+        if count == 1 and not gpu and (batch := Batch.of(bound)) and (mean := batch.probabilities(smooths)) is not None:
             return Probabilities(bound.steps, bound.states, mean)
         if count <= 2 or bound.owners is not None:
             probs = bound.table()
@@ -115,7 +131,7 @@ def _averaged(model: Model, data: Data, params: Any, chain: str | None, smooths:
     return Probabilities(bound.steps, bound.states, total if count == 1 else total / count)
 
 
-def viterbi(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> Path:
+def viterbi(model: Model, data: Data, params: Any = None, *, chain: str | None = None, device: Device = None) -> Path:
     """The most probable path: `.path` has the states' numbers, `.states` their names.
 
     >>> import ppl_hmm as ph
@@ -123,24 +139,33 @@ def viterbi(model: Model, data: Data, params: Any = None, *, chain: str | None =
     >>> ph.viterbi(coins, [0, 0, 1, 0, 0, 1, 1, 1]).path.tolist()  # a lone 1 is noise, a run is a switch
     [0, 0, 0, 0, 0, 1, 1, 1]
     """
-    bound, found = best_of_chain(model, data, params, chain)
+    bound, found = best_of_chain(model, data, params, chain, device)
     return found if bound.owners is None else replace(found, path=bound.owners[found.path])
 
 
-def best_of_chain(model: Model, data: Data, params: Any, chain: str | None) -> tuple[Bound, Path]:
+def best_of_chain(
+    model: Model, data: Data, params: Any, chain: str | None, device: Device = None
+) -> tuple[Bound, Path]:
     """The best path in the chain's own states."""
-    bound = bind("viterbi", model, data, params, chain, as_logs=True)
-    path, totals = decoding.viterbi(bound.chain, bound.plan(), len(bound.steps.values))
+    gpu, bound = gpu_named(device), bind("viterbi", model, data, params, chain, as_logs=True)
+    path, totals = gpu.viterbi(bound) if gpu else decoding.viterbi(bound.chain, bound.plan(), len(bound.steps.values))
     if totals.min() == -np.inf:
         bind("viterbi", model, data, params, chain).refuse_impossible()
-    log_probs = bound.weighted(bound.by_sequence(totals))
+    log_probs = bound.weighted(totals if gpu else bound.by_sequence(totals))
     return bound, Path(
         bound.steps, bound.states, path, float(log_probs.sum()) + (bound.rest() if bound.rest else 0.0), log_probs
     )
 
 
 def sample_paths(
-    model: Model, data: Data, params: Any = None, *, draws: int = 1000, seed: Seed = None, chain: str | None = None
+    model: Model,
+    data: Data,
+    params: Any = None,
+    *,
+    draws: int = 1000,
+    seed: Seed = None,
+    chain: str | None = None,
+    device: Device = None,
 ) -> np.ndarray:
     """Independent paths given the data, as state numbers (draws, steps).
 
@@ -151,14 +176,19 @@ def sample_paths(
     rng, values, copies = generator(seed), read_params(params), np.array([draws])
     if isinstance(values, Draws):
         values, copies = values.shared_among(draws, rng)
-    paths, done = np.zeros(0), 0
+    paths, done, gpu = np.zeros(0), 0, gpu_named(device)
     for bound, count in zip(bind_each(model, data, values, chain), copies):
         if not done:
             check_size("The table of paths", shape := (draws, len(bound.steps.values)))
             paths = np.empty(shape, np.int64)
-            if (batch := Batch.of(bound)) and batch.draw_paths(copies, rng, paths):
+            if not gpu and (batch := Batch.of(bound)) and batch.draw_paths(copies, rng, paths):
                 break
-        if draw_paths(bound.chain, bound.plan(in_order=True), rng, paths[done : done + count]).totals.min() == -np.inf:
+        if gpu:
+            is_possible = gpu.draw_paths(bound, rng, paths[done : done + count])
+        else:
+            drawn = draw_paths(bound.chain, bound.plan(in_order=True), rng, paths[done : done + count])
+            is_possible = drawn.totals.min() != -np.inf
+        if not is_possible:
             bound.refuse_impossible()
         paths[done : done + count] = bound.folded_path(paths[done : done + count])
         done += count
