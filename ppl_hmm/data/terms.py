@@ -103,14 +103,12 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
     for key, (name, lag) in block.reads.items():
         columns[key], found = covariates.read(argument, name, lag, rows)
         exists &= found
-    columns, used = {key: _cleaned(values[exists]) for key, values in columns.items()}, rows[exists]
-    if coding is None and not len(used):
-        raise ValueError(f"{argument}: no step has all that its formula reads. Give longer sequences, or fewer lags.")
-    values, learned = np.zeros((0, 1)), {}
+    used, values = rows[exists], np.zeros((0, 1))
     if len(used):
-        values, learned = _evaluated(argument, block, columns, coding, covariates, used)
-    if coding is None:
-        coding = json.loads(json.dumps(learned | {"means": values.mean(0)}, default=lambda array: array.tolist()))
+        existing = {key: _cleaned(column[exists]) for key, column in columns.items()}
+        values, learned = _evaluated(argument, block, existing, coding, covariates, used)
+        coding = coding or _as_json(learned | {"means": values.mean(0)})
+    coding = coding or _coding_without_lags(argument, block, columns, covariates, rows)
     for row, term in np.argwhere(~np.isfinite(values))[:1]:
         raise ValueError(
             f"{argument}, {covariates.steps.where(int(used[row]))}: the term {coding['terms'][term]!r} is "
@@ -125,6 +123,25 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
     coding = {"groups": names.tolist()} | coding
     _refuse_unseen(argument, block.group, names[codes], coding["groups"], covariates, rows)
     return Design(matrix, exists, pd.Index(coding["groups"]).get_indexer(names)[codes], coding)
+
+
+def _as_json(learned: Coding) -> Coding:
+    return json.loads(json.dumps(learned, default=lambda array: array.tolist()))
+
+
+def _coding_without_lags(
+    argument: str, block: Block, columns: dict[str, Any], covariates: Covariates, rows: np.ndarray
+) -> Coding:
+    """Before anything is observed, a lag counts as zero. That will not do for terms that learn from its values."""
+    lagged = [key for key, (_, lag) in block.reads.items() if lag]
+    columns = {key: np.zeros(len(rows)) if key in lagged else _cleaned(column) for key, column in columns.items()}
+    values, learned = _evaluated(argument, block, columns, None, covariates, rows)
+    if any(key in term for key in lagged for term in (*learned["levels"], *learned.get("transforms", ()))):
+        raise ValueError(
+            f"{argument}: its formula takes levels or scales from a lag, but no step has one. "
+            "Pass data with observations, or params from a fit."
+        )
+    return _as_json(learned | {"means": np.nan_to_num(values.mean(0), posinf=0.0, neginf=0.0)})
 
 
 def _cleaned(values: Any) -> Any:

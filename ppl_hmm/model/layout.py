@@ -39,6 +39,13 @@ def designs_at(model: "StructuredHMM", names: Any, covariates: Covariates, rows:
     }
 
 
+def longest_lag(model: "StructuredHMM", layout: "Layout") -> int:
+    """How far back the model reads its own observations."""
+    formulas = [argument.formula for argument in model.arguments.values() if argument.formula]
+    reads = [read for formula in formulas for block in blocks_of(formula.text) for read in block.reads.values()]
+    return max((lag for name, lag in reads if layout.covariates.observation_named(name, lag) is not None), default=0)
+
+
 class Layout:
     """Covariates are read only where they act, so they may be missing elsewhere. Equal steps are scored once.
 
@@ -55,9 +62,10 @@ class Layout:
         self.starting: Designs = {}
         self.moving: Designs = {}
         self.emitting: Designs = {}
+        self.covariates: Any = covariates
         if not any(argument.formula for argument in model.arguments.values()):
             return
-        covariates = covariates or Covariates(steps, model.emission.columns_in(steps))
+        covariates = self.covariates = covariates or Covariates(steps, model.emission.columns_in(steps))
         self.emitting = self._read(model, model.emitted, covariates, self.is_seen)
         self.moving = self._read(model, model.moved, covariates, (covariates.position > 0) | model.is_stationary)
         if model.is_stationary:

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any, NamedTuple, Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,16 +21,11 @@ from ppl_hmm.model.composite import arguments_under, merged, prefixed, under
 from ppl_hmm.model.defaults import default_priors
 from ppl_hmm.model.formula import Direct, Regressed
 from ppl_hmm.model.hmm import HMM
-from ppl_hmm.model.layout import Designs, Layout
+from ppl_hmm.model.layout import Designs, Layout, designs_at, longest_lag
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Coords, Part, Tensors, check_part
 from ppl_hmm.model.tables import Tables, ages_for, emission_values, tables_at
 from ppl_hmm.model.transitions import recurrent_states, stationary
-
-
-class _Adapted(NamedTuple):
-    model: Any
-    layout: Layout
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -162,14 +157,25 @@ class StructuredHMM(HMM):
 
     def adapted(self, steps: Steps | None) -> Self:
         if steps is not None and any(p.formula and name not in self.codings for name, p in self.arguments.items()):
-            return self.laid_out(steps).model
+            return self.laid_out(steps)[0]
         return self._with(emission=self.emission.adapted(steps))
 
-    def laid_out(self, steps: Steps) -> _Adapted:
+    def laid_out(self, steps: Steps) -> tuple[Self, Layout]:
         """This model with the symbols and codings that it lacks taken from the data, and those data's layout."""
         model = self._with(emission=self.emission.adapted(steps))
-        layout = Layout(model, steps)
-        return _Adapted(model._with(codings=layout.codings) if layout.designs else model, layout)
+        return model._coded(Layout(model, steps))
+
+    def to_draw(self, steps: Steps, has_data: bool) -> tuple[Self, Layout]:
+        """As `laid_out`, for drawing an observation at every step. Without data, the steps give only their lengths."""
+        model = self._with(emission=self.emission.adapted(steps if has_data else None))
+        names = getattr(model.emission, "streams", None) or model._dimensions.get("feature") or [None]
+        observed = model.emission.columns_in(steps) if has_data else dict.fromkeys(names, steps.values)
+        return model._coded(
+            Layout(model, steps, Covariates(steps, {k: np.array(v, object) for k, v in observed.items()}))
+        )
+
+    def _coded(self, layout: Layout) -> tuple[Self, Layout]:
+        return self._with(codings=layout.codings) if layout.designs else self, layout
 
     def with_coords(self, coords: Coords) -> Self:
         if not coords:
@@ -215,8 +221,9 @@ class StructuredHMM(HMM):
     def __call__(self, data: Data = None, *, lengths: Any = None) -> Any:
         with untraced():
             if data is None:
-                steps = to_draw(lengths).steps
-                model, layout = self.adapted(None), Layout(self, steps, Covariates(steps, {}))
+                model, layout = self.to_draw(to_draw(lengths).steps, has_data=False)
+                if longest_lag(model, layout):
+                    raise ValueError("model: each step reads those before it, so draw from it with ph.simulate.")
             else:
                 model, layout = self.laid_out(read(data, self.emission.event_dim, lengths))
             model = model.with_default_priors(None if data is None else layout)
@@ -230,15 +237,15 @@ class StructuredHMM(HMM):
         """The chain "z". With durations, its states are the pairs of state and age."""
         tables: Tables = tables_at(self, sites, layout, ages, scored=is_observed)
         owners = slice(None) if tables.owners is None else tables.owners
-        values = cache(lambda: emission_values(self, sites, layout.emitting))
 
         def draw(rows: int) -> Tensor:
-            return self.emission.sample({k: v.expand(rows, *v.shape[1:]) for k, v in values().items()})[:, owners]
+            values = emission_values(self, sites, designs_at(self, self.emitted, layout.covariates, np.arange(rows)))
+            return self.emission.sample({k: v.expand(rows, *v.shape[1:]) for k, v in values.items()})[:, owners]
 
         def score(numbers: Tensor) -> Tensor:
             if layout.emitting:
                 raise ValueError("An emission with a Formula scores only the model's own data. Pass them as data.")
-            return self.emission.scores(values(), numbers.detach().numpy(), 1)[:, owners]
+            return self.emission.scores(emission_values(self, sites, {}), numbers.detach().numpy(), 1)[:, owners]
 
         event = layout.numbers.shape[1:] if is_observed else draw(len(layout.numbers)).shape[2:]
         steps = layout.steps if tables.owners is None else replace(layout.steps, labels=None)

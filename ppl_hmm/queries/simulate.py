@@ -54,6 +54,8 @@ def simulate(
 
 def _simulate_hmm(model: HMM, data: Data, length: Any, values: Params, rng: np.random.Generator) -> Simulated:
     steps = unobserved(length).steps if data is None else replace(read(data, model.emission.event_dim), labels=None)
+    if isinstance(model, StructuredHMM):
+        model, layout = model.with_coords(values.coords).to_draw(steps, data is not None)
     model = model.fixed_at(values, None if data is None else steps)
     if not all(parameter.is_fixed for parameter in model.parameters.values()):
         if lacking := [name for name, parameter in model.parameters.items() if parameter.lacks_prior]:
@@ -66,8 +68,8 @@ def _simulate_hmm(model: HMM, data: Data, length: Any, values: Params, rng: np.r
             drawn = model.sample_parameters()
         model = model.fixed_at(drawn)
     if isinstance(model, StructuredHMM):
-        model = model if data is not None else model.adapted(None)
-        steps, path, observations = structured.draw(model, steps, data is not None, rng)
+        path, observations = structured.draw(model, layout, rng)
+        steps = replace(steps, columns=tuple(layout.covariates.observed))
         known = {name: value.numpy() for name, value in model.known().items()}
         return Simulated(steps, model.states, path, observations, Params(known | model.derived(known), model.coords()))
     known = model.unpack(model.theta.copy()) | {"A": model.A.copy()}

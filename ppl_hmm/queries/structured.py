@@ -1,7 +1,6 @@
 """A structured HMM's chains and simulations."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import is_blank
-from ppl_hmm.data.terms import blocks_of
 from ppl_hmm.kernels.paths import draw_from_prior
 from ppl_hmm.kernels.sweeps import Chain
 from ppl_hmm.model.hmm import Params
@@ -69,7 +67,7 @@ def draw(model: StructuredHMM, layout: Layout, rng: np.random.Generator) -> tupl
         sites = model.known()
         ages = ages_for(model, sites, layout, observed=False)
         if lag := longest_lag(model, layout):
-            return _step_by_step(model, sites, layout.covariates, ages, lag, rng)
+            return step_by_step(model, sites, layout.covariates, ages, lag, rng)
         tables = tables_at(model, sites, layout, ages, scored=False)
         moves = moves_of(as_numpy(tables.pi), as_numpy(tables.A), tables.which, False)
         path = draw_from_prior(moves, layout.steps.offsets, rng)

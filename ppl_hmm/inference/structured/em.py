@@ -41,7 +41,9 @@ class EM:
         require(not model.is_stationary or recurrent_states(model.allowed_moves).all())
         self._model, self._layout, self._states = model, layout, len(model.states)
         self._emission, self._sites = Regressions(model, layout, use), {name: model.parameters[name] for name in names}
-        priors = {n: dirichlet_counts(n, p.prior, p.free(model.shapes[n]), use, p.values) for n, p in self._sites.items()}
+        priors = {
+            n: dirichlet_counts(n, p.prior, p.free(model.shapes[n]), use, p.values) for n, p in self._sites.items()
+        }
         self._added = {name: np.maximum(prior.counts, 0) for name, prior in priors.items()}
         self._log_constant = sum(prior.log_constant for prior in priors.values())
         self._plan, self._lanes = layout.steps.plan(self._states, weighted=True), lanes_for(self._states)
@@ -53,7 +55,10 @@ class EM:
             runs, history = self._raced(self._starts(count, rng), max_iter)
         else:
             require(init.keys() >= {name for name, p in self._model.parameters.items() if not p.is_fixed})
-            runs, history = _Runs({n: p.keep_fixed(init[n])[None] for n, p in self._sites.items()}, self._emission.units_of(init)), []
+            runs, history = (
+                _Runs({n: p.keep_fixed(init[n])[None] for n, p in self._sites.items()}, self._emission.units_of(init)),
+                [],
+            )
         runs, found, log_likelihoods, converged = self._climbed(runs, max_iter - len(history), tol)
         values = {name: chances[0] for name, chances in runs.chances.items()} | self._emission.values_of(runs.units)
         constant = self._log_constant + self._emission.log_prior(values) - self._emission.prepared(runs.units)[2][0]
@@ -96,7 +101,9 @@ class EM:
             log_likelihoods, counts, sums = self._expected(runs.chances, start, weights)
             for name, added in self._added.items():
                 if added.any():
-                    log_prior += np.where(added > 0, added * np.log(runs.chances[name]), 0).reshape(len(gain), -1).sum(1)
+                    log_prior += (
+                        np.where(added > 0, added * np.log(runs.chances[name]), 0).reshape(len(gain), -1).sum(1)
+                    )
             history.append(np.where(is_lost, -np.inf, log_likelihoods + log_prior))
             require(np.isfinite(history[-1]).any())
             converged = False
@@ -113,9 +120,13 @@ class EM:
                 require(not (is_narrow & (sums[..., -1] > self._emission.size + self._emission.terms + 8)).any())
                 is_lost |= is_narrow.any(1)
                 units.covariance[is_narrow] = np.eye(self._emission.size)
-            chances = {name: site.keep_fixed(counts[name] + self._added[name] + 1e-300) for name, site in self._sites.items()}
+            chances = {
+                name: site.keep_fixed(counts[name] + self._added[name] + 1e-300) for name, site in self._sites.items()
+            }
             if start is not None:
-                chances["A"], start = self._stationary_moves(runs.chances["A"], start, counts["A"] + self._added["A"], counts["pi"])
+                chances["A"], start = self._stationary_moves(
+                    runs.chances["A"], start, counts["A"] + self._added["A"], counts["pi"]
+                )
             runs = _Runs(chances, units)
 
     def _expected(self, chances: Values, start: Any, weights: np.ndarray) -> tuple[np.ndarray, Values, np.ndarray]:
@@ -136,9 +147,15 @@ class EM:
             totals[run], counts[run] = found.totals @ self._plan.weights, found.counts[:, :states]
             used = probs if shares is None else (parts * (probs.T[:, None] / whole)).reshape(-1, len(probs)).T
             sums[run] = (products @ used).T
-        return totals, {"pi": counts[:, 0], "A": counts[:, 1:], "mixture_weights": sums[..., -1].reshape(len(pi), states, -1)}, sums
+        return (
+            totals,
+            {"pi": counts[:, 0], "A": counts[:, 1:], "mixture_weights": sums[..., -1].reshape(len(pi), states, -1)},
+            sums,
+        )
 
-    def _stationary_moves(self, A: np.ndarray, start: Any, counts: np.ndarray, firsts: np.ndarray) -> tuple[np.ndarray, Any]:
+    def _stationary_moves(
+        self, A: np.ndarray, start: Any, counts: np.ndarray, firsts: np.ndarray
+    ) -> tuple[np.ndarray, Any]:
         """The first states depend on A too. Their gradient is added to the counts, and the step halved until it gains."""
 
         def height(A: np.ndarray, pi: np.ndarray) -> np.ndarray:

@@ -36,7 +36,9 @@ def require(holds: Any) -> None:
 class Regressions:
     def __init__(self, model: StructuredHMM, layout: Layout, use: Use) -> None:
         family = model.emission.family if isinstance(model.emission, Mixture) else model.emission
-        require(isinstance(family, Gaussian) and layout.emitting.keys() <= {"loc"} and not model.arguments["loc"].shared)
+        require(
+            isinstance(family, Gaussian) and layout.emitting.keys() <= {"loc"} and not model.arguments["loc"].shared
+        )
         designs = layout.emitting.get("loc", [])
         self._model, self._loc, self._spread = model, "loc_coef" if designs else "loc", list(family.parameters)[1]
         self._sites: list[Any] = [model.parameters[name] for name in (self._loc, self._spread)]
@@ -84,7 +86,10 @@ class Regressions:
         self._count, self._scatter, self._has_priors = np.zeros((1, 1, 1)), np.zeros((1, size, size)), use != "mle"
         if not self._has_priors:
             return
-        (loc, spread), (shape, spread_shape) = [site.prior for site in self._sites], map(self._model.shape_of, self._sites)
+        (loc, spread), (shape, spread_shape) = (
+            [site.prior for site in self._sites],
+            map(self._model.shape_of, self._sites),
+        )
         require(is_exactly(loc, "Normal"))
         mean, scale = (argument(loc, name, shape).reshape(units, size, terms) for name in ("loc", "scale"))
         self._mean = self._to_whitened(mean).reshape(units, -1, 1)
@@ -115,7 +120,9 @@ class Regressions:
         spread = units.covariance[0] * np.outer(self._scales, self._scales)
         if self._spread != "covariance":
             spread = spread.diagonal(0, 1, 2) ** (0.5 if self._spread == "scale" else 1)
-        return {site.name: value.reshape(self._model.shape_of(site)) for site, value in zip(self._sites, (coef, spread))}
+        return {
+            site.name: value.reshape(self._model.shape_of(site)) for site, value in zip(self._sites, (coef, spread))
+        }
 
     def prepared(self, units: Units) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each unit's weight on each product (starts, units, pairs + 1), its precision, and the log prior."""
@@ -141,7 +148,9 @@ class Regressions:
         terms, (first, second), lead = self.terms, self._pairs, sums.shape[:2]
         moments = np.zeros((*lead, terms + self.size, terms + self.size))
         moments[..., first, second] = moments[..., second, first] = sums[..., :-1]
-        system = (precision[..., None, :, None] * moments[..., None, :terms, None, :terms]).reshape(*lead, *self._precision.shape[1:])
+        system = (precision[..., None, :, None] * moments[..., None, :terms, None, :terms]).reshape(
+            *lead, *self._precision.shape[1:]
+        )
         pull = (precision @ moments[..., terms:, :terms]).reshape(*lead, -1, 1)
         if self._has_priors:
             system, pull = system + self._precision, pull + self._precision @ self._mean

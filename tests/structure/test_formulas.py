@@ -1,0 +1,150 @@
+"""Covariates: names, the coding of new data, random effects, and what is refused."""
+
+import arviz as az
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import ppl_hmm as ph
+
+pytestmark = pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning", "error::ppl_hmm.SlowProgramWarning")
+
+
+@pytest.fixture(scope="module")
+def frame():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"id": np.repeat(list("pqrs"), 60), "site": np.resize([3, 1, 2], 240), "x": rng.normal(50, 9, 240)}
+    )
+    return frame.assign(y=rng.normal(5 * (np.cumsum(rng.random(240) < 0.1) % 2) + frame.x / 10))
+
+
+def read(frame, **roles):
+    return ph.Sequences(frame, columns="y", by="id", **roles)
+
+
+def regression(text, **structure):
+    return ph.HMM(["calm", "busy"], emission=ph.Normal(ph.Formula(text)), **structure)
+
+
+@pytest.mark.parametrize(
+    "text", ["scale(x) + C(site)", "bs(x, df=4)", "poly(x, 2) + id", "cr(x, df=3) - 1", "np.log(x):C(site)"]
+)
+def test_new_data_are_coded_as_the_first_were(frame, text):
+    model = regression(text)
+    fit, part = ph.fit(model, read(frame), seed=0), frame[frame.id == "r"]
+    whole = ph.log_likelihood(model, read(frame), fit, by="sequence")
+    assert ph.log_likelihood(model, read(part), fit) == pytest.approx(whole[2])
+    assert_allclose(ph.filter(fit.model, read(part[:2])).probs, ph.filter(fit.model, read(part)).probs[:2])
+
+
+def test_a_stored_posterior_keeps_its_names_and_coding(frame, tmp_path):
+    model = regression("scale(x) + C(site)", A=ph.Formula("lag(x, 2)"))
+    posterior = ph.sample_posterior(model, read(frame), draws=20, warmup=50, chains=2, seed=0)
+    posterior.to_netcdf(tmp_path / "posterior.nc")
+    stored = az.from_netcdf(tmp_path / "posterior.nc")
+    assert {"loc_coef[busy, C(site)[T.3]]", "A_coef[calm -> busy, lag(x, 2)]"} <= set(
+        az.summary(stored, kind="stats").index
+    )
+    expected = ph.filter(model, read(frame), posterior).probs[:5]
+    assert_allclose(ph.filter(model, read(frame[:5]), stored).probs, expected)
+
+
+def test_covariates_follow_their_rows_into_time_order(frame):
+    model = regression("x + lag(y)", A=ph.Formula("x"))
+    fit, timed = ph.fit(model, read(frame), seed=0), frame.assign(t=range(240)).sample(frac=1, random_state=0)
+    assert ph.log_likelihood(model, read(timed, time="t"), fit) == pytest.approx(fit.log_likelihood)
+
+
+def test_the_units_of_a_covariate_change_nothing_else(frame):
+    model = regression("x")
+    first, second = (ph.fit(model, read(frame.assign(x=frame.x * unit)), seed=0) for unit in (1, 1e6))
+    assert_allclose(second.params["loc_coef"] * [1, 1e6], first.params["loc_coef"], 1e-4)
+
+
+def test_random_effects_shift_each_group(frame):
+    model = ph.HMM(1, emission=ph.Normal(ph.Formula("1 + (1 + x | id)"), 2))
+    z = np.random.default_rng(0).normal(size=(4, 1, 2))
+    values = {"pi": [1], "A": [[1]], "loc_coef": [[3]], "loc_id_scale": [[2, 0.1]], "loc_id_z": z}
+    effects = np.repeat(z[:, 0] * [2, 0.1], 60, 0)
+    expected = stats.norm.logpdf(frame.y, 3 + effects[:, 0] + effects[:, 1] * frame.x, 2).sum()
+    assert ph.log_likelihood(model, read(frame), values) == pytest.approx(expected)
+
+
+def test_random_effects_on_the_moves_are_learned():
+    rng, chances = np.random.default_rng(0), np.geomspace(0.02, 0.5, 8)
+    data = [rng.normal(6 * (np.cumsum(rng.random(200) < chance) % 2)) for chance in chances]
+    model = ph.HMM(2, A=ph.Formula("1 + (1 | sequence)"), emission=ph.Normal())
+    draws = ph.sample_posterior(model, data, draws=150, warmup=150, chains=2, seed=0).posterior
+    effects = (draws["A_sequence_z"] * draws["A_sequence_scale"]).mean(["chain", "draw", "move", "A_sequence_term"])
+    assert np.corrcoef(effects, np.log(chances))[0, 1] > 0.9
+    with pytest.raises(ValueError, match="random effects of A"):
+        ph.fit(model, data, method="mle")
+
+
+def test_forbidden_moves_stay_forbidden_beside_a_formula(frame):
+    model = ph.HMM(2, [1, 0], ph.Partial([[None, None], [0, 1]], ph.Formula("x")), ph.Normal())
+    fit = ph.fit(model, read(frame), seed=0)
+    assert fit.params.coords["move"] == ["0 -> 1"]
+    assert (np.diff(ph.sample_paths(model, read(frame[:60]), fit, draws=50, seed=0)) >= 0).all()
+
+
+def test_a_shared_regression_has_one_set_of_coefficients(frame):
+    fit = ph.fit(ph.HMM(1, emission=ph.Normal(ph.Shared(ph.Formula("x")))), read(frame), method="mle", seed=0)
+    assert_allclose(fit.params["loc_coef"], np.polyfit(frame.x, frame.y, 1)[::-1], 1e-3)
+
+
+def test_an_autoregression_is_simulated_from_a_length():
+    model = ph.HMM(1, [1], [[1]], ph.Normal(ph.Formula("lag(y) + lag(y, 2)", [[1, 0.5, -0.3]]), 1e-9))
+    y = ph.simulate(model, 12, seed=0).observations
+    assert_allclose(y[2:], 1 + 0.5 * y[1:-1] - 0.3 * y[:-2], atol=1e-7)
+    assert ph.simulate(model, y + 1, seed=0).observations[:2].tolist() == (y[:2] + 1).tolist()
+
+
+def test_a_covariate_may_be_missing_where_it_does_not_act(frame):
+    gappy = frame.copy()
+    gappy.loc[7, ["x", "y"]] = np.nan
+    assert np.isfinite(ph.fit(regression("x"), read(gappy), seed=0).log_likelihood)
+    with pytest.raises(ValueError, match=r"A, sequence 'p', step 7 .*covariate 'x' is missing"):
+        ph.fit(ph.HMM(2, A=ph.Formula("x"), emission=ph.Normal()), read(gappy))
+
+
+@pytest.mark.parametrize(
+    ("text", "change", "message"),
+    [
+        ("x", lambda f: f.assign(x=f.x.where(f.index != 65)), r"loc, sequence 'q', step 5 .*'x' is missing"),
+        ("x", lambda f: f.drop(columns="x"), r"reads the column 'x', but the data have \['id', 'site', 'y'\]"),
+        ("C(site)", lambda f: f.assign(site=f.site.where(f.index != 3, 9)), r"step 3 .*'site' is 9, a category"),
+        ("id", lambda f: f.assign(id=f.id.replace("s", "t")), "'id' is 't', a category"),
+        ("1 + (1 | id)", lambda f: f.assign(id=f.id.replace("s", "t")), "'id' is 't', a category"),
+        ("log(x)", lambda f: f.assign(x=0.0), r"the term 'log\(x\)' is -inf"),
+        ("x", lambda f: f.assign(x=f.x.astype(str)), "stored as text"),
+        ("bs(x, df=4)", lambda f: f.assign(x=f.x + 100), "beyond"),
+    ],
+)
+def test_bad_covariates_are_named(frame, text, change, message):
+    fit = ph.fit(regression(text), read(frame), seed=0, restarts=1, max_iter=2)
+    with pytest.raises(ValueError, match=message):
+        ph.smooth(regression(text), read(change(frame)), fit)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("y ~ x", "right-hand side"),
+        ("print(x)", "got 'print"),
+        ("I(x.real)", "got 'x.real'"),
+        ("lag(log(x))", r"lag\(column, steps\)"),
+        ("x + (", "cannot be read"),
+    ],
+)
+def test_only_known_terms_are_read(text, message):
+    with pytest.raises(ValueError, match=message):
+        ph.Formula(text)
+
+
+def test_an_observation_is_not_its_own_covariate(frame):
+    with pytest.raises(ValueError, match=r"Write lag\(y\)"):
+        ph.fit(regression("y"), read(frame))
