@@ -1,6 +1,7 @@
 """The grid's four jobs in hmmlearn and in dynamax, each in its best set-up. Every job returns what can be compared."""
 
 import logging
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +68,10 @@ def _refit(family, params, x, weights):
     return {"loc": loc, "covariance": squares / totals[:, None, None] - loc[:, :, None] * loc[:, None]}
 
 
+def _wait_for(job, args):
+    return job(*args).block_until_ready()
+
+
 def dynamax_jobs(family, params, values, lengths, updates):
     """Jitted, under vmap, on data padded beforehand. Padding is scored as missing, and left out of EM's counts."""
     mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
@@ -95,4 +100,4 @@ def dynamax_jobs(family, params, values, lengths, updates):
         "Viterbi": lambda *args: each(hmm_posterior_mode, *args),
         "EM": lambda params, *data: jax.lax.fori_loop(0, updates, lambda _, p: update(p, *data), params)["A"],
     }
-    return {name: lambda run=jax.jit(job): run(*args).block_until_ready() for name, job in jobs.items()}, mask
+    return {name: partial(_wait_for, jax.jit(job), args) for name, job in jobs.items()}, mask

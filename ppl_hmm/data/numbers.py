@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ppl_hmm.data.scans import any_outside, normalise
+
 Where = Callable[[int], str]
 
 # Wide enough for float32 and for five typed digits; too narrow for .33 three times.
@@ -25,9 +27,8 @@ def as_numbers(values: np.ndarray, argument: str, where: Where) -> np.ndarray:
         numbers = np.empty(values.shape)
         for place, value in np.ndenumerate(values):
             numbers[place] = _number(value, argument, where, place[0])
-    flat = numbers.reshape(-1)
-    if flat.size and not -1e150 < np.fmin.reduce(flat, initial=0.0) <= np.fmax.reduce(flat, initial=0.0) < 1e150:
-        place = np.unravel_index((np.abs(flat) >= 1e150).argmax(), numbers.shape)
+    if any_outside(numbers, -1e150, 1e150):
+        place = np.unravel_index((np.abs(numbers) > 1e150).argmax(), numbers.shape)
         raise ValueError(
             f"{argument}, {where(int(place[0]))}: expected a finite number below 1e150, got {numbers[place]}. "
             "Use NaN or None for a missing value."
@@ -68,9 +69,10 @@ def as_counts(values: np.ndarray, argument: str, where: Where) -> np.ndarray:
 
 def as_chances(name: str, values: np.ndarray) -> np.ndarray:
     """Check that the last axis holds probabilities, and take out their rounding."""
+    chances = np.array(values, np.float64, order="C")
+    if normalise(chances.reshape(-1, values.shape[-1]), SUM_TOLERANCE):
+        return chances
     totals = values.sum(-1, keepdims=True)
-    if values.min() >= 0 and np.abs(totals - 1).max() <= SUM_TOLERANCE:
-        return values / np.where(np.abs(totals - 1) < 1e-14, 1.0, totals)  # so that reading them again changes nothing
     for place in np.argwhere(~(values >= 0)):
         raise ValueError(
             f"{name}{place.tolist()}: expected a probability from 0 to 1, got {values[tuple(place)]}. "

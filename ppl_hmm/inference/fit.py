@@ -165,8 +165,7 @@ def _fit_by_em(
         run = climber.finish(climber.optima(restarts, rng())[0], tol, leap=True)
         symmetry = Symmetry.of(problem.model, labels, with_priors=method == "map")
         run.theta = relabelled(problem.model, symmetry, run.theta[None], 0)[0]
-    size = np.prod(problem.model.shapes.get("loc", (1,))[1:]) if climber.worst_collapse else 0
-    if not run.collapsed and climber.worst_collapse > size + 8:  # any likelihood is unbounded on one or two points
+    if climber.worst_collapse and not run.collapsed and climber.worst_collapse > _usual_repeats(problem):
         warn(
             "The likelihood is degenerate: it grows without bound as a state's variance collapses onto about "
             f"{climber.worst_collapse:.0f} repeated values. This fit is the best local maximum away from that. "
@@ -176,6 +175,13 @@ def _fit_by_em(
     collapsed = f"a state's variance collapsed onto about {run.collapsed:.3g} repeated or collinear values"
     values, history = subject.from_conjugate(problem.model.unpack(run.theta)), np.array(run.history) + log_constant
     return Estimate(values, run.log_likelihood, history, run.converged, collapsed if run.collapsed else "")
+
+
+def _usual_repeats(problem: Problem) -> float:
+    """A collapse onto this many steps is no news: any few points allow one, and rounding repeats many values."""
+    values = problem.evidence.observations.values
+    repeats = np.sort(np.unique(values[:, 0], return_counts=True)[1])
+    return max(values.shape[1] + 8, 2.5 * repeats[-5] if len(repeats) >= 5 else 0)
 
 
 def _start_at(problem: Problem, given: Params, rng: Callable[[], np.random.Generator]) -> np.ndarray:

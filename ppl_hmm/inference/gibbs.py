@@ -149,7 +149,7 @@ def _path_steps(problem: Problem) -> float:
         )
     if (total := float(steps.weights @ steps.lengths)) > MOST_PATH_STEPS:
         raise ValueError(
-            f"weights: they make {total:.3g} steps in all, past Gibbs's limit of {MOST_PATH_STEPS:.0e}. Scale them down."
+            f"weights: they make {total:.3g} steps in all, past the limit of {MOST_PATH_STEPS:.0e}. Scale them down."
         )
     return total
 

@@ -43,7 +43,8 @@ class Family(Part):
         return [str(parameter) for parameter in self.parameters.values()]
 
     def with_parameters(self, *parameters: Parameter) -> Self:
-        return self._with(parameters=self.parameters | {parameter.name: parameter for parameter in parameters})
+        changed = {new.name: new for new in parameters if new is not self.parameters.get(new.name)}
+        return self._with(parameters=self.parameters | changed) if changed else self
 
     def in_own_terms(self, values: dict[str, Any]) -> dict[str, Any]:
         """Values under the names of its own parameters, where there is another way to give one."""

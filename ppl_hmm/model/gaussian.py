@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from ppl_hmm.data.numbers import as_numbers
+from ppl_hmm.data.scans import frozen, middles_and_ranges
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.conjugate import FIXED, GaussianPrior, Measurements
 from ppl_hmm.model.family import Family, Values
@@ -15,11 +16,9 @@ from ppl_hmm.model.priors import Added, NotConjugate, Use, argument, is_exactly
 
 def bounds_of(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each column's middle and range. A constant column takes its own size as its range."""
-    low, high = np.array([[np.fmin.reduce(column), np.fmax.reduce(column)] for column in values.T]).T
-    middle = np.where(low == low, (low + high) / 2, 0.0)
-    ranges = np.where(high > low, high - low, np.where(middle == 0, 1.0, np.abs(middle)))
-    if ranges.min() < 1e-140:
-        raise ValueError(f"data: expected a range of 1e-140 or more, got {ranges.min():g}. Use smaller units.")
+    middle, ranges, least = middles_and_ranges(frozen(np.ascontiguousarray(values)))
+    if least < 1e-140:
+        raise ValueError(f"data: expected a range of 1e-140 or more, got {least:g}. Use smaller units.")
     return middle, ranges
 
 
@@ -54,8 +53,7 @@ class Gaussian(Family):
         return list(self.parameters.values())[1]
 
     def _measurements(self, values: np.ndarray, steps: Steps) -> Measurements:
-        values = as_numbers(values, "data", steps.where).reshape(len(values), -1)
-        values.flags.writeable = False  # Numba would compile once more for arrays that are not
+        values = frozen(as_numbers(values, "data", steps.where).reshape(len(values), -1))
         is_partial = False
         if values.shape[1] > 1 and np.isnan(values.sum()):
             missing = np.isnan(values)

@@ -136,7 +136,7 @@ class HMM(Immutable):
     def with_coords(self, coords: dict[str, list[Any]]) -> Self:
         """With the symbols or columns under which some parameters were learned."""
         self._check_states(coords)
-        return self._with_emission(self.emission.with_coords(coords))
+        return self._with_emission(self.emission.with_coords(coords)) if coords else self
 
     def _check_states(self, coords: dict[str, list[Any]]) -> None:
         if "state" in coords and list(map(str, coords["state"])) != list(map(str, self.states)):

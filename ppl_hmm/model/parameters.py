@@ -1,6 +1,7 @@
 """A parameter of an HMM: fixed, unknown, or some of each."""
 
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -28,6 +29,11 @@ class Shared(NamedTuple):
     prior: Any = None
 
 
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
+
+
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Immutable:
     def _set(self, **values: Any) -> Self:
@@ -42,9 +48,9 @@ class Immutable:
         self._set(**state)
 
     def _with(self, **changes: Any) -> Self:
-        return object.__new__(type(self))._set(
-            **({field.name: vars(self)[field.name] for field in fields(self)} | changes)
-        )
+        copy, state = object.__new__(type(self)), vars(self)
+        vars(copy).update({name: state[name] for name in _field_names(self.__class__)}, **changes)
+        return copy
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -67,6 +73,10 @@ class Parameter(NamedTuple):
 
     def given(self, given: Any) -> "Parameter":
         """With what the user passed: values, a prior, a Partial, Shared, a Formula or None."""
+        if type(given) is np.ndarray and given.dtype.kind == "f":  # the commonest case, and one with no free entry
+            return Parameter(
+                self.name, self.support, self.dims, read_parameter(self.name, self.support, given)[0], None, True
+            )
         if isinstance(given, Shared):
             return self.given(given.prior)._replace(shared=1)
         if isinstance(given, Distribution | Form):
@@ -75,7 +85,7 @@ class Parameter(NamedTuple):
         while isinstance(prior, Independent):
             prior = prior.base_dist
         values, axes = (None, ()) if values is None else read_parameter(self.name, self.support, values)
-        is_fixed = values is not None and not np.isnan(values).any()
+        is_fixed = values is not None and not np.count_nonzero(np.isnan(values))
         formula, prior = (prior, None) if isinstance(prior, Form) else (None, None if is_fixed else prior)
         return Parameter(self.name, self.support, self.dims, values, prior, is_fixed, axes, 0, formula)
 

@@ -149,7 +149,7 @@ def dirichlet_counts(
 ) -> Added:
     """The prior is on the shares that a row's free entries take of what its fixed `values` leave."""
     if use == "mle" or prior is None:
-        return Added(np.where(free, 0.0, FIXED), 0.0)
+        return Added(np.zeros(free.shape) if values is None else np.where(free, 0.0, FIXED), 0.0)
     if not is_exactly(prior, "Dirichlet"):
         raise NotConjugate(name, prior, "Dirichlet")
     concentration = argument(prior, "concentration", free.shape)

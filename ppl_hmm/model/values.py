@@ -8,6 +8,7 @@ import pandas as pd
 
 from ppl_hmm.data.containers import as_array
 from ppl_hmm.data.numbers import SUM_TOLERANCE, as_chances
+from ppl_hmm.data.scans import any_outside
 
 Support = Literal["simplex", "real", "nonnegative", "positive", "covariance", "unit", "angle", "whole"]
 Axes = tuple[list[Any] | None, ...]  # the names along each dimension, where the user gave any
@@ -15,6 +16,30 @@ Axes = tuple[list[Any] | None, ...]  # the names along each dimension, where the
 
 def read_parameter(name: str, support: Support, given: Any) -> tuple[np.ndarray, Axes]:
     """Read-only float64 values, with NaN for the entries left free."""
+    values, entries, axes = (given.astype(np.float64, order="C"), given, ()) if _is_plain(given) else _read(name, given)
+    free = np.isnan(values)
+    is_partial = np.count_nonzero(free) > 0
+    if is_partial and (support == "covariance" or any(v is not None for v in np.array(entries, object)[free])):
+        raise ValueError(f"{name}: expected numbers, got NaN. Where single entries can be left free, None marks them.")
+    least = {"simplex": 1, "covariance": 2}.get(support, 0)
+    if values.size == 0 or values.ndim < least:
+        raise ValueError(f"{name}: expected numbers in at least {least} dimension(s), got shape {values.shape}.")
+    if support == "simplex":
+        values = _partial_chances(name, values, free) if is_partial else as_chances(name, values)
+    else:
+        _check_range(name, support, values)
+    if support == "covariance":
+        _check_covariance(name, values)
+    values.setflags(write=False)
+    return values, axes
+
+
+def _is_plain(given: Any) -> bool:
+    return type(given) is np.ndarray and given.dtype.kind == "f"
+
+
+def _read(name: str, given: Any) -> tuple[np.ndarray, Any, Axes]:
+    """The values, the entries as they were given, and their names."""
     axes: Axes = ()
     try:
         if isinstance(given, str):
@@ -30,21 +55,7 @@ def read_parameter(name: str, support: Support, given: Any) -> tuple[np.ndarray,
         raise ValueError(
             f"{name}: expected an array of numbers with rows of one length, or a prior, got {given!r:.200}."
         ) from None
-    free = np.isnan(values)
-    is_partial = free.any()
-    if is_partial and (support == "covariance" or any(v is not None for v in np.array(entries, object)[free])):
-        raise ValueError(f"{name}: expected numbers, got NaN. Where single entries can be left free, None marks them.")
-    least = {"simplex": 1, "covariance": 2}.get(support, 0)
-    if values.size == 0 or values.ndim < least:
-        raise ValueError(f"{name}: expected numbers in at least {least} dimension(s), got shape {values.shape}.")
-    if support == "simplex":
-        values = _partial_chances(name, values, free) if is_partial else as_chances(name, values)
-    else:
-        _check_range(name, support, values)
-    if support == "covariance":
-        _check_covariance(name, values)
-    values.flags.writeable = False
-    return values, axes
+    return values, entries, axes
 
 
 def _table_of(given: Mapping[Any, Any]) -> pd.Series | pd.DataFrame:
@@ -77,8 +88,7 @@ def _check_range(name: str, support: Support, values: np.ndarray) -> None:
     # Past these, a square overflows or vanishes, and a density would be NaN.
     most = 1e300 if name in ("variance", "covariance") else 1.0 if support == "unit" else 1e150
     least = {"positive": 1 / most, "nonnegative": 0.0, "unit": 0.0, "whole": 0.0}.get(support, -most)
-    outside = (values < least) | (values > most)
-    for place in np.argwhere(outside) if outside.any() else ():
+    for place in np.argwhere((values < least) | (values > most)) if any_outside(values, least, most) else ():
         kind = support if support in ("positive", "nonnegative") else "real"
         raise ValueError(
             f"{name}{place.tolist() or ''}: expected a finite {kind} number, from {least:g} to {most:g}, "
