@@ -11,6 +11,7 @@ from scipy.special import ndtri
 GOOD_R_HAT = 1.01
 GOOD_ESS = 400
 GOOD_PARETO_K = 0.7
+GOOD_KL = 1.0
 _MOST_CHECKED = 600
 
 
@@ -142,7 +143,11 @@ def explain_divergences(diverging: np.ndarray, target_accept: float) -> str:
     )
 
 
-def explain_approximation(pareto_k: float, modes: int) -> str:
+def explain_approximation(pareto_k: float, kl: float, modes: int) -> str:
     found = [f"its Pareto k is {pareto_k:.2f} (wanted: below {GOOD_PARETO_K})"] if pareto_k >= GOOD_PARETO_K else []
+    if kl == np.inf:
+        found.append("some of its draws are impossible under the model")
+    elif kl >= GOOD_KL:
+        found.append(f"its KL divergence from the posterior is {kl:.3g} (wanted: below {GOOD_KL:g})")
     found += [f"it covers only the best of {modes} modes of similar height"] if modes > 1 else []
     return f'This approximation is not reliable: {" and ".join(found)}. Use method="nuts".' if found else ""

@@ -45,7 +45,7 @@ def sample_posterior(
     - Gibbs runs `warmup` sweeps, then `thin` for each draw; by default, as many as the chains need to mix.
     - NUTS adapts for `warmup` draws, to the acceptance rate `target_accept`.
     - "laplace" is a Gaussian at the mode, and "svi" improves it by `warmup` variational steps. Trust either only if
-      `posterior.attrs["pareto_k"]` is below 0.7.
+      `posterior.attrs["pareto_k"]` is below 0.7 and `posterior.attrs["kl"]` is below 1.
 
     `relabel` aligns interchangeable states across draws and chains. The progress bar shows after a second, or as
     `progress` says. A `ConvergenceWarning` says why, if the result cannot be trusted: R-hat is not below 1.01, bulk
@@ -82,7 +82,7 @@ def sample_posterior(
             trouble = _trouble_with_nuts(drawn, target_accept)
         else:
             drawn = engines.approximate(subject, chains, draws, warmup_of(method), relabel, generator(seed))
-            trouble = explain_approximation(drawn.record["pareto_k"], drawn.record["modes"])
+            trouble = explain_approximation(drawn.record["pareto_k"], drawn.record["kl"], drawn.record["modes"])
         drawn.record.update({"warning": trouble} if trouble else {})
     if "warning" in drawn.record:
         warn(drawn.record["warning"], ConvergenceWarning)

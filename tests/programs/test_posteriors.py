@@ -15,7 +15,7 @@ from models.dirichlet import dirichlet
 from models.hierarchy import hierarchy
 from models.ordered_means import ordered_means
 from models.sticky import sticky
-from ppl_hmm.inference.general.approximations import pareto_k
+from ppl_hmm.inference.general.approximations import divergence, pareto_k
 from ppl_hmm.inference.general.density import Density
 from ppl_hmm.inference.general.labels import relabelled
 from tests.programs.reference import ALPHAS, PI, SEEN, A, errors_in_mcse, exact_means, small_program, tensor, two_levels
@@ -247,6 +247,38 @@ def test_a_poor_approximation_says_so():
             method="laplace",
             seed=0,
         )
+
+
+def one_unknown(log_density):
+    def program(y):
+        x = pyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), ()))
+        pyro.factor("shape", log_density(x))
+        ph.hidden_chain("z", [1.0], [[1.0]], dist.Normal(torch.zeros(1), 1.0), obs=y)
+
+    return program
+
+
+@pytest.mark.parametrize(
+    ("method", "log_density", "words"),
+    [
+        ("laplace", lambda x: -(x**4) - x**2 / 200, "KL divergence"),  # 17 times too wide, so the weights are bounded
+        ("svi", lambda x: torch.where(x > -0.2, -(x**2) / 2, -torch.inf), "impossible"),
+        ("laplace", lambda x: torch.logaddexp(-50 * (x - 0.5) ** 2, -1 - 50 * (x + 0.5) ** 2), "2 modes"),
+    ],
+)
+def test_an_approximation_says_what_pareto_k_cannot_see(method, log_density, words):
+    with pytest.warns(ph.ConvergenceWarning, match=words):
+        ph.sample_posterior(one_unknown(log_density), [0.0], method=method, chains=1, seed=0)
+
+
+def test_an_exact_approximation_is_trusted():
+    found = ph.sample_posterior(one_unknown(lambda x: -(x**2) / 2), [0.0], method="laplace", seed=0).posterior.attrs
+    assert "warning" not in found and found["kl"] == pytest.approx(0, abs=1e-6)
+
+
+def test_the_divergence_is_that_between_two_gaussians():
+    points = stats.norm(0, 2).ppf((np.arange(10**5) + 0.5) / 10**5)
+    assert divergence(7 - points**2 / 2 + points**2 / 8) == pytest.approx(1.5 - np.log(2), abs=1e-3)
 
 
 @pytest.mark.parametrize("shape", [0.2, 0.9])

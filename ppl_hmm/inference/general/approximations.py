@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 from ppl_hmm.inference.general.ascent import Evaluator, checked
 
@@ -37,6 +37,13 @@ def variational(evaluate: Evaluator, start: Gaussian, steps: int, rng: np.random
     return Gaussian(mean, root)
 
 
+def divergence(log_weights: np.ndarray) -> float:
+    """KL(approximation || posterior). Pareto k sees an approximation that is too narrow, and this one too wide."""
+    if log_weights.min() == -np.inf:
+        return np.inf
+    return float(logsumexp(log_weights - log_weights.mean()) - np.log(len(log_weights)))
+
+
 def pareto_k(log_weights: np.ndarray) -> float:
     """The shape of the importance weights' tail, as PSIS estimates it (Zhang and Stephens, 2009)."""
     size = int(np.ceil(min(len(log_weights) / 5, 3 * np.sqrt(len(log_weights)))))
@@ -44,8 +51,10 @@ def pareto_k(log_weights: np.ndarray) -> float:
         return np.inf
     largest = np.exp(np.sort(log_weights)[-size - 1 :] - log_weights.max())
     tail = largest[1:] - largest[0]
+    if largest[0] > 0.99:  # there is no tail, and an exact fit leaves only rounding
+        return 0.0
     if (quartile := tail[int(size / 4 + 0.5) - 1]) <= 0:
-        return 0.0 if largest[0] == 1 else np.inf
+        return np.inf
     points = 30 + int(np.sqrt(size))
     rates = 1 / tail[-1] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
     shapes = np.log1p(-rates[:, None] * tail).mean(1)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl_hmm.inference.general.approximations import Gaussian, pareto_k, variational
+from ppl_hmm.inference.general.approximations import Gaussian, divergence, pareto_k, variational
 from ppl_hmm.inference.general.ascent import Ascent, checked, covariance_root
 from ppl_hmm.inference.general.density import Density
 from ppl_hmm.inference.general.labels import relabelled
@@ -135,9 +135,10 @@ def approximate(
             'Use method="nuts", or a Pyro autoguide on ph.marginalize(program).'
         )
     check_size("The posterior", (chains, draws, density.dimension))
-    evaluate, modes = density.new_evaluator(), _modes(subject, chains, rng)
+    evaluate, modes = density.new_evaluator(), _modes(subject, max(chains, 2), rng)  # a second is reported
     points, log_q = variational(evaluate, modes[0], steps, rng).draw(chains * draws, rng)
     lp = np.array([checked(evaluate, point)[0] for point in points])
-    stats = {"lp": lp.reshape(chains, draws), "log_weight": (lp - log_q).reshape(chains, draws)}
-    record = {"modes": len(modes), "pareto_k": pareto_k(lp - log_q), "elbo": float(np.mean(lp - log_q))}
+    ratios = lp - log_q
+    stats = {"lp": lp.reshape(chains, draws), "log_weight": ratios.reshape(chains, draws)}
+    record = {"modes": len(modes), "pareto_k": pareto_k(ratios), "kl": divergence(ratios), "elbo": float(ratios.mean())}
     return _drawn(subject, points.reshape(chains, draws, -1), stats, relabel, record)
