@@ -249,6 +249,24 @@ def test_a_poor_approximation_says_so():
         )
 
 
+class Descending(dist.TransformedDistribution):
+    arg_constraints = dist.Normal.arg_constraints
+
+    def __init__(self, loc, scale):
+        self.loc, self.scale = loc, scale
+        steps = [dist.transforms.OrderedTransform(), dist.transforms.AffineTransform(0.0, -1.0)]
+        super().__init__(dist.Normal(loc, scale).to_event(1), steps)
+
+    def expand(self, batch_shape, _instance=None):
+        return self
+
+
+def test_states_that_a_joint_prior_orders_are_not_swapped():
+    prior = Descending(tensor([0, 0]), tensor([3, 3]))
+    fit = ph.fit(ph.HMM(2, emission=ph.Normal(prior, ph.Shared())), [2.1, 1.8, 2.2, 1.9, -2, -2.2, -1.9, -1.8], seed=0)
+    assert fit.params["loc"] == pytest.approx([2, -2], abs=0.1)
+
+
 def one_unknown(log_density):
     def program(y):
         x = pyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), ()))

@@ -10,6 +10,7 @@ from ppl_hmm.inference.symmetry import Symmetry
 from ppl_hmm.model.layout import Layout, taken
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Values
+from ppl_hmm.model.priors import is_exactly
 from ppl_hmm.model.scoring import evenly_spaced
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.tables import emission_values
@@ -43,9 +44,10 @@ def _marks(parameter: Parameter, shape: tuple[int, ...], with_priors: bool) -> I
     arguments = [
         as_numpy(getattr(prior, name)).reshape(np.shape(getattr(prior, name))) for name in prior.arg_constraints
     ]
-    if parameter.support == "covariance":
+    is_joint = bool(prior.event_shape) and not is_exactly(prior, "Dirichlet")  # it may order its entries
+    if parameter.support == "covariance" and arguments:
         arguments = [array if array.shape == own else array[..., None, None] for array in arguments]
-    elif not arguments or any(array.shape != own for array in arguments):  # it cannot be read, so each entry differs
+    elif is_joint or not arguments or any(array.shape != own for array in arguments):  # unread, so each entry differs
         arguments = [np.arange(np.prod(own, dtype=int), dtype=float).reshape(own)]
     yield from (np.broadcast_to(array, shape) for array in arguments)
 
