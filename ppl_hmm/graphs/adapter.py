@@ -18,7 +18,7 @@ from ppl_hmm.chain.sites import hidden_chain
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.graphs.factor_graph import FactorGraph, ImpossibleEvidence
 from ppl_hmm.graphs.program import read_program
-from ppl_hmm.graphs.sites import Message, first_state, is_whole_plate
+from ppl_hmm.graphs.sites import Message, branches_on, first_state, is_whole_plate
 from ppl_hmm.graphs.unrolled import NotOneChain, Scores, Unrolled
 
 CHAIN = "markov_chain"
@@ -29,7 +29,8 @@ class WithChain:
 
     A program that declares a chain of its own, or has no such sites, runs as it is. Discrete sites named in `given`
     are parameters. With `total_only`, sites that form no chain are summed out as a factor graph. The structure is
-    found in the first call and kept while the data are the same object, so later calls can be traced.
+    found in the first call and kept while the data are the same object, so later calls can be traced. If the program
+    branches on an unknown, it is found again in every call.
 
     >>> import pyro.distributions as dist
     >>> from ppl_hmm import marginalize
@@ -61,7 +62,8 @@ class WithChain:
                 else:
                     unrolled = Unrolled(lambda: self.program(data), divider.values, divider.outside)
                     scores = unrolled.tabulate_and_check(divider.values)
-                    self._known = (data, unrolled, divider.outside)
+                    if not (divider.values and branches_on(lambda: self.program(data), divider.values)):
+                        self._known = (data, unrolled, divider.outside)
         except NotOneChain:
             if not self._total_only:
                 raise

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
@@ -68,6 +69,16 @@ def run_sites(
         if name not in scorer.names:
             raise ValueError(f"params: the program has no site {name!r}. {suggest(name, scorer.names)}")
     return scorer.sites
+
+
+def branches_on(program: Callable[[], Any], params: Mapping[str, Any]) -> bool:
+    """Return whether a value computed from `params` reaches Python, so that other values may change the structure."""
+    dependence, marked = Dependence(), {name: torch.as_tensor(value).clone() for name, value in params.items()}
+    for value in marked.values():
+        dependence.mark(value, frozenset(["params"]))
+    with dependence, pyro.validation_enabled(False):
+        run_sites(program, marked, None, False)
+    return bool(dependence.escaped)
 
 
 @contextmanager

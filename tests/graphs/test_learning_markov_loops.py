@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 from pyro import poutine
 
 import ppl_hmm as ph
+from ppl_hmm.graphs.adapter import WithChain
+from ppl_hmm.inference.general.density import Density
 from tests.graphs import markov_programs as programs
 from tests.graphs.markov_programs import PARALLEL, tensor
 
@@ -87,3 +89,20 @@ def test_coupled_chains_are_refused():
     for verb in (ph.fit, ph.sample_posterior):
         with pytest.raises(ValueError, match="FactorGraph"):
             verb(program, programs.ROLLS)
+
+
+def test_a_branch_on_an_unknown_may_change_the_structure():
+    def program(flips):
+        p, states = pyro.sample("p", dist.Uniform(0.0, 1.0)), [0, 0]
+        for t in pyro.markov(range(len(flips)), history=2):
+            states.append(pyro.sample(f"z_{t}", dist.Bernoulli(0.1 + 0.8 * states[-2 if p > 0.7 else -1])))
+            pyro.sample(f"flip_{t}", dist.Bernoulli(0.05 + 0.9 * p * states[-1]), obs=flips[t])
+
+    flips = tensor([0, 1, 0, 1, 0, 1])
+    with pytest.warns(ph.SlowProgramWarning):
+        evaluate = Density(WithChain(program), flips, "mle").new_evaluator()
+    for p in (0.5, 0.9):
+        exact, beside = (ph.log_likelihood(program, flips, {"p": each}) for each in (p, p + 1e-7))
+        value, slope = evaluate(np.log([p / (1 - p)]))
+        assert value == pytest.approx(exact)
+        assert slope[0] == pytest.approx((beside - exact) / 1e-7 * p * (1 - p), rel=1e-4)
