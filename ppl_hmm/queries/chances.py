@@ -57,6 +57,8 @@ def _joined(after: Data, future: Data, event_dim: int) -> Data:
     if isinstance(after, str) and isinstance(future, str):
         return after + future
     parts = [read(part, event_dim) for part in (after, future)]
+    if any(part.weights is not None and (part.weights != 1).any() for part in parts):
+        raise ValueError("weights: a future continues one sequence, seen once. Give after and future without weights.")
     if parts[1].count > 1:
         raise ValueError(f"future: expected one sequence to follow after, got {parts[1].count}.")
     is_numeric = all(part.values.dtype.kind in "biuf" for part in parts)

@@ -98,3 +98,8 @@ def test_impossible_models_give_no_nan():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ph.which_model(**{"models": DICE, "data": ROLLS, **arguments})
+
+
+def test_a_weighted_past_is_refused():
+    with pytest.raises(ValueError, match="without weights"):
+        ph.chance_of(casino, [6], after=ph.Sequences([[1, 6]], weights=[3]))
