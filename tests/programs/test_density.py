@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyro import poutine
 from pyro.distributions import constraints
+from scipy import special
 
 import ppl_hmm as ph
 from ppl_hmm.inference.general.coordinates import coordinates_for
@@ -138,3 +139,14 @@ def test_hard_cases_have_exact_values_and_finite_gradients(moves, emission, data
     value, gradient = Density(program, data, "mle").compiled.new_evaluator()(np.zeros(1))
     assert [value, eager.item(), ph.log_likelihood(program, data, {"nudge": 0})] == pytest.approx([expected] * 3, 1e-6)
     assert gradient[0] == pytest.approx(torch.autograd.grad(eager, nudge)[0].item(), rel=1e-5, abs=1e-5)
+
+
+def test_a_sparse_beta_keeps_both_its_tails():
+    def program(y):
+        pyro.sample("p", dist.Beta(torch.tensor([0.05, 2.0], dtype=torch.float64), 0.1).to_event(1))
+        ph.hidden_chain("z", [1.0], [[1.0]], dist.Categorical(torch.ones(1, 1)), obs=y)
+
+    evaluate, a = Density(program, [0], "draw").new_evaluator(), np.array([0.05, 2.0])
+    for logit in (-60.0, 0.3, 60.0):
+        exact = a * special.log_expit(logit) + 0.1 * special.log_expit(-logit) - special.betaln(a, 0.1)
+        assert evaluate(np.full(2, logit))[0] == pytest.approx(exact.sum())

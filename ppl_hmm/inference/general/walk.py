@@ -83,8 +83,11 @@ class Walk(Run):
 
     def _log_prior_of(self, site: Site, use: Use) -> Tensor:
         (free, transform), prior, value = self._free[site["name"]], base_of(site["fn"]), site["value"]
+        sticks = free
+        if is_exactly(prior, "Beta"):
+            prior, sticks = prior._dirichlet, free[..., None]
         if is_exactly(prior, "Dirichlet"):
-            logs, alpha = Sticks.logs(free), prior.concentration
+            logs, alpha = Sticks.logs(sticks), prior.concentration
             density = ((alpha - 1) * logs).sum(-1) + alpha.sum(-1).lgamma() - alpha.lgamma().sum(-1)
             density = density.reshape(*site["fn"].batch_shape, -1).sum(-1)
         else:
@@ -98,8 +101,6 @@ class Walk(Run):
 
 
 def _least_concentration(prior: Distribution) -> Tensor | None:
-    if is_exactly(prior, "Beta"):
-        prior = prior._dirichlet
     if is_exactly(prior, "Dirichlet"):
         return prior.concentration.amin(-1)
     return prior.concentration if is_exactly(prior, "Gamma") else None
