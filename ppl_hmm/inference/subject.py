@@ -88,6 +88,10 @@ class _OfHMM:
         self._problem, self._data, self._use = Problem(model, data), data, use
         self._model = self._problem.model
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A compiled density holds addresses, so a copy compiles its own."""
+        return {name: value for name, value in vars(self).items() if name != "density"}
+
     def conjugate(self) -> Problem:
         if self._model.moves_by_step:
             raise NoClosedForm("A: EM and Gibbs need one matrix for all steps.")
