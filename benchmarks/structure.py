@@ -45,11 +45,16 @@ def regressions():
         frame["y"] = y = ph.simulate(model, ph.Sequences(frame, columns="y"), truth, seed=0).observations
         exog = np.column_stack([y[:-1], frame[list(names)][1:]])
 
+        options = {"cov_type": "none"}
+        if states > 2:  # from its own start it fails, so it is given the true values
+            start = np.concatenate([truth["A"].T[:-1].ravel(), coef.T.ravel(), truth["scale"] ** 2])
+            options |= {"start_params": start, "em_iter": 0}
+
         def ours(model=model, frame=frame):
             return ph.fit(model, ph.Sequences(frame, columns="y"), method="mle", seed=0).log_likelihood
 
-        def theirs(y=y, states=states, exog=exog, switches=switches):
-            return MarkovRegression(y[1:], states, exog=exog, switching_variance=switches).fit(cov_type="none").llf
+        def theirs(y=y, states=states, exog=exog, switches=switches, options=options):
+            return MarkovRegression(y[1:], states, exog=exog, switching_variance=switches).fit(**options).llf
 
         assert abs(ours() - theirs()) < 1e-3, "the optima differ"
         race(
@@ -183,9 +188,7 @@ def posteriors():
 def durations():
     from ppl_hmm.queries.binding import bind
 
-    print(
-        "\n| mean stay | states of the chain | allowed moves | smooth, 20,000 steps | ns a move a step |\n|---|---|---|---|---|"
-    )
+    print("\n| mean stay | chain's states | allowed moves | smooth, 20,000 steps | ns a move |\n|---|---|---|---|---|")
     for stay in (10, 40, 160):
         model = ph.HMM(3, [1, 0, 0], (1 - np.eye(3)) / 2, ph.Normal([0, 2, 4], 1), durations=ph.Poisson(stay - 1))
         y = ph.simulate(model, 20_000, seed=0).observations

@@ -21,9 +21,8 @@ def plausible_stays(model: "StructuredHMM", layout: Layout) -> Steps:
     """Stays are never seen, so these stand in for their data: draws spread evenly in logs, up to 100 steps."""
     assert model.durations is not None
     limits = [len(names) for dim, names in model.durations.dimensions().items() if dim != "component"]
-    limits += [
-        int(p.values.max()) + 1 for p in model.arguments.values() if p.support == "whole" and p.name in model.moved
-    ]  # type: ignore[union-attr]
+    totals = [model.arguments[name] for name in model.moved if model.arguments[name].support == "whole"]
+    limits += [int(np.asarray(total.values).max()) + 1 for total in totals]
     draws = np.round(np.geomspace(1, min(max(layout.steps.lengths.max(), 3), 100, *limits), 64)) - 1
     return Steps(draws, np.array([0, len(draws)]), False)
 

@@ -39,7 +39,7 @@ class Emission(Family):
     def __init__(self, distribution: type[Distribution], /, **arguments: Any) -> None:
         if not (isinstance(distribution, type) and issubclass(distribution, Distribution)):
             raise TypeError(
-                f"Emission: expected a distribution's class, as in Emission(dist.Gamma, rate=...), got {distribution!r}."
+                f"Emission: expected a distribution's class, as in Emission(dist.Gamma), got {distribution!r}."
             )
         accepted, limits = inspect.signature(distribution.__init__).parameters, distribution.arg_constraints
         names = [name for name in list(accepted)[1:] if name != "validate_args"]
@@ -139,12 +139,16 @@ class Emission(Family):
             )
         return numbers
 
+    @property
+    def _is_in_logs(self) -> bool:
+        return "loc" in self.parameters and self.kind.support is constraints.positive
+
     def _pooled(self, sample: np.ndarray) -> tuple[WeightedFit, Tensor]:
         """One distribution, fitted to all the steps."""
         fit = WeightedFit(
             lambda values, seen: bounded_log_prob(self.distribution(**values), seen), self.parameters, self.size, sample
         )
-        return fit, fit.climb(fit.first_guess(), np.full((1, len(sample)), 1 / len(sample)), 40)
+        return fit, fit.climb(fit.first_guess(self._is_in_logs), np.full((1, len(sample)), 1 / len(sample)), 40)
 
     def priors_for(self, steps: Steps, count: int) -> dict[str, Distribution]:
         numbers = self.read(steps)
@@ -157,7 +161,7 @@ class Emission(Family):
             half = torch.tensor(0.5, dtype=torch.float64)
             match self.parameters[name].support:
                 case "real":
-                    reach = np.ptp(seen) if name == "loc" and (seen < 0).any() else 0.0
+                    reach = np.ptp(seen) if name == "loc" and not self._is_in_logs else 0.0
                     priors[name] = dist.Normal(centre, (5 * width).clamp(min=reach))
                 case "positive" | "nonnegative":
                     priors[name] = FlatInLogs(centre)
@@ -186,7 +190,7 @@ def _parameter(kind: type[Distribution], name: str, limit: Any, given: Any) -> P
     if name == "loc" and issubclass(kind, torch.distributions.VonMises):
         support = "angle"
     parameter = Parameter(name, support or "real", dims).given(given)
-    if support == "whole" and not (parameter.is_fixed and (parameter.values % 1 == 0).all()):  # type: ignore[operator]
+    if support == "whole" and not (parameter.is_fixed and np.all(np.asarray(parameter.values) % 1 == 0)):
         raise ValueError(f"{name}: expected whole numbers, which cannot be learned, as in Emission(..., {name}=10).")
     if parameter.lacks_prior and (depends or support in (None, "covariance")):
         raise ValueError(

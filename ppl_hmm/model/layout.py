@@ -57,7 +57,9 @@ class Layout:
         self.labels = None if steps.labels is None else model.states.states_in(steps.labels, "labels", steps.where)
         self.numbers = model.emission.read(steps) if covariates is None else np.zeros(count)
         self._has_durations = model.durations is not None
-        self.is_seen = (self.numbers == self.numbers).reshape(count, -1).any(1)
+        self.is_seen: Any = (
+            ~np.isnan(self.numbers.reshape(count, -1)).all(1) if np.isnan(self.numbers.sum()) else np.ones(count, bool)
+        )
         self.firsts = np.minimum(steps.offsets[:-1], count - 1)
         self.starting: Designs = {}
         self.moving: Designs = {}
@@ -117,6 +119,8 @@ class Layout:
     @cached_property
     def scored(self) -> tuple[Any, Designs, np.ndarray | None]:
         """The steps that are scored, their designs, and each step's row among them; or None if that is its own."""
+        if len(np.unique(self.numbers.reshape(len(self.numbers), -1)[:1024, 0])) > 1000:  # too varied to repay a search
+            return slice(None), self.emitting, None
         labels = [self.labels] if self._has_durations and self.labels is not None else []
         rows, codes = self._distinct(self.emitting, self.numbers, *labels)
         if 2 * len(rows) > len(codes):

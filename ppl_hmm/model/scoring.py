@@ -68,20 +68,20 @@ class WeightedFit:
         logs = self._density(self.values(points) | self._held, self._sample)
         return logs.expand(len(points), len(self._sample)).nan_to_num(-1e10, -1e10, -1e10)
 
-    def first_guess(self) -> Tensor:
-        """The best of the ways to give each parameter the units of the data, their inverse, or none."""
-        middle, width = float(self._sample.median()), math.log(float(self._sample.std(correction=0)) or 1.0)
-        turn = float(torch.atan2(self._sample.sin().mean(), self._sample.cos().mean()))
-        options = {"real": (0.0, middle), "angle": (turn,), "unit": (0.0,), "simplex": (0.0,)}
-        points = torch.tensor(
-            [
-                [value for value, shape in zip(choice, self._sizes.values()) for _ in range(math.prod(shape))]
-                for choice in itertools.product(
-                    *[options.get(s, (0.0, width, -width)) for s in self._supports.values()]
-                )
-            ],
-            dtype=torch.float64,
-        )
+    def first_guess(self, in_logs: bool) -> Tensor:
+        """A parameter takes the units of the data, their inverse, or none: by its name if torch's conventions tell,
+        and otherwise whichever fits best. `in_logs` says that a location is that of the data's logs."""
+        sample = self._sample.log() if in_logs else self._sample
+        middle, width = float(sample.median()), math.log(float(sample.std(correction=0)) or 1.0)
+        turn = float(torch.atan2(sample.sin().mean(), sample.cos().mean()))
+        by_support = {"real": (0.0, middle), "angle": (turn,), "unit": (0.0,), "simplex": (0.0,)}
+        by_name = {"loc": (middle,), "scale": (width,), "df": (1.5,), "concentration": (0.0,), "rate": (width, -width)}
+        options = [
+            by_name[name] if name in by_name and support != "angle" else by_support.get(support, (0.0, width, -width))
+            for name, support in self._supports.items()
+        ]
+        counts = [math.prod(shape) for shape in self._sizes.values()]
+        points = torch.tensor(np.array([np.repeat(choice, counts) for choice in itertools.product(*options)], float))
         return points[self._logs(points[:, None]).sum(1).argmax()][None]
 
     def _measure(self, points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:

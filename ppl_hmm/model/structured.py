@@ -52,6 +52,8 @@ class StructuredHMM(HMM):
         A = A.in_order_of({"state": names, "to_state": names})
         if durations is not None:
             A, durations = _without_staying(A, len(names)), _checked_durations(durations)
+        if len(names) == 1:  # there is nothing to learn about a lone state's moves
+            pi, A = (p if p.is_fixed else p.given(np.ones((1,) * len(p.dims))) for p in (pi, A))
         self._set(_pi=pi, _A=A, emission=emission, durations=durations, is_stationary=is_stationary)
         self._set(codings={}, settled={})._checked()
 
@@ -199,7 +201,7 @@ class StructuredHMM(HMM):
 
     def fixed_at(self, values: Mapping[str, Any], steps: Steps | None = None) -> Self:
         model = self.with_coords(getattr(values, "coords", {}))
-        model = model if steps is None else model.adapted(steps)
+        model = model._sized_by(values) if steps is None else model.adapted(steps)
         values = {name: value for name, value in values.items() if name != "pi" or not self.is_stationary}
         for stray in values.keys() - model.parameters.keys():
             raise ValueError(f"params: this model has the parameters {list(model.parameters)}, but not {stray!r}.")
@@ -207,6 +209,14 @@ class StructuredHMM(HMM):
         if "A" in found and self.durations is not None:
             found["A"] = _without_staying(found["A"], len(self.states))
         return model._with(settled=model.settled | found)._checked()
+
+    def _sized_by(self, values: Mapping[str, Any]) -> Self:
+        """Without data, the values tell how many symbols or measurements there are."""
+        sizes: Coords = {}
+        for name in values.keys() & self.parameters.keys():
+            sizes |= {dim: list(range(size)) for dim, size in zip(self.parameters[name].dims, np.shape(values[name]))}
+        lacking = {dim: sizes[dim] for dim in sizes.keys() - self._dimensions.keys()}
+        return self._with(emission=self.emission.with_coords(lacking)) if lacking else self
 
     def known(self) -> Tensors:
         """Every site's fixed values."""

@@ -16,6 +16,7 @@ from ppl_hmm.kernels.plan import rows_for
 from ppl_hmm.kernels.sweeps import Chain
 from ppl_hmm.model.composite import under
 from ppl_hmm.model.layout import Designs, Layout
+from ppl_hmm.model.normal_scores import normal_scores
 from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.transitions import Ages, recurrent_states, stationary, stay_chances
 
@@ -76,14 +77,17 @@ def owners_of(model: "StructuredHMM", ages: int) -> np.ndarray | None:
     return None if model.durations is None else _ages(model, ages).owners
 
 
-def tables_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, *, scored: bool = True) -> Tables:
+def tables_at(
+    model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, *, scored: bool = True, gradients: bool = True
+) -> Tables:
     (designs, which), owners = layout.matrices, owners_of(model, ages)
     pi, A = start_at(model, sites, layout.starting, ages), moves_at(model, sites, designs, ages)
     if not scored:
         return Tables(pi, A, which, torch.zeros(0), None, owners)
     rows, designs, codes = layout.scored
-    numbers = layout.numbers[rows]
-    scores = model.emission.scores(emission_values(model, sites, designs), numbers, 1)
+    numbers, values = layout.numbers[rows], emission_values(model, sites, designs)
+    quick = None if gradients else normal_scores(model.emission, values, numbers)
+    scores = model.emission.scores(values, numbers, 1) if quick is None else torch.from_numpy(quick)
     scores = scores.expand(len(numbers), len(model.states))
     if owners is not None and layout.labels is not None:
         labels = layout.labels[rows, None]
@@ -91,7 +95,8 @@ def tables_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int,
     return Tables(pi, A, which, scores if owners is None else scores[:, owners], codes, owners)
 
 
-def chain_from(tables: Tables, layout: Layout, as_logs: bool = False) -> Chain:
+def chain_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, as_logs: bool = False) -> Chain:
+    tables = tables_at(model, {name: value.detach() for name, value in sites.items()}, layout, ages, gradients=False)
     labels = layout.labels if tables.owners is None else None
     moves = moves_of(as_numpy(tables.pi), as_numpy(tables.A), tables.which, as_logs)
     return chain_of(moves, tables.scores, tables.codes, Observed(None, layout.steps, (), 0, labels))
@@ -111,7 +116,7 @@ def ages_for(
     ages = min(longest, 2 + int((left > (1e-3 if observed else error)).sum()))
 
     def log_likelihoods(ages: int) -> np.ndarray:
-        chain = chain_from(tables_at(model, sites, layout, ages), layout)
+        chain = chain_at(model, sites, layout, ages)
         plan = layout.steps.plan(chain.moves.states, rows=rows_for(chain.moves))
         return np.bincount(plan.sequences, forward(chain, plan)).clip(-1e300)
 

@@ -55,7 +55,8 @@ def simulate(
 def _simulate_hmm(model: HMM, data: Data, length: Any, values: Params, rng: np.random.Generator) -> Simulated:
     steps = unobserved(length).steps if data is None else replace(read(data, model.emission.event_dim), labels=None)
     if isinstance(model, StructuredHMM):
-        model, layout = model.with_coords(values.coords).to_draw(steps, data is not None)
+        model = model.fixed_at(values) if data is None else model.with_coords(values.coords)
+        model, layout = model.to_draw(steps, data is not None)
     model = model.fixed_at(values, None if data is None else steps)
     if not all(parameter.is_fixed for parameter in model.parameters.values()):
         if lacking := [name for name, parameter in model.parameters.items() if parameter.lacks_prior]:

@@ -18,7 +18,7 @@ from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.layout import Designs, Layout, designs_at, longest_lag
 from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.structured import StructuredHMM
-from ppl_hmm.model.tables import ages_for, chain_from, emission_values, moves_at, owners_of, start_at, tables_at
+from ppl_hmm.model.tables import ages_for, chain_at, emission_values, moves_at, owners_of, start_at, tables_at
 from ppl_hmm.model.values import read_parameter
 from ppl_hmm.queries.params import Draws
 
@@ -37,7 +37,7 @@ class Setting(NamedTuple):
 
     def chain(self, as_logs: bool = False, labels: np.ndarray | None = None) -> Chain:
         layout = self.layout if labels is None else self.layout.with_labels(labels)
-        return chain_from(tables_at(self.model, self.sites, layout, self.ages), layout, as_logs)
+        return chain_at(self.model, self.sites, layout, self.ages, as_logs)
 
     def emit(self, rows: np.ndarray, states: np.ndarray) -> np.ndarray:
         """What these steps would observe in these of the K states, drawn by torch's generator."""

@@ -93,7 +93,7 @@ def is_near(found, values):
 @every_case
 def test_a_default_fit_recovers_the_parameters(name):
     case, data = CASES[name], CASES[name].read(long(name))
-    fit = ph.fit(case.model, data, seed=0)
+    fit = pickle.loads(pickle.dumps(ph.fit(case.model, data, seed=0)))
     assert fit.converged and np.diff(fit.history).min(initial=0) > -1e-8
     assert fit.log_likelihood == pytest.approx(ph.log_likelihood(fit.model, data), abs=1e-5)
     assert 0 < fit.log_likelihood - ph.log_likelihood(case.model, data, case.values) + 2 < 2 * fit.free_parameters + 6

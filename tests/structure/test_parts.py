@@ -134,6 +134,17 @@ def test_pyro_draws_from_a_structured_model():
     assert "size_rate ~ FlatInLogs" in repr(model) and "size_rate ~ a default prior" in repr(case.model)
 
 
+def test_the_parts_combine():
+    frame = CASES["streams"].simulated([150, 150], seed=0)
+    sizes = ph.ZeroInflated(ph.Mixture(ph.Emission(dist.LogNormal, scale=ph.Shared())), ph.Formula("x"))
+    emission = ph.Independent(size=sizes, word=ph.Categorical(ph.Formula("lag(word)")))
+    model, data = ph.HMM(2, "stationary", emission=emission, durations=ph.Poisson()), ph.Sequences(frame, by="id")
+    fit = ph.fit(model, data, restarts=2, seed=0)
+    assert fit.params["size_loc"].shape == (2, 2) and fit.params["size_scale"].shape == ()
+    assert np.mean(ph.viterbi(model, data, fit).path == (frame.truth == "high")) > 0.7
+    assert set(ph.simulate(fit.model, data, seed=0).to_frame().word) == {"no", "yes"}
+
+
 def gammas(y, family=None):
     return lambda: ph.fit(ph.HMM(2, emission=family or ph.Emission(dist.Gamma)), y)
 

@@ -47,7 +47,11 @@ class EM:
         self._added = {name: np.maximum(prior.counts, 0) for name, prior in priors.items()}
         self._log_constant = sum(prior.log_constant for prior in priors.values())
         self._plan, self._lanes = layout.steps.plan(self._states, weighted=True), lanes_for(self._states)
-        self._probs = np.zeros((len(layout.numbers), self._states))
+        self._probs, products = np.zeros((len(layout.numbers), self._states)), self._emission.products
+        # Matrix products this small stay in cache, and wake no BLAS threads to compete with the kernels'.
+        size = max(64, 2**18 // (len(products) * self._emission.units))
+        cuts = [slice(first, first + size) for first in range(0, products.shape[1], size)]
+        self._blocks = [(rows, products[:, rows]) for rows in cuts]
 
     def fit(self, restarts: int | None, init: Values | None, max_iter: int, tol: float, rng: Any) -> Estimate:
         if init is None:
@@ -120,7 +124,7 @@ class EM:
                 require(not (is_narrow & (sums[..., -1] > self._emission.size + self._emission.terms + 8)).any())
                 is_lost |= is_narrow.any(1)
                 units.covariance[is_narrow] = np.eye(self._emission.size)
-            chances = {
+            chances: Values = {
                 name: site.keep_fixed(counts[name] + self._added[name] + 1e-300) for name, site in self._sites.items()
             }
             if start is not None:
@@ -130,33 +134,30 @@ class EM:
             runs = _Runs(chances, units)
 
     def _expected(self, chances: Values, start: Any, weights: np.ndarray) -> tuple[np.ndarray, Values, np.ndarray]:
-        states, products, probs, labels = self._states, self._emission.products, self._probs, self._layout.labels
+        """Each start's log-likelihood, its expected counts, and its units' sums of the products."""
+        states, probs, labels = self._states, self._probs, self._layout.labels
         pi, shares = np.ascontiguousarray(chances["pi"] if start is None else start[0]), chances.get("mixture_weights")
-        totals, counts, sums = np.empty(len(pi)), np.empty((len(pi), 1 + states, states)), np.empty_like(weights)
+        totals, counts, sums = np.empty(len(pi)), np.empty((len(pi), 1 + states, states)), np.zeros_like(weights)
+        scores = np.empty_like(probs)
         for run in range(len(pi)):
-            if shares is None:
-                scores = products.T @ weights[run].T
-            else:
-                parts = (weights[run] @ products).reshape(states, -1, len(probs)) + np.log(shares[run])[..., None]
-                peaks = parts.max(1, keepdims=True)
-                whole = np.exp(np.subtract(parts, peaks, out=parts), out=parts).sum(1, keepdims=True)
-                scores = (np.log(whole) + peaks)[:, 0].T
+            within = [
+                _score(weights[run], None if shares is None else shares[run], products, scores[rows])
+                for rows, products in self._blocks
+            ]
             moves = make_moves(self._lanes, pi[run : run + 1], chances["A"][run : run + 1], SAME_MATRIX, False)
             chain = Chain(moves, table_of_scores(self._lanes, scores), NO_LABELS if labels is None else labels)
             found = expect(chain, self._plan, probs, 1 + states)
             totals[run], counts[run] = found.totals @ self._plan.weights, found.counts[:, :states]
-            used = probs if shares is None else (parts * (probs.T[:, None] / whole)).reshape(-1, len(probs)).T
-            sums[run] = (products @ used).T
-        return (
-            totals,
-            {"pi": counts[:, 0], "A": counts[:, 1:], "mixture_weights": sums[..., -1].reshape(len(pi), states, -1)},
-            sums,
-        )
+            for (rows, products), parts in zip(self._blocks, within):
+                used = probs[rows].T if parts is None else (parts * probs[rows].T[:, None]).reshape(-1, parts.shape[2])
+                sums[run] += used @ products.T
+        used = sums[..., -1].reshape(len(pi), states, -1)
+        return totals, {"pi": counts[:, 0], "A": counts[:, 1:], "mixture_weights": used}, sums
 
     def _stationary_moves(
         self, A: np.ndarray, start: Any, counts: np.ndarray, firsts: np.ndarray
     ) -> tuple[np.ndarray, Any]:
-        """The first states depend on A too. Their gradient is added to the counts, and the step halved until it gains."""
+        """The first states depend on A too: their gradient joins the counts, and the step is halved until it gains."""
 
         def height(A: np.ndarray, pi: np.ndarray) -> np.ndarray:
             return (counts * np.log(A + 1e-300)).sum((1, 2)) + (firsts * np.log(pi)).sum(1)
@@ -170,6 +171,18 @@ class EM:
                 break
             new = np.where(gains[:, None, None], new, (A + new) / 2 if halvings < 10 else A)
         return new, start
+
+
+def _score(weights: np.ndarray, shares: np.ndarray | None, products: np.ndarray, out: np.ndarray) -> np.ndarray | None:
+    """Write the scores (steps, K). For a mixture, return each component's part of them (K, components, steps)."""
+    if shares is None:
+        np.matmul(products.T, weights.T, out=out)
+        return None
+    parts = (weights @ products).reshape(*shares.shape, -1) + np.log(shares)[..., None]
+    peaks = parts.max(1, keepdims=True)
+    whole = np.exp(np.subtract(parts, peaks, out=parts), out=parts).sum(1, keepdims=True)
+    out[...] = (np.log(whole) + peaks)[:, 0].T
+    return np.divide(parts, whole, out=parts)
 
 
 def _long_run(A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """Putting a structured HMM's interchangeable states, and each state's mixture components, in one order."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.tables import emission_values
 
 _MOST_FEATURES = 12
+_SCALES: dict[str, list[Any]] = {"angle": [np.cos, np.sin], "positive": [np.log], "nonnegative": [np.sqrt]}
 
 
 def in_order(model: StructuredHMM, layout: Layout, values: Values, pivot: int, *, with_priors: bool) -> Values:
@@ -103,8 +105,7 @@ def _features(sites: dict[str, Parameter], values: Values, dim: str) -> np.ndarr
             continue
         if "to_state" in dims:
             value, dims = value.diagonal(0, 1, 2), dims[:1]
-        scaled = {"angle": [np.cos, np.sin], "positive": [np.log], "nonnegative": [np.sqrt]}
-        for part in [function(value) for function in scaled.get(sites[name].support, [np.asarray])]:
+        for part in [function(value) for function in _SCALES.get(sites[name].support, [np.asarray])]:
             for axis in (axis for axis, other in enumerate(dims, 1) if other.endswith("component") and other != dim):
                 part = np.sort(part, axis)
             part = np.moveaxis(part, 1 + dims.index(dim), 1)

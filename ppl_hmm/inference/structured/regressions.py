@@ -35,7 +35,7 @@ def require(holds: Any) -> None:
 
 class Regressions:
     def __init__(self, model: StructuredHMM, layout: Layout, use: Use) -> None:
-        family = model.emission.family if isinstance(model.emission, Mixture) else model.emission
+        family: Any = model.emission.family if isinstance(model.emission, Mixture) else model.emission
         require(
             isinstance(family, Gaussian) and layout.emitting.keys() <= {"loc"} and not model.arguments["loc"].shared
         )
@@ -100,8 +100,8 @@ class Regressions:
             scatter = argument(spread, "scale", spread_shape).reshape(-1, size, size)
         else:
             require(type(spread) is RootInverseGamma if self._spread == "scale" else is_exactly(spread, "InverseGamma"))
-            shape, rate = (argument(spread, n, spread_shape).reshape(-1, size, 1) for n in ("concentration", "rate"))
-            self._count, scatter = 2 * shape + 1 + (self._spread == "variance"), 2 * rate * np.eye(size)
+            power, rate = (argument(spread, n, spread_shape).reshape(-1, size, 1) for n in ("concentration", "rate"))
+            self._count, scatter = 2 * power + 1 + (self._spread == "variance"), 2 * rate * np.eye(size)
         self._scatter = scatter / np.outer(self._scales, self._scales)
 
     def _to_whitened(self, coef: np.ndarray) -> np.ndarray:

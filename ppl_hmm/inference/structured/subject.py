@@ -42,8 +42,8 @@ class OfStructured(_OfHMM):
         for name, designs in self._layout.designs.items() if use == "mle" else ():
             if len(designs) > 1:
                 raise ValueError(
-                    f'method: "mle" drops the priors, and so the random effects of {name} too. Use ph.sample_posterior, '
-                    "or write C(column) for an effect of each group's own."
+                    f'method: "mle" drops the priors, and so the random effects of {name} too. '
+                    "Use ph.sample_posterior, or write C(column) for an effect of each group's own."
                 )
 
     def conjugate(self) -> Problem:
