@@ -121,7 +121,7 @@ class Gibbs:
                 return Sampled(aligned if relabel else thetas, lp, diagnosis, thin, self._modes)
             # Run as far again and keep every other draw: twice the thinning, with nothing wasted.
             self._expect(draws * thin)
-            more = self._advance(draws, thin)
+            more = self._advance(draws, thin)[:2]
             thetas, lp = (np.concatenate(parts, 1)[:, 1::2].copy() for parts in zip((thetas, lp), more))
             thin *= 2
 
