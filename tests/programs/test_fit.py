@@ -7,10 +7,12 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.nn import PyroModule, PyroParam
+from threadpoolctl import threadpool_info
 
 import ppl_hmm as ph
 from models.dirichlet import dirichlet
 from models.neural_emission import NeuralEmission
+from ppl_hmm.inference.general.ascent import covariance_root
 from tests.programs.reference import PI, SEEN, A, small_program, tensor, two_levels
 
 pytestmark = pytest.mark.filterwarnings("error::ppl_hmm.SlowProgramWarning", "error::ppl_hmm.ConvergenceWarning")
@@ -189,3 +191,10 @@ def test_default_starts_find_the_published_optimum_under_a_vague_prior(published
 
     counts = np.loadtxt(published / "earthquakes/earthquakes.csv", delimiter=",", skiprows=1)[:, 1]
     assert ph.fit(program, counts, method="mle", seed=seed).log_likelihood == pytest.approx(-328.5275, abs=1e-3)
+
+
+def test_measuring_curvature_leaves_the_threads_of_blas_as_they_were():
+    before = threadpool_info()
+    root = covariance_root(lambda x: (-2 * x @ x, -4 * x), np.ones(50), np.ones(50))
+    np.testing.assert_allclose(root @ root.T, np.eye(50) / 4, atol=1e-8)
+    assert threadpool_info() == before
