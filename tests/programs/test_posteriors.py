@@ -289,6 +289,12 @@ def test_an_approximation_says_what_pareto_k_cannot_see(method, log_density, wor
         ph.sample_posterior(one_unknown(log_density), [0.0], method=method, chains=1, seed=0)
 
 
+def test_a_lone_chain_of_nuts_is_told_of_a_second_mode():
+    model, counts = ph.HMM(2, [0.8, 0.2], emission=ph.Poisson()), [1, 0, 2, 1, 1] * 4 + [20, 22, 18, 20] * 5
+    with pytest.warns(ph.ConvergenceWarning, match="several modes"):
+        ph.sample_posterior(model, counts, method="nuts", chains=1, draws=3000, seed=0)
+
+
 def test_an_exact_approximation_is_trusted():
     found = ph.sample_posterior(one_unknown(lambda x: -(x**2) / 2), [0.0], method="laplace", seed=0).posterior.attrs
     assert "warning" not in found and found["kl"] == pytest.approx(0, abs=1e-6)

@@ -82,7 +82,7 @@ def _modes(subject: Subject, count: int, rng: np.random.Generator) -> list[Gauss
         return Gaussian(x, covariance_root(evaluate, x, widths) if len(x) <= _MOST_DENSE else np.zeros(0))
 
     near = [run for run in others if run.converged and run.value > best.value - MODE_GAP]
-    return [around(run) for run in [best, *near][:count]]
+    return [around(run) for run in [best, *near][: max(count, 2)]]  # a second is always reported
 
 
 def _scattered(density: Density, mode: Gaussian, rng: np.random.Generator) -> np.ndarray:
@@ -120,7 +120,9 @@ def nuts(
     found = sample_nuts(density.new_evaluator, starts, draws=draws * thin, seed=seed, threads=threads, **settings)
     stats: dict[str, Any] = {name: values[:, thin - 1 :: thin] for name, values in found.stats.items()}
     stats["diverging"] = found.stats["diverging"].reshape(chains, draws, thin).any(-1)
-    record = {"modes": len(modes), "thin": thin, "divergences": int(stats["diverging"].sum())}
+    record: dict[str, Any] = {"modes": len(modes), "thin": thin, "divergences": int(stats["diverging"].sum())}
+    if len(modes) > chains:  # R-hat cannot see a mode that no chain visits
+        record["warning"] = "The posterior has several modes of similar height, and one chain may miss some. Run more."
     return _drawn(subject, found.draws[:, thin - 1 :: thin], stats, relabel, record)
 
 
@@ -135,7 +137,7 @@ def approximate(
             'Use method="nuts", or a Pyro autoguide on ph.marginalize(program).'
         )
     check_size("The posterior", (chains, draws, density.dimension))
-    evaluate, modes = density.new_evaluator(), _modes(subject, max(chains, 2), rng)  # a second is reported
+    evaluate, modes = density.new_evaluator(), _modes(subject, chains, rng)
     points, log_q = variational(evaluate, modes[0], steps, rng).draw(chains * draws, rng)
     lp = np.array([checked(evaluate, point)[0] for point in points])
     ratios = lp - log_q
