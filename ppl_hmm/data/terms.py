@@ -159,6 +159,8 @@ def _evaluated(
     levels = {} if coding is None else coding["levels"]
     if block.is_plain and not levels and all(values.dtype.kind in "biuf" for values in columns.values()):
         terms = ["Intercept", *[block.shown.get(key, key) for key in columns]]
+        if coding is not None and terms != coding["terms"]:
+            raise ValueError(f"params: {argument} was learned with the terms {coding['terms']}, but here has {terms}.")
         return np.column_stack([np.ones(len(rows)), *columns.values()]), {"terms": terms, "levels": {}}
     from formulaic import ModelSpec
     from formulaic.errors import FormulaicError

@@ -18,6 +18,7 @@ from ppl_hmm.inference.diagnostics import (
 from ppl_hmm.inference.gibbs import FractionalWeights, Gibbs
 from ppl_hmm.inference.output import Drawn, to_arviz
 from ppl_hmm.inference.subject import NoClosedForm, Subject, subject_of
+from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.priors import NotConjugate
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, check_count, generator, recordable
@@ -88,6 +89,7 @@ def sample_posterior(
         warn(drawn.record["warning"], ConvergenceWarning)
     (posterior, coords), observed = subject.variables(drawn.values, drawn.axes), subject.observed_data()
     record = {"method": method, "seed": str(seed), "warmup": warmup_of(method), "priors": subject.priors()}
+    record |= {"emission": model.emission.title()} if isinstance(model, HMM) else {}
     record |= drawn.record | {"sampling_time": time.perf_counter() - began}
     return to_arviz(posterior, drawn.stats, observed, coords, record)
 

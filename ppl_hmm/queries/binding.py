@@ -27,7 +27,7 @@ from ppl_hmm.model.poisson import Poisson
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.values import read_parameter
 from ppl_hmm.queries.checks import check_size
-from ppl_hmm.queries.params import Draws, read_params
+from ppl_hmm.queries.params import Draws, foreign, read_params
 from ppl_hmm.queries.structured import Setting, each_setting
 
 Model = HMM | Program
@@ -139,6 +139,8 @@ def bind_each(
 ) -> Iterator[Bound]:
     """The chain at each of a posterior's draws, or at the one set of values."""
     check_model(model, chain)
+    if isinstance(model, HMM) and isinstance(params, Draws):
+        params.check_is_of(model)
     if isinstance(model, StructuredHMM):
         steps = read(data, model.emission.event_dim)
         settings = each_setting(model, steps, params)
@@ -147,7 +149,8 @@ def bind_each(
         return _bind_hmm(model, data, params, as_logs)
     each = params.each() if isinstance(params, Draws) else [params]
     model = WithChain(model, params.values if isinstance(params, Draws) else params, any_chain and chain is None)
-    return (_bind_program(model, data, values, chain, as_logs, any_chain) for values in each)
+    sampled = params.sampled if isinstance(params, Draws) else set()
+    return (_bind_program(model, data, values, chain, as_logs, any_chain, sampled) for values in each)
 
 
 def bind(verb: str, model: Model, data: Data, params: Any, chain: str | None, *, as_logs: bool = False) -> Bound:
@@ -193,9 +196,11 @@ def moves_at(model: HMM, steps: Steps, theta: np.ndarray, as_logs: bool) -> Move
 
 
 def _bind_program(
-    program: Program, data: Data, values: Params, chain: str | None, as_logs: bool, any_chain: bool
+    program: Program, data: Data, values: Params, chain: str | None, as_logs: bool, any_chain: bool, sampled: set[str]
 ) -> Bound:
     run = Run(values).of(program, data)
+    for stray in sorted(sampled - run.values.keys()):
+        raise foreign(f"it learned {stray!r}, which this program lacks")
     for stray in () if values.coords else values.keys() - run.values.keys():
         raise ValueError(
             f"params: the program has the unknowns {list(run.values)}, but not {stray!r}. "

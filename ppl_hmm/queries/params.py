@@ -1,13 +1,14 @@
 """What a verb's `params` may be: a dict of values, a Fit, or a posterior."""
 
+import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ppl_hmm.data.symbols import plain
-from ppl_hmm.model.hmm import Params
+from ppl_hmm.model.hmm import HMM, Params
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,34 @@ class Draws:
     values: dict[str, np.ndarray]  # (draws, ...)
     coords: dict[str, list[Any]]
     count: int
+    record: dict[str, Any] = field(default_factory=dict)  # how it was made
 
     def each(self) -> Iterator[Params]:
         return (self.one(number) for number in range(self.count))
 
     def one(self, number: int) -> Params:
         return Params({name: draws[number] for name, draws in self.values.items()}, self.coords)
+
+    @property
+    def sampled(self) -> set[str]:
+        """The variables that had priors, if `sample_posterior` made it."""
+        return json.loads(self.record.get("priors", "{}")).keys() & self.values.keys()
+
+    def check_is_of(self, model: HMM) -> None:
+        """Refuse the posterior of another model. Its states and symbols are checked as its values are read."""
+        if (emission := self.record.get("emission")) not in (None, model.emission.title()):
+            raise foreign(f"its emission is {emission}, and this one's {model.emission.title()}")
+        parameters = model.parameters
+        if all(parameter.is_fixed for parameter in parameters.values()):
+            return  # the model of a fit, whose values are all to be replaced
+        for name in sorted(self.sampled):
+            own = parameters.get(name) or parameters.get({"scale": "variance", "variance": "scale"}.get(name, name))
+            if own is None or own.is_fixed:
+                raise foreign(f"it learned {name!r}, which this one {'fixes' if own else 'lacks'}")
+            drawn = self.values[name]
+            is_alike = own.name == name and own.values is not None and own.values.shape == drawn.shape[1:]
+            if is_alike and not (np.isclose(drawn, own.values) | np.isnan(own.values)).all():  # type: ignore[arg-type]
+                raise foreign(f"it learned entries of {name!r} that this one fixes")
 
     def take(self, numbers: np.ndarray) -> "Draws":
         return replace(self, values={name: draws[numbers] for name, draws in self.values.items()}, count=len(numbers))
@@ -31,6 +54,10 @@ class Draws:
         """The draws from which to make `count` things, as evenly as can be, and how many to make from each."""
         picked = rng.permutation(self.count)[:count]
         return self.take(picked), count // self.count + (np.arange(len(picked)) < count % self.count)
+
+
+def foreign(cause: str) -> ValueError:
+    return ValueError(f"params: this posterior is of another model, as {cause}. Pass the model that it was drawn for.")
 
 
 def read_params(params: Any) -> Params | Draws:
@@ -51,7 +78,8 @@ def read_params(params: Any) -> Params | Draws:
             if name not in ("chain", "draw")
         }
         count = posterior.sizes["chain"] * posterior.sizes["draw"]
-        return Draws({name: array.reshape(count, *array.shape[2:]) for name, array in arrays.items()}, coords, count)
+        values = {name: array.reshape(count, *array.shape[2:]) for name, array in arrays.items()}
+        return Draws(values, coords, count, dict(posterior.attrs))
     if isinstance(params, Mapping):
         return Params(params)
     raise TypeError(f"params: expected a dict of values by name, a Fit or a posterior, got {type(params).__name__}.")

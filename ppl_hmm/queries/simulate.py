@@ -36,6 +36,8 @@ def simulate(
     check_model(model, chain)
     rng, values = generator(seed), read_params(params)
     if isinstance(values, Draws):
+        if isinstance(model, HMM):
+            values.check_is_of(model)
         values = values.one(int(rng.integers(values.count)))
     length: Any = like if isinstance(like, int | float | np.number) else None
     if length is not None:

@@ -114,7 +114,7 @@ def forecast(
     >>> ph.forecast(counts, [0, 2, 1], steps=2).probs.round(2).tolist()
     [[0.9, 0.1], [0.83, 0.17]]
     """
-    check_count("steps", steps)
+    check_ahead(steps, draws)
     values = read_params(params)
     if isinstance(model, HMM):
         check_model(model, chain)
@@ -128,6 +128,12 @@ def forecast(
         whole = data if is_steady else _checked(model, joined(data, future, steps), values, chain, past, steps)
     outlooks = _outlooks(bind_with_full_stays(model, whole, values, chain), steps, is_steady)
     return forecast_from(outlooks, getattr(values, "count", 1), draws, seed, index_after(past, steps), past)
+
+
+def check_ahead(steps: int, draws: int) -> None:
+    check_count("steps", steps)
+    check_count("draws", draws)
+    check_size("The forecast", (max(draws, 64), steps))
 
 
 def _none_empty(steps: Steps) -> Steps:
@@ -178,7 +184,6 @@ def forecast_from(
     outlooks: Iterable[Outlook], count: int, draws: int, seed: Seed, index: pd.Index, past: Steps | None
 ) -> Forecast:
     """The mean of `count` outlooks, which share the `draws` as evenly as they can."""
-    check_count("draws", draws)
     check_size("The forecast", (draws, len(index)))
     rng, total, drawn, structured = generator(seed), 0.0, [], []
     copies = rng.permutation(draws // count + (np.arange(count) < draws % count))

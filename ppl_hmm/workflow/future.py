@@ -24,6 +24,8 @@ class Ready(Sequences):
 
 def fixed_at_first(model: HMM, values: Params | Draws) -> HMM:
     """With the symbols, columns and codings that the values were learned under."""
+    if isinstance(values, Draws):
+        values.check_is_of(model)
     return model.fixed_at(values.one(0) if isinstance(values, Draws) else values)
 
 

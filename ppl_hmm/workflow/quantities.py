@@ -77,7 +77,7 @@ def derived(
 
 
 def moves_between_states(bound: Bound) -> tuple[np.ndarray, np.ndarray]:
-    """A (K, K), averaged over the data's moves if it changes; and the mean number of steps from one move to the next."""
+    """A (K, K), averaged over the data's moves if it changes; and the mean steps from one move to the next."""
     moves, origin = bound.chain.moves, bound.origin
     A, stays = moves.A, np.ones(len(bound.states))
     if isinstance(origin, Setting) and origin.model.durations is not None:

@@ -79,7 +79,7 @@ def plot_forecast(
 def plot_residuals(
     residuals: Residuals, *, kind: Literal["qq", "time", "acf"] = "qq", column: Any = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """Residuals against Normal quantiles, against time, or their autocorrelation. Each band holds 95%, point by point."""
+    """Residuals against Normal quantiles, against time, or their autocorrelation. Bands hold 95%, point by point."""
     if not isinstance(residuals, Residuals):
         raise TypeError(f"residuals: expected a result of ph.residuals, got {type(residuals).__name__}.")
     if kind not in ("qq", "time", "acf"):

@@ -80,8 +80,8 @@ class _OfHMM(_Source):
     def is_block(self, value: Any) -> bool:
         if isinstance(value, str):
             return self._symbols is not None and self._symbols._is_spelt_out(value)
-        if isinstance(value, pd.Series) and (self._event_dim or reads_of(self._model)):  # a row, by its column names
-            return not self._event_dim and not all(isinstance(name, str) for name in value.index)
+        if isinstance(value, pd.Series) and (self._event_dim or self._columns or reads_of(self._model)):
+            return not self._event_dim and not all(isinstance(name, str) for name in value.index)  # else it is a row
         if self._event_dim and isinstance(value, list | tuple):
             return any(is_sequence(row) or isinstance(row, tuple) for row in value)
         return isinstance(value, Sequences) or (is_sequence(value) and getattr(value, "ndim", 1) > self._event_dim)

@@ -11,7 +11,7 @@ from ppl_hmm.queries.binding import Bound, ImpossibleData, Model, check_model
 from ppl_hmm.queries.checks import Seed, check_count
 from ppl_hmm.queries.loops.steps import carry_on
 from ppl_hmm.queries.params import read_params
-from ppl_hmm.workflow.forecasts import Forecast, Outlook, forecast_from, moved_on
+from ppl_hmm.workflow.forecasts import Forecast, Outlook, check_ahead, forecast_from, moved_on
 from ppl_hmm.workflow.sources import Block, source_for
 
 
@@ -98,7 +98,7 @@ class Stream:
 
     def forecast(self, steps: int, *, future: Any = None, draws: int = 4000, seed: Seed = None) -> Forecast:
         """As `ph.forecast`, after all that it has seen."""
-        check_count("steps", steps)
+        check_ahead(steps, draws)
 
         def outlook(draw: int, bound: Bound) -> Outlook:
             last = len(bound.steps.values) - 1

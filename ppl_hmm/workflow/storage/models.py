@@ -167,7 +167,11 @@ def read_model(stored: Any, classes: Classes) -> HMM:
     if not isinstance(model, StructuredHMM):
         return model
     coded = model.with_coords({"coding": [json.dumps(stored["codings"])]} if "codings" in stored else {})
-    return coded.fixed_at({name: _read_parameter(site, classes) for name, site in stored.get("sites", {}).items()})
+    sites = {
+        name: choose("parameter", name, coded.parameters).given(_read_parameter(site, classes))
+        for name, site in stored.get("sites", {}).items()
+    }
+    return coded._with(settled=sites)._checked()
 
 
 class _Loaded:

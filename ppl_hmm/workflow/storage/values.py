@@ -174,7 +174,7 @@ def _arguments_of(made: Any) -> dict[str, Any]:
         if name == given or name not in optional or given is None:
             if not hasattr(made, held := _HELD_AS.get(name, name)):
                 raise TypeError(
-                    f"{type(made).__name__} does not keep its argument {name!r} under that name, so a file cannot hold it."
+                    f"{type(made).__name__} has no attribute for its argument {name!r}, so a file cannot hold it."
                 )
             found[name] = write_argument(getattr(made, held))
     return found
@@ -202,7 +202,11 @@ def read_argument(stored: Any, classes: Classes) -> Any:
         raise ValueError(f"a prior asks for a size past {MOST_SIZE}")
     if "transform" in stored:
         return choose("transform", stored["transform"], _TRANSFORMS)(**arguments)
-    return read_class(stored["distribution"], classes)(**arguments)
+    made = read_class(stored["distribution"], classes)(**arguments)
+    if isinstance(made, torch.distributions.Categorical):  # normalising them once more may have moved a last bit
+        given = arguments.get("probs", arguments.get("logits"))
+        made._param.copy_(given if torch.allclose(given, made._param) else made._param)
+    return made
 
 
 def _check_entries(shape: Any) -> None:

@@ -1,0 +1,125 @@
+"""Simulation-based calibration of the samplers, and the coverage of forecast intervals.
+
+    python benchmarks/calibration.py [--quick]
+
+Parameters are drawn from the prior, and data from them. If a sampler is right, the rank of each true value among its
+posterior draws is uniform. The wrong samplers, which count the data twice or three times, must be rejected.
+"""
+
+import sys
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from scipy import stats
+
+import ppl_hmm as ph
+
+STEPS, AHEAD, DRAWS, BINS, LEVELS = 40, 3, 99, 5, (0.5, 0.9)
+REJECTED_BELOW = 0.001
+
+
+def tensor(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+# The priors tell the states apart, so that every parameter has a rank of its own.
+MOVES = {"pi": dist.Dirichlet(tensor([2, 2])), "A": dist.Dirichlet(tensor([[6, 2], [2, 6]]))}
+LOC = dist.Normal(tensor([-1.5, 1.5]), 0.7)
+FAMILIES = {
+    "Categorical": ph.Categorical(dist.Dirichlet(tensor([[6, 2, 1], [1, 2, 6]]))),
+    "Poisson": ph.Poisson(dist.Gamma(tensor([4, 16]), 2.0)),
+    "Normal": ph.Normal(LOC, variance=dist.InverseGamma(4.0, 3.0)),
+    "MultivariateNormal": ph.MultivariateNormal(
+        dist.Normal(tensor([[-1.5, 0], [1.5, 0]]), 0.7), ph.InverseWishart(8.0, 5 * torch.eye(2))
+    ),
+}
+
+
+class Outcome(NamedTuple):
+    ranks: np.ndarray  # (data sets, quantities)
+    places: np.ndarray  # of held-out observations among their forecast's draws, from 0 to 1
+
+    @property
+    def p_value(self):
+        """Of the least uniform quantity, by a chi-squared test, times the number of quantities."""
+        counts = [np.bincount(column * BINS // (DRAWS + 1), minlength=BINS) for column in self.ranks.T]
+        return min(1.0, stats.chisquare(counts, axis=1).pvalue.min() * len(counts))
+
+    def coverage(self, level):
+        return np.mean(np.abs(self.places - 0.5) < level / 2)
+
+
+def sample(model, data, seed, **options):
+    with warnings.catch_warnings(action="ignore", category=ph.ConvergenceWarning):  # of too few draws
+        return ph.sample_posterior(
+            model, data, draws=DRAWS, chains=1, relabel=False, seed=seed, progress=False, **options
+        )
+
+
+def ranks_in(posterior, truth, count):
+    drawn = posterior.posterior
+    return np.hstack([(drawn[name].to_numpy()[0] < truth[name]).sum(0).reshape(count, -1) for name in drawn.data_vars])
+
+
+def gibbs(family, count, weight=1):
+    model, ranks, places, rng = ph.HMM(2, **MOVES, emission=FAMILIES[family]), [], [], np.random.default_rng(0)
+    for seed in range(count):
+        truth = ph.simulate(model, STEPS + AHEAD, seed=rng)
+        seen = truth.observations[:STEPS]
+        posterior = sample(model, ph.Sequences(seen, weights=[weight]), seed, method="gibbs", warmup=100, thin=10)
+        ranks.append(ranks_in(posterior, truth.params, 1)[0])
+        drawn = ph.forecast(model, seen, posterior, steps=AHEAD, draws=199, seed=rng).observations
+        drawn, later = drawn[:, -1].reshape(199, -1)[:, 0], truth.observations[-1].flat[0]
+        places.append(((drawn < later).sum() + rng.random() * (1 + (drawn == later).sum())) / 200)  # ties at random
+    return Outcome(np.array(ranks), np.array(places))
+
+
+def side_by_side(count, weight):
+    """A program of `count` independent models, so that one run of NUTS samples all their posteriors."""
+
+    def program(values):
+        pi = pyro.sample("pi", MOVES["pi"].expand([count]).to_event(1))
+        A = pyro.sample("A", MOVES["A"].expand([count, 2]).to_event(2))
+        loc = pyro.sample("loc", LOC.expand([count, 2]).to_event(2))
+        scale = pyro.sample("scale", dist.LogNormal(-0.3, 0.3).expand([count, 2]).to_event(2))
+        with pyro.poutine.scale(scale=weight):
+            ph.hidden_chain("z", pi, A[:, None], dist.Normal(loc[:, None], scale[:, None]), obs=values)
+
+    return program
+
+
+def nuts(count, weight=1, together=20):
+    ranks = []
+    for seed in range(count // together):
+        truth = ph.simulate(side_by_side(together, 1), [np.zeros(STEPS)] * together, seed=1000 + seed)
+        values = list(truth.observations.reshape(together, STEPS))
+        posterior = sample(side_by_side(together, weight), values, seed, method="nuts", warmup=300, thin=4)
+        ranks.append(ranks_in(posterior, truth.params, together))
+    return Outcome(np.vstack(ranks), np.zeros(0))
+
+
+def main(quick):
+    many, few = (60, 60) if quick else (1000, 400)
+    runs = {f"Gibbs, {family}": lambda family=family: gibbs(family, many) for family in FAMILIES}
+    runs["NUTS, Normal"] = lambda: nuts(few, together=60 if quick else 20)
+    runs["wrong: Gibbs, data counted more than once"] = lambda: gibbs("Normal", few, 4 if quick else 2)
+    runs["wrong: NUTS, data counted more than once"] = lambda: nuts(few, 4 if quick else 2, 60 if quick else 20)
+    print("| sampler | data sets | quantities | p | verdict | 50% forecast covers | 90% forecast covers |")
+    print("|---|---|---|---|---|---|---|")
+    as_expected = True
+    for name, run in runs.items():
+        found = run()
+        is_rejected = found.p_value < REJECTED_BELOW
+        as_expected &= is_rejected == name.startswith("wrong")
+        covers = [f"{found.coverage(level):.1%}" if len(found.places) else "" for level in LEVELS]
+        cells = [name, *found.ranks.shape, f"{found.p_value:.2g}", "rejected" if is_rejected else "passes", *covers]
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    return as_expected
+
+
+if __name__ == "__main__":
+    sys.exit(not main("--quick" in sys.argv))

@@ -1,0 +1,85 @@
+"""Each plot draws on the axes that it is given, and shows the right numbers under the user's own names."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import ppl_hmm as ph
+from tests.core.common import GAUSSIAN, PI, A, simulated
+from tests.workflow import cases
+from tests.workflow.cases import case, data_of, posterior_of
+
+NAMES = ["_<b>", r"$\nope$"]  # matplotlib would hide the first, and fail to parse the second
+NAMED = ph.HMM(NAMES, PI, A, GAUSSIAN.emission)
+SERIES = pd.Series(simulated(GAUSSIAN, 80), pd.date_range("2020-01-01", periods=80), name=r"$\nope$")
+
+
+def drawn(plot, *args, **options):
+    ax = Figure(figsize=(3, 2), dpi=30).subplots()
+    assert plot(*args, ax=ax, **options) is ax and ax.has_data()
+    ax.figure.draw_without_rendering()
+    return ax
+
+
+def legend_of(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+@pytest.mark.parametrize("name", cases.MODELS)
+def test_every_kind_of_model(name):
+    model, data = case(name)[0], data_of(name, 60, [7])
+    column = {"column": "w"} if name in ("streams", "multivariate") else {}
+    drawn(ph.plot_states, model, data, **column)
+    drawn(ph.plot_transitions, model, data if name in ("covariates", "lags") else None)
+    future = {"x": [0.0, 1.0]} if name == "covariates" else None
+    drawn(ph.plot_forecast, ph.forecast(model, data, steps=2, future=future, draws=50), **column)
+    ax = drawn(ph.plot_emissions, model, data, **column)
+    x, total = ax.lines[-1].get_data()
+    mass = total.sum() if ax.get_ylabel() == "probability" else np.trapezoid(total, x)
+    assert 0.7 < mass < 1.001  # the tails, and any exact zeros, lie outside
+
+
+def test_states_lie_on_the_data_s_dates():
+    frame = SERIES.rename_axis("day").reset_index()
+    for data in (SERIES, ph.Sequences(frame[::-1], time="day")):
+        ax = drawn(ph.plot_states, NAMED, data)
+        assert_array_equal(ax.lines[0].get_xdata(), SERIES.index)
+        assert_allclose(ax.lines[0].get_ydata(), SERIES)
+        assert legend_of(ax) == NAMES
+    heights = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert np.isin(ph.smooth(NAMED, SERIES).probs[:, 0], heights).all()
+    with pytest.raises(ValueError, match="sequence: expected one of"):
+        ph.plot_states(NAMED, SERIES, sequence=3)
+
+
+@pytest.mark.parametrize(("model", "params"), [(NAMED, None), (cases.program, {"loc": [0, 3]})])
+def test_emissions_are_densities_times_shares(model, params):
+    x, second = drawn(ph.plot_emissions, model, SERIES, params).lines[1].get_data()
+    assert_allclose(second, stats.norm.pdf(x, 3) * ph.smooth(NAMED, SERIES).probs[:, 1].mean())
+
+
+def test_transitions_show_intervals():
+    posterior = posterior_of(*[{"A": [[1 - p, p], A[1]]} for p in np.linspace(0.1, 0.5, 101)])
+    ax = drawn(ph.plot_transitions, NAMED, params=posterior)
+    assert [text.get_text() for text in ax.texts][1:3] == ["0.300\n0.120 to 0.480", "0.400"]
+    assert [text.get_text() for text in ax.get_yticklabels()] == NAMES
+
+
+def test_the_fan_follows_the_history():
+    ax = drawn(ph.plot_forecast, ph.forecast(NAMED, SERIES, steps=3), history=10)
+    assert_array_equal(ax.lines[0].get_xdata(), pd.date_range(SERIES.index[-1], periods=4))
+    assert_allclose(ax.lines[1].get_ydata(), SERIES[-10:])
+    assert legend_of(ax) == ["95%", "80%", "50%", "median"]
+
+
+def test_residuals_and_history():
+    found = ph.residuals(NAMED, SERIES)
+    assert_allclose(drawn(ph.plot_residuals, found).lines[1].get_ydata(), np.sort(found.normal))
+    assert_array_equal(drawn(ph.plot_residuals, found, kind="time").lines[0].get_xdata(), SERIES.index)
+    first = drawn(ph.plot_residuals, found, kind="acf").containers[0][0].get_height()
+    assert_allclose(first, found.to_frame()["residual"].autocorr(), atol=0.02)
+    fit = ph.fit(cases.NORMAL, SERIES, seed=0)
+    assert_array_equal(drawn(ph.plot_history, fit).lines[0].get_ydata(), fit.history)
