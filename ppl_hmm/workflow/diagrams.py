@@ -73,10 +73,10 @@ def plot_state_diagram(
 def _moves(model: Model, data: Data, params: Any, chain: str | None) -> tuple[Alphabet, np.ndarray, np.ndarray]:
     if isinstance(model, HMM) and not isinstance(values := read_params(params), Draws):
         model = model.fixed_at({name: values[name] for name in ("pi", "A") if name in values})
-        if not (model.parameters["pi"].is_fixed and model.parameters["A"].is_fixed):
+        if not all(isinstance(given, np.ndarray) and not np.isnan(given).any() for given in (model.pi, model.A)):
             raise ValueError("params: a state diagram needs values for pi and A. Pass params= as a dict or a Fit.")
         states, pi = model.states, model.pi[None]
-        A = model.A[..., 1:, :, :].reshape(-1, len(states), len(states)) if model.moves_by_step else model.A[None]
+        A = model.A[..., 1:, :, :].reshape(-1, len(states), len(states)) if model.A.ndim > 2 else model.A[None]
     else:
         if data is None and not isinstance(model, HMM):
             raise ValueError("data: a program shows its moves only when it is run. Pass it a few steps of data.")
@@ -136,6 +136,8 @@ def plot_trellis(
 
     bound = bind("plot_trellis", model, data, params, chain)
     count, states = len(bound.steps.values), bound.states
+    if bound.owners is not None:
+        raise ValueError("model: with durations a step depends on the age of its stay, so it has no trellis of states.")
     if bound.steps.count > 1:
         raise ValueError(f"data: a trellis shows one sequence, got {bound.steps.count}. Pass one of them.")
     _check_readable("states", len(states), MOST_STATES)
