@@ -1,7 +1,7 @@
 """`device="cuda"`: a bound chain run by the Triton kernels. Reading and checking the data is shared with the CPU."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from ppl_hmm.kernels.emitters import Codes, Table
 from ppl_hmm.kernels.gaussian import Gaussians
 from ppl_hmm.queries.binding import Bound
 
-Device = str | torch.device | None
+Device: TypeAlias = str | torch.device | None
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
