@@ -163,6 +163,9 @@ class Emission(Family):
                 case "real":
                     reach = np.ptp(seen) if name == "loc" and not self._is_in_logs else 0.0
                     priors[name] = dist.Normal(centre, (5 * width).clamp(min=reach))
+                case "positive" if issubclass(self.kind, torch.distributions.VonMises):
+                    # It has no units, and the likelihood stays flat towards zero, where a vaguer prior would pile up.
+                    priors[name] = dist.LogNormal(centre.clamp(min=1).log(), 2.5 * half)
                 case "positive" | "nonnegative":
                     priors[name] = FlatInLogs(centre)
                 case "angle":

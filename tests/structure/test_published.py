@@ -84,6 +84,15 @@ def test_elk(table):
     assert ph.viterbi(animal_movement, tracks, printed).path[:25].tolist() == [1, 1, 0, 0, 0, 1] + [0] * 19
 
 
+@pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning")  # one state's mean turn is almost unknown
+def test_the_elk_posterior_is_compiled_and_agrees_with_the_fit(table):
+    tracks = ph.Sequences(table("elk"), by="ID")
+    draws = ph.sample_posterior(animal_movement, tracks, draws=200, chains=2, seed=0).posterior
+    means = (draws["step_concentration"] / draws["step_rate"]).mean("draw")
+    assert_allclose(means, [[0.3521, 3.3381]] * 2, rtol=0.1)
+    assert draws["angle_loc"].sel(state="encamped").std() < 0.2  # near -pi, yet not split between the two ends
+
+
 def test_hamilton(table):
     growth = torch.tensor(table("hamilton_gnp").growth.to_numpy())
     fit = mle(hamilton, growth, -181.26339)

@@ -55,7 +55,8 @@ class EM:
 
     def fit(self, restarts: int | None, init: Values | None, max_iter: int, tol: float, rng: Any) -> Estimate:
         if init is None:
-            count = restarts or int(np.clip(4 * self._emission.units, 8, 24 if len(self._probs) < 10**4 else 8))
+            units = self._emission.units  # more of them have more optima, and make each start dearer
+            count = restarts or int(np.clip(min(12 * (units - 1) ** 2, 2e5 / units / len(self._probs)), 8, 64))
             runs, history = self._raced(self._starts(count, rng), max_iter)
         else:
             require(init.keys() >= {name for name, p in self._model.parameters.items() if not p.is_fixed})
