@@ -77,7 +77,7 @@ class Layout:
         if not self.is_seen.all():
             self.numbers = np.where(self.is_seen.reshape(-1, *[1] * (self.numbers.ndim - 1)), self.numbers, np.nan)
 
-    def _read(self, model: "StructuredHMM", names: list[str], covariates: Covariates, acts: np.ndarray) -> Designs:
+    def _read(self, model: "StructuredHMM", names: list[str], covariates: Covariates, acts: Any) -> Designs:
         """Designs with a row for each step. A step whose lag does not exist is conditioned on: it emits nothing."""
         rows = np.flatnonzero(acts) if acts.any() else np.zeros(1, np.int64)
         designs = designs_at(model, names, covariates, rows)

@@ -87,8 +87,8 @@ class Part(Immutable):
 def check_part(argument: str, given: Any, *, scalar: bool = False) -> Part:
     if not isinstance(given, Part):
         raise TypeError(
-            f"{argument}: expected a family, such as ph.Poisson() or ph.Emission(dist.Gamma), got {given!r:.80}. "
-            "A torch distribution with its values belongs in ph.hidden_chain."
+            f"{argument}: expected a family, such as ph.Categorical() or ph.Poisson(), got {given!r:.80}. "
+            "ph.Emission makes one of a distribution's class. One with its values belongs in ph.hidden_chain."
         )
     if scalar and given.event_dim:
         raise ValueError(f"{argument}: expected a family of one value a step, got {type(given).__name__}.")

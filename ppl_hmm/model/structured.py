@@ -23,9 +23,9 @@ from ppl_hmm.model.formula import Direct, Regressed
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import Designs, Layout, designs_at, longest_lag
 from ppl_hmm.model.parameters import Parameter
-from ppl_hmm.model.part import Coords, Part, Tensors, check_part
+from ppl_hmm.model.part import Coords, Part, Tensors
 from ppl_hmm.model.tables import Tables, ages_for, emission_values, tables_at
-from ppl_hmm.model.transitions import recurrent_states, stationary
+from ppl_hmm.model.transitions import checked_durations, recurrent_states, stationary, without_staying
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -51,7 +51,7 @@ class StructuredHMM(HMM):
             raise ValueError("pi: it is one distribution over the states, so it cannot be Shared.")
         A = A.in_order_of({"state": names, "to_state": names})
         if durations is not None:
-            A, durations = _without_staying(A, len(names)), _checked_durations(durations)
+            A, durations = without_staying(A, len(names)), checked_durations(durations)
         if len(names) == 1:  # there is nothing to learn about a lone state's moves
             pi, A = (p if p.is_fixed else p.given(np.ones((1,) * len(p.dims))) for p in (pi, A))
         self._set(_pi=pi, _A=A, emission=emission, durations=durations, is_stationary=is_stationary)
@@ -207,7 +207,7 @@ class StructuredHMM(HMM):
             raise ValueError(f"params: this model has the parameters {list(model.parameters)}, but not {stray!r}.")
         found = {name: model.parameters[name].given(value) for name, value in values.items()}
         if "A" in found and self.durations is not None:
-            found["A"] = _without_staying(found["A"], len(self.states))
+            found["A"] = without_staying(found["A"], len(self.states))
         return model._with(settled=model.settled | found)._checked()
 
     def _sized_by(self, values: Mapping[str, Any]) -> Self:
@@ -284,28 +284,3 @@ class StructuredHMM(HMM):
             f"{dim} = {names!r:.200}" for dim, names in self._dimensions.items() if dim not in ("state", "to_state")
         ]
         return "\n  ".join(lines)
-
-
-def _without_staying(A: Parameter, count: int) -> Parameter:
-    """With durations, A says where the chain goes when a stay ends."""
-    values = np.full((count, count), np.nan) if A.values is None else A.shaped((count, count)).values
-    assert values is not None
-    if count < 2 or A.shared or (values.diagonal() > 0).any():
-        raise ValueError(
-            "A: with durations it holds the moves made when a stay ends, so expected two states or more, each with "
-            f"its own row, and zeros on the diagonal, got {values.diagonal().tolist()}. Leave A out, or zero them."
-        )
-    entries = np.where(np.eye(count, dtype=bool), 0.0, np.where(np.isnan(values), None, values))  # type: ignore[call-overload]
-    found = A.given(entries.tolist())
-    return found._replace(prior=None if found.is_fixed else A.prior, formula=A.formula)
-
-
-def _checked_durations(durations: Part) -> Part:
-    durations = check_part("durations", durations, scalar=True).adapted(None)
-    symbols = getattr(durations, "symbols", [])
-    if not durations.is_discrete or symbols is None or list(symbols) != list(range(len(symbols))):
-        raise ValueError(
-            f"durations: expected a family of counts from 0, such as ph.Poisson(), ph.Emission(dist.NegativeBinomial) "
-            f"or ph.Categorical(symbols=range(10)), got {durations!r:.120}. A stay lasts one step plus the draw."
-        )
-    return durations

@@ -5,7 +5,8 @@ import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from ppl_hmm.model.part import Part, Tensors
+from ppl_hmm.model.parameters import Parameter
+from ppl_hmm.model.part import Part, Tensors, check_part
 
 _NEGLIGIBLE = 1e-150  # a stay that is less likely to be reached ends at once. Its square must not underflow
 
@@ -37,6 +38,31 @@ def stationary(A: Tensor, recurrent: np.ndarray) -> Tensor:
         shares = torch.cat([shares, (shares * ratio).sum(-1, keepdim=True)], -1)
     shares = torch.cat([torch.zeros_like(shares[..., :1]), shares / shares.sum(-1, keepdim=True)], -1)
     return shares[..., recurrent.cumsum() * recurrent]
+
+
+def without_staying(A: Parameter, count: int) -> Parameter:
+    """With durations, A says where the chain goes when a stay ends."""
+    values = np.full((count, count), np.nan) if A.values is None else A.shaped((count, count)).values
+    assert values is not None
+    if count < 2 or A.shared or (values.diagonal() > 0).any():
+        raise ValueError(
+            "A: with durations it holds the moves made when a stay ends, so expected two states or more, each with "
+            f"its own row, and zeros on the diagonal, got {values.diagonal().tolist()}. Leave A out, or zero them."
+        )
+    entries = np.where(np.eye(count, dtype=bool), 0.0, np.where(np.isnan(values), None, values))  # type: ignore[call-overload]
+    found = A.given(entries.tolist())
+    return found._replace(prior=None if found.is_fixed else A.prior, formula=A.formula)
+
+
+def checked_durations(durations: Part) -> Part:
+    durations = check_part("durations", durations, scalar=True).adapted(None)
+    symbols = getattr(durations, "symbols", [])
+    if not durations.is_discrete or symbols is None or list(symbols) != list(range(len(symbols))):
+        raise ValueError(
+            f"durations: expected a family of counts from 0, such as ph.Poisson(), ph.Emission(dist.NegativeBinomial) "
+            f"or ph.Categorical(symbols=range(10)), got {durations!r:.120}. A stay lasts one step plus the draw."
+        )
+    return durations
 
 
 def stay_chances(durations: Part, values: Tensors, count: int) -> Tensor:
