@@ -67,7 +67,7 @@ def smoothing(family, states):
 
     def one(params, x):
         scores = _scores(family, params, x)
-        return hmm_smoother(params["pi"], params["A"], scores, compute_trans_probs=False).smoothed_probs
+        return hmm_smoother(params["pi"], params["A"], scores).smoothed_probs
 
     mean, args = jax.jit(lambda *args: jax.vmap(one, (0, None))(*args).mean(0)), jax.device_put((draws, values))
     rivals = {"ours": lambda: ph.smooth(model, values, posterior).probs, "peer": lambda: np.asarray(mean(*args))}

@@ -32,7 +32,8 @@ def as_html(*parts: str | pd.DataFrame) -> str:
 
 def model_as_html(model: Any) -> str:
     """What it prints, and below that a table with a row for each state, of the values that it fixes."""
-    states, columns = pd.Index(list(map(str, model.states)), name="state"), {}
+    states = pd.Index(list(map(str, model.states)), name="state")
+    columns: dict[str, np.ndarray] = {}
     fixed = {name: p for name, p in model.parameters.items() if p.is_fixed and p.dims[:1] == ("state",)}
     for name, parameter in fixed.items():
         values = np.asarray(parameter.values)

@@ -24,6 +24,7 @@ from ppl_hmm.queries.structured import Setting
 from ppl_hmm.workflow.emissions import changes_by_step, columns_of, draw_at, emission_of, is_seen, part_at, symbols_in
 from ppl_hmm.workflow.future import Ready, index_after, joined, lengthened
 from ppl_hmm.workflow.intervals import interval_of
+from ppl_hmm.workflow.lags import is_lagged, observes_residuals
 from ppl_hmm.workflow.replicas import bind_with_full_stays, continued, own_lag
 
 
@@ -124,6 +125,7 @@ def forecast(
     else:
         first = next(bind_each(model, data, values, chain))
         past = _none_empty(first.steps)
+        _check_program(model, data, values.one(0) if isinstance(values, Draws) else values, chain, first, steps)
         is_steady = future is None and past.lengths.max() > 2 and not changes_by_step(first)
         whole = data if is_steady else _checked(model, joined(data, future, steps), values, chain, past, steps)
     outlooks = _outlooks(bind_with_full_stays(model, whole, values, chain), steps, is_steady)
@@ -144,21 +146,36 @@ def _none_empty(steps: Steps) -> Steps:
     return steps
 
 
+def _check_program(model: Model, data: Data, values: Params, chain: str | None, bound: Bound, steps: int) -> None:
+    if observes_residuals(model, data, values, chain, bound):
+        raise ValueError(
+            "model: what its chain observes depends on the parameters, as residuals do, so the data cannot be "
+            "forecast. Pass the data themselves as obs=, and move the rest into the emission."
+        )
+    if steps > 1 and changes_by_step(bound) and is_lagged(model, data, values, chain):
+        raise ValueError(
+            f"steps: this program reads its own earlier observations, so it can be forecast 1 step ahead, not {steps}. "
+            "An HMM with Formula('lag(y)') has no such limit."
+        )
+
+
 def _checked(model: Model, whole: Data, values: Params | Draws, chain: str | None, past: Steps, steps: int) -> Data:
     """A program's lengthened data, once it is shown to run on them."""
     advice = (
         "This program's moves or emissions change by step, so it is run on the data followed by future=, which must "
-        f"give every covariate for {steps} steps. One that reads lagged observations can be forecast only a step ahead."
+        f"give every covariate for {steps} steps."
     )
     try:
         bound = next(bind_each(model, whole, values, chain))
-        if np.isnan(bound.chain.moves.A).any():
-            raise InvalidChain("A holds NaN.")
+        later = bound.steps.offsets[1:, None] - np.arange(1, steps + 1)
+        tried = draw_at(bound, later, np.zeros((1, later.size), np.int64), generator(0))
+        if np.isnan(bound.chain.moves.A).any() or np.isnan(tried).any():
+            raise InvalidChain("its moves or emissions hold NaN.")
     except (ValueError, RuntimeError, IndexError) as error:
         raise ValueError(f"future: {advice} The program failed with: {error!s:.200}") from error
     if not np.array_equal(bound.steps.lengths, past.lengths + steps):
         raise ValueError(f"future: the chain should have grown by {steps} steps, but did not. {advice}")
-    if is_seen(bound)[bound.steps.offsets[1:, None] - np.arange(1, steps + 1)].any():
+    if is_seen(bound)[later].any():
         raise ValueError("future: it holds observations, which are what is to be forecast. Put None or NaN there.")
     return whole
 
@@ -198,8 +215,9 @@ def forecast_from(
             drawn.append((path := _paths(bound, rows, first, wanted, rng), draw_at(bound, rows, path, rng)))
     mean, order = np.swapaxes(total, 0, 1) / count, rng.permutation(draws)
     if structured:
-        drawn = [continued(*zip(*structured), rows, rng)]
-        if own_lag(structured[0][0].model, bound.steps, "moved"):  # the moves depend on what is still to be drawn
+        settings, firsts = zip(*structured)
+        drawn = [continued(settings, firsts, rows, rng)]
+        if own_lag(settings[0].model, bound.steps, "moved"):  # the moves depend on what is still to be drawn
             shares = [(drawn[0][0] == state).mean(0) for state in range(len(bound.states))]
             mean[:, 1:] = np.stack(shares, -1).reshape(mean.shape)[:, 1:]
     path, observations = (np.concatenate(each)[order] for each in zip(*drawn))

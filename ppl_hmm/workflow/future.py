@@ -138,7 +138,7 @@ def index_after(steps: Steps, count: int) -> pd.Index:
     """The data's own times, continued; or where they cannot be, the steps' numbers."""
     times, spans = times_of(steps), list(zip(steps.offsets, steps.offsets[1:]))
     parts: list[Any] = [None] if times is None else [times_after(times[start:stop], count) for start, stop in spans]
-    name = None if times is None else times.name or "time"
+    name = None if times is None else times.name
     if any(part is None for part in parts):
         parts, name = [pd.RangeIndex(length, length + count) for length in steps.lengths], "step"
     later = parts[0].append(parts[1:]).rename(name)

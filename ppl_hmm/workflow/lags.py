@@ -27,7 +27,7 @@ def is_lagged(model: Model, data: Data, values: Params, chain: str | None) -> bo
     if isinstance(model, HMM):
         return isinstance(model, StructuredHMM) and own_lag(model, read(data, model.emission.event_dim)) > 0
     bound = next(bind_each(model, data, values, chain))
-    if _observes_residuals(model, data, values, chain, bound):
+    if observes_residuals(model, data, values, chain, bound):
         return True
     if not changes_by_step(bound):
         return False
@@ -41,7 +41,7 @@ def is_lagged(model: Model, data: Data, values: Params, chain: str | None) -> bo
     return False
 
 
-def _observes_residuals(model: Model, data: Data, values: Params, chain: str | None, bound: Bound) -> bool:
+def observes_residuals(model: Model, data: Data, values: Params, chain: str | None, bound: Bound) -> bool:
     """Whether the observations depend on the parameters, as `obs=y[1:] - slope * y[:-1]` does."""
     for name, value in values.items():
         with suppress(ValueError, RuntimeError):  # the nudge may leave the parameter's support

@@ -95,7 +95,7 @@ def _long_run(A: np.ndarray, stays: np.ndarray) -> dict[str, np.ndarray]:
     with np.errstate(divide="ignore"):
         found = {"mean_stay": stays / moving.sum(-1)}  # 1 - A[i, i] would lose a rare exit to rounding
     try:
-        recurrent = recurrent_states((A > 0).any(0))
+        recurrent = recurrent_states(A.max(0) > 0)
     except ValueError:  # the long run depends on the start
         return found
     time = stationary(torch.tensor(A).clamp(min=1e-300), recurrent).numpy() * stays

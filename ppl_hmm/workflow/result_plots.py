@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from ppl_hmm.data.numbers import as_numbers
+from ppl_hmm.data.times import times_after
 from ppl_hmm.queries.checks import check_count
 from ppl_hmm.workflow.axes import INK, axes_for, colours_for, label, legend, place_of, time_axis
 from ppl_hmm.workflow.forecasts import Forecast, is_numeric
@@ -17,7 +18,7 @@ from ppl_hmm.workflow.residuals import Residuals
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_BAND = {"color": "#999999", "alpha": 0.25, "linewidth": 0}
+_BAND: dict[str, Any] = {"color": "#999999", "alpha": 0.25, "linewidth": 0}
 
 
 def plot_forecast(
@@ -47,7 +48,7 @@ def plot_forecast(
         lines = [
             ax.plot(x, each, color=colour, marker=".")[0] for each, colour in zip(shares, colours_for(len(shares)))
         ]
-        ax.set(ylabel="probability", ylim=(0, None))
+        ax.set(ylabel="probability", ylim=(0, 1.1 * shares.max()))
         legend(ax, lines, list(symbols or ()))
         return ax
 
@@ -57,13 +58,13 @@ def plot_forecast(
         values = past.values.reshape(len(past.values), -1)[:, found.index(str(name)) if str(name) in found else place]
         times = times_of(past)
         seen = as_numbers(values, "data", past.where)[-history:]
-        times = pd.RangeIndex(len(values)) if times is None or later.name == "step" else times
+        times = pd.RangeIndex(len(values)) if times is None or times_after(times, 1) is None else times
         later = times[-history:].append(later).rename(times.name)
     x, colour = time_axis(ax, later, len(later)), colours_for(1)[0]
     # The fan opens from the last observation, so that even one step has a width.
     start = seen[-1:][~np.isnan(seen[-1:])]
     ahead, drawn, widest_first = x[len(seen) - len(start) :], drawn.astype(float), sorted(probs, reverse=True)
-    handles = [
+    handles: list[Any] = [
         ax.fill_between(
             ahead, *[np.append(start, end) for end in interval_of(drawn, prob)], color=colour, alpha=alpha, lw=0
         )

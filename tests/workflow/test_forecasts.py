@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -92,9 +93,16 @@ def test_programs():
     found = ph.forecast(cases.regression, data, slopes, steps=2, future=([5.0, -1.0], None), seed=0)
     assert_allclose(found.mean, [10, -2], atol=0.01)
     assert_allclose(ph.forecast(cases.autoregression, data[1], slopes, steps=1, seed=0).mean, 4, atol=0.07)
-    for model, given in ((cases.regression, data), (cases.autoregression, data[1])):
-        with pytest.raises(ValueError, match="future: This program's moves or emissions change by step"):
-            ph.forecast(model, given, slopes, steps=2)
+    with pytest.raises(ValueError, match="future: This program's moves or emissions change by step"):
+        ph.forecast(cases.regression, data, slopes, steps=2)
+
+
+def test_a_program_that_reads_its_past_is_forecast_only_a_step():
+    def threshold(y):  # a lag that is still to come would pass for a negative one
+        ph.hidden_chain("z", PI, A, dist.Normal((y[:-1, None] > 0) * torch.ones(2), 1.0), obs=y[1:])
+
+    with pytest.raises(ValueError, match="1 step ahead, not 2"):
+        ph.forecast(threshold, torch.tensor([1.0, -1.0, 2.0, 3.0]), steps=2)
 
 
 def test_a_matrix_for_each_step():

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pyro.distributions as dist
@@ -74,7 +75,8 @@ def test_the_posterior_of_another_model_is_refused():
         ph.HMM(2, [0.5, 0.5], emission=ph.Normal()),
         program,
     ]
-    verbs = [ph.smooth, ph.pointwise_log_likelihood, ph.posterior_predictive, ph.residuals, ph.derived]
+    scoring = partial(ph.pointwise_log_likelihood, by="next")
+    verbs = [ph.smooth, scoring, ph.posterior_predictive, ph.residuals, ph.derived]
     for other in others:
         for verb in [*verbs, lambda model, data, params: ph.Stream(model, params).update(data)]:
             with pytest.raises(ValueError, match=r"params|scale"):
