@@ -49,7 +49,7 @@ class Immutable:
 
     def _with(self, **changes: Any) -> Self:
         copy, state = object.__new__(type(self)), vars(self)
-        vars(copy).update({name: state[name] for name in _field_names(self.__class__)}, **changes)
+        vars(copy).update({name: state[name] for name in _field_names(self.__class__)}, **changes)  # type: ignore[arg-type]
         return copy
 
 
