@@ -54,12 +54,14 @@ def plot_states(
     x = time_axis(ax, None if times is None else times[rows], len(probs))
     starts = np.arange(0, len(x), len(x) // _MOST_DRAWN + 1)
     tops = (np.add.reduceat(probs, starts) / np.diff(starts, append=len(x))[:, None]).cumsum(1).T
-    style = {"transform": ax.get_xaxis_transform(), "step": "mid", "alpha": 0.4, "linewidth": 0}
+    style: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "step": "mid", "alpha": 0.4, "linewidth": 0}
     bands = [
         ax.fill_between(x[starts], low, high, color=colour, **style)
         for low, high, colour in zip([0, *tops], tops, colours_for(len(tops)))
     ]
-    line = {"linestyle": "", "marker": "|"} if symbols else {"linewidth": 0.9, "marker": "." if len(x) < 60 else ""}
+    line: Any = (
+        {"linestyle": "", "marker": "|"} if symbols else {"linewidth": 0.9, "marker": "." if len(x) < 60 else ""}
+    )
     ax.plot(x, numbers[rows], color=INK, **line)
     if symbols:
         name_ticks(ax.yaxis, symbols)
@@ -113,8 +115,11 @@ def plot_emissions(
     curves = np.mean([densities(bound, place, grid, probs) for bound in bounds], 0)
 
     ax = axes_for(ax, (6, 3.6))
-    ax.hist(seen, edges, weights=weights[is_seen], density=True, color="#d9d9d9", edgecolor="white", linewidth=0.4)
-    style = {"marker": "o", "markersize": 4, "linewidth": 0 if symbols else 1} if is_counted and len(grid) < 80 else {}
+    ax.hist(
+        seen, list(edges), weights=weights[is_seen], density=True, color="#d9d9d9", edgecolor="white", linewidth=0.4
+    )
+    is_dotted = is_counted and len(grid) < 80
+    style: Any = {"marker": "o", "markersize": 4, "linewidth": 0 if symbols else 1} if is_dotted else {}
     lines = [ax.plot(grid, curve, color=c, **style)[0] for curve, c in zip(curves.T, colours_for(curves.shape[1]))]
     lines += ax.plot(grid, curves.sum(1), color=INK, **{"linestyle": "--", "linewidth": 1} | style)
     if symbols:

@@ -64,12 +64,10 @@ def plot_forecast(
     # The fan opens from the last observation, so that even one step has a width.
     start = seen[-1:][~np.isnan(seen[-1:])]
     ahead, drawn, widest_first = x[len(seen) - len(start) :], drawn.astype(float), sorted(probs, reverse=True)
-    handles: list[Any] = [
-        ax.fill_between(
-            ahead, *[np.append(start, end) for end in interval_of(drawn, prob)], color=colour, alpha=alpha, lw=0
-        )
-        for prob, alpha in zip(widest_first, np.linspace(0.15, 0.35, len(probs)))
-    ]
+    handles: list[Any] = []
+    for prob, alpha in zip(widest_first, np.linspace(0.15, 0.35, len(probs))):
+        lower, upper = (np.append(start, end) for end in interval_of(drawn, prob))
+        handles.append(ax.fill_between(ahead, lower, upper, color=colour, alpha=alpha, linewidth=0))
     handles += ax.plot(ahead, np.append(start, np.median(drawn, 0)), color=colour, marker="." * (len(ahead) == 1))
     ax.plot(x[: len(seen)], seen, color=INK, linewidth=1)
     label(ax.yaxis, name if forecast._steps.columns or len(columns) > 1 else "observation")

@@ -5,7 +5,9 @@ import sys
 import tracemalloc
 from functools import partial
 
+import arviz as az
 import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
@@ -112,3 +114,17 @@ def test_a_posterior_from_netcdf_works_in_a_new_process(tmp_path):
         ph.pointwise_log_likelihood(model, days, posterior).log_likelihood["z_obs"].sum(),
     ]
     assert_allclose(np.array(done.stdout.split(), float), expected)
+
+
+def test_a_structured_posterior_keeps_its_coding_in_netcdf(tmp_path):
+    rng, path = np.random.default_rng(0), str(tmp_path / "posterior.nc")
+    frame = pd.DataFrame({"id": np.repeat(list("abc"), 9), "y": rng.gamma(2, size=27), "k": rng.choice(["u", "v"], 27)})
+    emission = ph.Independent(y=ph.Emission(dist.Gamma), k=ph.Categorical())
+    model = ph.HMM(2, A=ph.Formula("lag(y) + (1 | id)"), emission=emission)
+    data = ph.Sequences(frame, columns=["k", "y"], by="id")
+    posterior = quick_posterior(model, data, draws=5, chains=1)
+    posterior.to_netcdf(path)
+    read_back, last = az.from_netcdf(path), frame[frame["id"] == "c"]
+    stream = ph.Stream(model, read_back, columns=["k", "y"])
+    assert_allclose(stream.update(last), ph.filter(model, data, posterior)[2].probs)
+    assert_allclose(stream.forecast(1, draws=5).probs, ph.forecast(model, data, posterior, steps=1, draws=5)[2].probs)

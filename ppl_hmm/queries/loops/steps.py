@@ -16,12 +16,12 @@ from ppl_hmm.queries.loops import over_kernels
 class _Whole(NamedTuple):
     """A piece, as the sweeps read one, that is not cut."""
 
-    start: int
-    steps: int
-    owned: int
-    opens: int
-    sequence: int
-    number: int
+    start: np.int64
+    steps: np.int64
+    owned: np.int64
+    opens: np.int64
+    sequence: np.int64
+    number: np.int64
 
 
 @inlined
