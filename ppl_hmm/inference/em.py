@@ -109,14 +109,13 @@ class Climber:
             self.advance(run, problem.steps.plan(problem.states, weighted=True), 20, _RACE_TOL, alone=True)
         return sorted(runs, key=lambda run: run.rank)
 
+    def _advance_all(self, runs: list[Run], plan: Plan, updates: int) -> None:
+        in_parallel(lambda number: self.advance(runs[number], plan, updates, _RACE_TOL, alone=False), len(runs))
+
     def _race(self, thetas: np.ndarray, plan: Plan) -> list[Run]:
         runs = [Run(np.ascontiguousarray(theta)) for theta in thetas]
         for updates, share in _ROUNDS:
-            going = [run for run in runs if not run.converged and not run.collapsed]
-            in_parallel(
-                lambda i, going=going, updates=updates: self.advance(going[i], plan, updates, _RACE_TOL, alone=False),
-                len(going),
-            )  # type: ignore[misc]
+            self._advance_all([run for run in runs if not run.converged and not run.collapsed], plan, updates)
             runs = sorted(runs, key=lambda run: run.rank)[: max(2, round(share * len(thetas)))]
         return runs
 

@@ -1,6 +1,6 @@
 """What the recursions ask of an emission, and the commonest answer: a table with a row for each symbol."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -67,6 +67,7 @@ def codes_of(values: np.ndarray, limit: int) -> Codes:
 @inlined
 def code_at(codes: Codes, step: int) -> int:
     address = at(codes.memory, step * codes.size)
+    code: Any
     if codes.size >= 4:
         code = np.int64(retyped(address, np.uint32)[0])
     elif codes.size == 1:
@@ -134,4 +135,4 @@ def table_of_scores(lanes: Lanes, logs: np.ndarray, codes: np.ndarray | None = N
     rows = codes_of(np.zeros(0, np.uint8) if codes is None else codes, len(logs) - 1)
     if codes is None:
         rows = rows._replace(size=0)
-    return make_table(lanes, rows, np.require(logs, np.float64, "CW"), rows)
+    return make_table(lanes, rows, np.require(logs, np.float64, ["C", "W"]), rows)

@@ -26,10 +26,14 @@ class Gaussians(NamedTuple):
         stride, size = padded(lanes, states), self.values.shape[1]
         for j in range(0, stride, len(lanes)):
             terms = at(self.terms, j)
-            normaliser = load(lanes, terms, 0)
+            normaliser, mean, scale = (
+                load(lanes, terms, 0),
+                load(lanes, terms, stride),
+                load(lanes, terms, (1 + size) * stride),
+            )
             for step in range(count):
                 value = at(self.values, (start + step) * size)
-                whitened = (value[0] - load(lanes, terms, stride)) * load(lanes, terms, (1 + size) * stride)
+                whitened = (value[0] - mean) * scale
                 squares = whitened * whitened
                 for a in range(1, size):
                     whitened = splat(lanes, 0.0)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import types
+from numba import types
 from numba.extending import overload, overload_method
 
 # The target of a raw pointer or a vector register has no Python type.

@@ -1,10 +1,10 @@
 """The loops of EM and Gibbs, on `theta` as conjugate.py lays it out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_hmm.kernels.conjugate import Observations, Prior, log_density_of_chances, update_chances
+from ppl_hmm.kernels.conjugate import log_density_of_chances, update_chances
 from ppl_hmm.kernels.emitters import Random
 from ppl_hmm.kernels.expect import expect
 from ppl_hmm.kernels.forward import Summing
@@ -19,14 +19,14 @@ from ppl_hmm.kernels.sweeps import Chain
 
 class Evidence(NamedTuple):
     lanes: Lanes
-    observations: Observations
+    observations: Any  # Observations
     labels: np.ndarray
 
 
 class Priors(NamedTuple):
     pi: np.ndarray  # (K,), added to the counts
     A: np.ndarray  # (K, K)
-    emission: Prior
+    emission: Any  # a Prior
     is_drawn: bool
 
 

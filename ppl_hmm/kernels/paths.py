@@ -66,7 +66,7 @@ def _pick_quickly(moves: Moves, tables: Tables, place: int, into: int, later: in
             over = multiply_add(load(lanes, panel, state * stride), alpha[state], over)
             passed = where(over <= 0.0, passed + 1.0, passed)
         store(choices, 0, passed)
-        return np.int64(choices[later])
+        return choices[later]
     column = at(moves.A, matrix_into(moves, into) * moves.states**2 + later)
     left = uniform * tables.arrived[place + stride + later]
     for link in links_of(moves, later, False):

@@ -7,10 +7,10 @@ import numpy as np
 from ppl_hmm.kernels.emitters import shift_down
 from ppl_hmm.kernels.jit import Pointer, Vector, inlined, kernel
 from ppl_hmm.kernels.moves import Moves, is_sparse, linked, links_of, panels_into, stride_of, terms
-from ppl_hmm.kernels.plan import Plan
+from ppl_hmm.kernels.plan import ROWS, Plan
 from ppl_hmm.kernels.seams import Seams, leave, walk
 from ppl_hmm.kernels.simd import any_lane, at, load, maximum, retyped, splat, store, where
-from ppl_hmm.kernels.sweeps import Chain, Piece, Tables, log_entry, rows_of, score
+from ppl_hmm.kernels.sweeps import Chain, Tables, log_entry, rows_of, score
 
 _SHIFT_BELOW = -1e4  # after an outlier, small differences would otherwise be rounded away
 
@@ -37,12 +37,26 @@ def _best_link(moves: Moves, best: Pointer, log_chances: Pointer, state: int) ->
 
 
 @inlined
-def _trace_back(piece: Piece, stride: int, pointers: Pointer, path: np.ndarray) -> None:
-    states = at(path, piece.start)
-    state = states[piece.steps - 1]
-    for step in range(piece.steps - 2, -1, -1):
-        state = pointers[step * stride + state]
-        states[step] = state
+def _trace_back(group: np.ndarray, stride: int, pointers: Pointer, pitch: int, path: np.ndarray) -> None:
+    """Follow the rows' pointers back from their last states, side by side, as each step waits on a read."""
+    rows, shortest = rows_of(group), group[ROWS - 1].steps
+    for row in range(rows):
+        states = at(path, group[row].start)
+        state = states[group[row].steps - 1]
+        for step in range(group[row].steps - 2, max(shortest - 2, -1), -1):
+            states[step] = state = pointers[row * pitch + step * stride + state]
+    if shortest:
+        a, b, c, d = (
+            at(path, group[0].start),
+            at(path, group[1].start),
+            at(path, group[2].start),
+            at(path, group[3].start),
+        )
+        i, j, k, m = a[shortest - 1], b[shortest - 1], c[shortest - 1], d[shortest - 1]
+        for step in range(shortest - 2, -1, -1):
+            here = at(pointers, step * stride)
+            i, j, k, m = here[i], here[pitch + j], here[2 * pitch + k], here[3 * pitch + m]
+            a[step], b[step], c[step], d[step] = i, j, k, m
 
 
 class Maximising(NamedTuple):
@@ -97,14 +111,14 @@ class Maximising(NamedTuple):
                 kept = at(self.pointers, piece.number * self.pointers.shape[1])
                 for index in range((piece.steps - 1) * stride):
                     kept[index] = pointers[index]
-            else:
-                _trace_back(piece, stride, pointers, self.path)
+        if not is_cut:
+            _trace_back(group, stride, scratch, pitch, self.path)
 
 
 @kernel
 def _trace_back_cut(plan: Plan, stride: int, pointers: np.ndarray, path: np.ndarray) -> None:
     for number in range(len(plan.cut) - 1, -1, -1):
-        _trace_back(plan.cut[number, 0], stride, at(pointers, number * pointers.shape[1]), path)
+        _trace_back(plan.cut[number], stride, at(pointers, number * pointers.shape[1]), stride, path)
 
 
 def viterbi(chain: Chain, plan: Plan, steps: int) -> tuple[np.ndarray, np.ndarray]:
