@@ -16,7 +16,7 @@ from ppl_hmm.chain.declaration import Declaration, as_tensor
 from ppl_hmm.chain.distribution import HiddenMarkov
 from ppl_hmm.chain.fixing import ParamSetter
 from ppl_hmm.chain.gpu import gpu_of
-from ppl_hmm.chain.handlers import ChainHandler
+from ppl_hmm.chain.handlers import ChainHandler, is_conditioned
 from ppl_hmm.chain.observed import unobserved
 from ppl_hmm.chain.running import exact_log_prob, isolated
 
@@ -75,9 +75,13 @@ class Run(ChainHandler, ParamSetter):
         elif not site["is_observed"] or site["infer"].get("_deterministic"):
             self.values[name] = site["value"]
         elif torch.is_tensor(site["value"]):
+            # What `poutine.condition` fixes ahead of the chains is given, as `params` are: its density is no evidence.
+            site["is_given"] = not self.chains and is_conditioned(name)
             self.observe(site)
 
     def observe(self, site: dict[str, Any]) -> None:
+        if site["is_given"]:
+            return
         density = exact_log_prob(site["fn"], site["value"])
         self.other_evidence += float(scale_and_mask(density, site["scale"], site["mask"]).sum())
 
@@ -136,7 +140,8 @@ def _without_minibatches() -> Iterator[None]:
 
 def value_for(name: str, given: Any, shape: tuple[int, ...]) -> torch.Tensor:
     if (value := as_tensor(given).double()).shape != shape and value.numel() != 1:
-        raise ValueError(f"params[{name!r}]: expected shape {tuple(shape)}, got {tuple(value.shape)}.")
+        hint = " If these are draws, pass them as an ArviZ object." if value.shape[1:] == shape else ""
+        raise ValueError(f"params[{name!r}]: expected shape {tuple(shape)}, got {tuple(value.shape)}.{hint}")
     return value.expand(shape)
 
 

@@ -68,6 +68,10 @@ def _with_conditions(name: str, declaration: Declaration) -> Declaration:
     return declaration if labels is observed.labels else replace(declaration, observed=replace(observed, labels=labels))
 
 
+def is_conditioned(site: str) -> bool:
+    return any(isinstance(handler, ConditionMessenger) and site in _values_set_by(handler) for handler in _PYRO_STACK)
+
+
 def _values_set_by(handler: Messenger) -> Any:
     given = handler.trace if isinstance(handler, ReplayMessenger) else getattr(handler, "data", None)
     return getattr(given, "nodes", given if isinstance(given, dict) else ())

@@ -42,11 +42,22 @@ def hidden_chain(
     pi, A = as_tensor(pi), as_tensor(A)
     states = count_states(pi, A, emission)
     if obs is not None:
+        if lengths is None and _is_by_sequence(obs, pi, A, emission):
+            lengths = np.full(len(obs), obs.shape[1])
         observed = observe(obs, lengths, len(emission.event_shape), states)
     else:
         observed = _to_draw(lengths, [A.shape[:-2], emission.batch_shape[:-1]])
+    _is_in_plate(name, observed)  # first, since a stray plate also gives pi and A puzzling shapes
     drawn = _declare(Declaration.checked(pi, A, emission, observed, bool(observed.batch)), name)
     return drawn if obs is None else obs
+
+
+def _is_by_sequence(obs: Any, pi: Tensor, A: Tensor, emission: dist.Distribution) -> bool:
+    """A table of scalars is ambiguous, unless a plate or a parameter shows that its rows are sequences."""
+    if not isinstance(obs, Tensor | np.ndarray) or obs.ndim != 2 or obs.shape[1] == 1 or emission.event_shape:
+        return False
+    has_plate = any(frame.vectorized and frame.size == len(obs) for frame in get_plates())
+    return has_plate or pi.dim() == 2 or A.dim() == 4 or len(emission.batch_shape) == 3
 
 
 @effectful(type="chain_length")
@@ -56,24 +67,30 @@ def _to_draw(lengths: Any, leading: list[torch.Size]) -> Observed:
         return unobserved(lengths)
     *batch, steps = torch.broadcast_shapes((1,), *leading)
     if steps == 1:
-        raise ValueError("hidden_chain: without obs it draws the observations, and needs lengths= to know how many.")
+        raise ValueError(
+            "hidden_chain: without obs it draws the observations, and needs lengths= to know how many. "
+            "Or use ph.simulate(program, steps), or run poutine.uncondition(program) on data of the right shape."
+        )
     return unobserved(np.full(batch, steps))
 
 
-def sequence_plate(name: str, observed: Observed) -> AbstractContextManager[Any]:
-    """A plate over the sequences, unless there is just one or the caller's plate is that already."""
+def _is_in_plate(name: str, observed: Observed) -> bool:
+    """Whether the caller has a plate over the sequences. Any other plate is refused."""
     around = [frame for frame in get_plates() if frame.vectorized]
-    if not around:
-        return (
-            pyro.plate(f"{name}_sequences", observed.steps.count, dim=-1) if observed.steps.count > 1 else nullcontext()
-        )
-    if [(frame.dim, frame.size) for frame in around] != [(-1, observed.steps.count)] or not observed.batch:
+    if around and ([(frame.dim, frame.size) for frame in around] != [(-1, observed.steps.count)] or not observed.batch):
         raise ValueError(
             f"hidden_chain {name!r} has {observed.steps.count} sequence(s), but lies in the plates "
             f"{ {frame.name: frame.size for frame in around} }. It may lie in one plate, at dim=-1, over its "
             "sequences. Use parallel=False in Predictive, and vectorize_particles=False in an ELBO."
         )
-    return nullcontext()
+    return bool(around)
+
+
+def sequence_plate(name: str, observed: Observed) -> AbstractContextManager[Any]:
+    """A plate over the sequences, unless there is just one or the caller's plate is that already."""
+    if _is_in_plate(name, observed) or observed.steps.count == 1:
+        return nullcontext()
+    return pyro.plate(f"{name}_sequences", observed.steps.count, dim=-1)
 
 
 class _Emitted(TorchDistribution):
@@ -129,7 +146,8 @@ def _declare(declaration: Declaration, name: str) -> Tensor:
         torch.ones(len(observed.steps.values), dtype=torch.bool, device=declaration.pi.device), False
     )
     if observed.values is not None:
-        (flat, seen), (scores, codes) = declaration.filled, declaration.scores()
+        # A missing step's site keeps its NaN, so that nobody takes a placeholder for a draw.
+        flat, seen, (scores, codes) = observed.values, declaration.filled[1], declaration.scores()
         dtype, values = torch.promote_types(dtype, scores.dtype), from_flat(flat, flat[0].detach()).unbind()
         known, present = (
             from_flat(scores if codes is None else scores[codes], 0),
@@ -143,6 +161,8 @@ def _declare(declaration: Declaration, name: str) -> Tensor:
     def scores_at(step: int, value: Tensor) -> Tensor:
         if known is not None and values is not None and value is values[step]:
             return known[step].to(dtype)
+        if values is not None:
+            value = torch.where(value.isnan(), declaration.filled[0][0], value)
         laid_out = value.reshape(*observed.batch, 1, 1, *emission.event_shape)
         return by_step(exact_log_prob(emission, laid_out), 1)[step].to(dtype)
 

@@ -9,6 +9,7 @@ import torch
 
 from ppl_hmm.data.steps import Steps, offsets_of
 
+_FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".xlsx", ".parquet", ".fa", ".fasta", ".npy")
 _NUMBERS = (int, float, np.number, np.bool_)
 _SEQUENCES = (list, range, np.ndarray, torch.Tensor, pd.Series, pd.DataFrame, pd.Index)
 
@@ -24,6 +25,11 @@ def as_array(values: Any, argument: str = "data") -> np.ndarray:
     if isinstance(values, list | tuple):
         return _from_list(values, argument)
     if isinstance(values, str):
+        if len(values) < 500 and values.lower().endswith(_FILE_ENDINGS):
+            raise ValueError(
+                f"{argument}: {values!r} looks like a file's name. Read the file first, as with pd.read_csv; "
+                "or to use these letters as symbols, pass them as a list."
+            )
         return np.frombuffer(values.encode("utf-32-le"), "<U1")
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
@@ -115,8 +121,8 @@ def _shaped(array: np.ndarray, event_dim: int, argument: str) -> np.ndarray:
     if event_dim == 0 and array.ndim == 2:
         raise AmbiguousShape(
             f"{argument}: shape {array.shape} is ambiguous, as this emission takes one value a step. For "
-            f"{len(array)} sequences of {array.shape[1]} steps pass list(data), or give lengths=. For one sequence "
-            f"of {array.shape[1]} values a step use MultivariateNormal, or pick a column: "
+            f"{len(array)} sequences of {array.shape[1]} steps pass list(np.asarray(data)), or give lengths=. "
+            f"For one sequence of {array.shape[1]} values a step use MultivariateNormal, or pick a column: "
             "Sequences(frame, columns=...)."
         )
     raise ValueError(

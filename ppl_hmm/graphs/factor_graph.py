@@ -71,7 +71,7 @@ class FactorGraph:
         >>> FactorGraph.from_program(lawn, torch.tensor(1.0)).sum_product().marginals["rain"].round(3).tolist()
         [0.4, 0.6]
         """
-        read = read_program(program, data, params)
+        read = read_program(program, data, getattr(params, "params", params))
         graph = cls(
             {name: support.tolist() for name, support in read.supports.items()},
             {factor.name: (factor.scope, factor.log_table) for factor in read.factors},

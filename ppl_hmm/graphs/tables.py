@@ -5,6 +5,9 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+
+from ppl_hmm.data.symbols import Alphabet
 
 Variables = Mapping[str, int | Iterable[Hashable]]
 Factors = Mapping[str, tuple[str | Sequence[str], Any]]
@@ -145,4 +148,8 @@ def _read_factor(name: str, factor: Any, states: Mapping[str, Sequence[Hashable]
             f"factor {name!r}: expected a table of shape {shape}, got {array.shape}. "
             f"Its axes are the variables {scope}, in that order: {remedy}."
         )
+    for axis, names in enumerate(table.axes if isinstance(table, pd.Series | pd.DataFrame) else ()):
+        if not names.equals(pd.RangeIndex(len(names))):
+            places = Alphabet(states[scope[axis]]).places_among(names.tolist(), f"factor {name!r}, along {scope[axis]}")
+            array = array.take(places, axis)
     return scope, array

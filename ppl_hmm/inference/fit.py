@@ -132,6 +132,8 @@ def fit(
         from ppl_hmm.inference.general.engines import maximise
 
         found = maximise(subject, restarts, start, max_iter, float(tol), generator(seed))
+    if abs(found.log_likelihood) < 1e-6 and not subject.observations():
+        raise ValueError("data: every value is missing, so there is nothing to fit. Check the column.")
     _warn_of_trouble(found, max_iter, tol)
     params, converged = subject.params(found.values), found.converged and not found.collapsed
     return Fit(params, found.log_likelihood, np.array(found.history), converged, method, subject)

@@ -13,6 +13,7 @@ from ppl_hmm.inference.diagnostics import (
     explain,
     explain_approximation,
     explain_divergences,
+    explain_swapped_labels,
     warn,
 )
 from ppl_hmm.inference.gibbs import FractionalWeights, Gibbs
@@ -122,5 +123,9 @@ def _gibbs(
 def _trouble_with_nuts(drawn: Drawn, target_accept: float) -> str:
     found = [explain_divergences(drawn.stats["diverging"], target_accept)]
     if not (diagnosis := diagnose(drawn.values)).is_good:
-        found.append(explain(diagnosis, drawn.stats["lp"], drawn.record["modes"], 0, "ask for more warmup and draws"))
+        swapped, slow = (
+            explain_swapped_labels(drawn.values) if diagnosis.r_hat > 1.1 else "",
+            "ask for more warmup and draws",
+        )
+        found.append(swapped or explain(diagnosis, drawn.stats["lp"], drawn.record["modes"], 0, slow))
     return " ".join(filter(None, found))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
+from tqdm.auto import tqdm
 
 from ppl_hmm.chain.capture import Program, Run
 from ppl_hmm.chain.declaration import Declaration, as_numpy, check_leading, matrix_of_each_step, moves_of
@@ -147,7 +148,7 @@ def bind_each(
         return (Bound(at.chain(as_logs), steps, model.states, origin=at, owners=at.owners) for at in settings)
     if isinstance(model, HMM):
         return _bind_hmm(model, data, params, as_logs)
-    each = params.each() if isinstance(params, Draws) else [params]
+    each = tqdm(params.each(), total=params.count, unit=" draws", delay=5) if isinstance(params, Draws) else [params]
     model = WithChain(model, params.values if isinstance(params, Draws) else params, any_chain and chain is None)
     sampled = params.sampled if isinstance(params, Draws) else set()
     return (_bind_program(model, data, values, chain, as_logs, any_chain, sampled) for values in each)

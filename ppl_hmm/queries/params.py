@@ -1,6 +1,7 @@
 """What a verb's `params` may be: a dict of values, a Fit, or a posterior."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -67,18 +68,18 @@ def read_params(params: Any) -> Params | Draws:
         return getattr(params, "params", params)
     if hasattr(params, "posterior") or hasattr(params, "data_vars"):
         posterior = getattr(params, "posterior", params)
-        if not {"chain", "draw"} <= set(posterior.dims):
-            raise ValueError(f"params: a posterior needs the dimensions chain and draw, got {list(posterior.dims)}.")
-        arrays = {
-            str(name): array.transpose("chain", "draw", ...).to_numpy() for name, array in posterior.data_vars.items()
-        }
+        # A selection or a mean of draws has lost those dimensions, and az.extract has joined them.
+        over = [dim for dim in ("chain", "draw", "sample") if dim in posterior.dims]
+        arrays = {str(name): array.transpose(*over, ...).to_numpy() for name, array in posterior.data_vars.items()}
         coords = {
             str(name): list(map(plain, coord.to_numpy().flat))
             for name, coord in posterior.coords.items()
-            if name not in ("chain", "draw")
+            if name not in ("chain", "draw", "sample")
         }
-        count = posterior.sizes["chain"] * posterior.sizes["draw"]
-        values = {name: array.reshape(count, *array.shape[2:]) for name, array in arrays.items()}
+        if not over:
+            return Params(arrays, coords)
+        count = math.prod(posterior.sizes[dim] for dim in over)
+        values = {name: array.reshape(count, *array.shape[len(over) :]) for name, array in arrays.items()}
         return Draws(values, coords, count, dict(posterior.attrs))
     if isinstance(params, Mapping):
         return Params(params)

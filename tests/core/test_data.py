@@ -174,7 +174,7 @@ def test_the_advice_on_merging_spellings_keeps_gaps():
         (M, {"a": [0, 1]}, "got dict"),
         (M, [[0, 1], 2], "data, sequence 1: expected a list"),
         (M, [2, [0, 1]], "data: expected a list"),
-        (M, np.zeros((4, 2)), r"shape \(4, 2\) is ambiguous.*list\(data\).*MultivariateNormal"),
+        (M, np.zeros((4, 2)), r"shape \(4, 2\) is ambiguous.*list\(np.asarray\(data\)\).*MultivariateNormal"),
         (M, np.zeros((4, 2, 2)), r"got shape \(4, 2, 2\)"),
         (WEATHER, pd.Series(["walk", "run"], ["mon", "tue"]), r"step 1 \(row 'tue'\): 'run'.*unknown=\"missing\""),
         (WORDS, ["ACGTAC", "GGTAC"], r"looks like a sequence of letters.*\[list\(item\) for item in data\]"),

@@ -71,7 +71,7 @@ class OfProgram:
 
     def observations(self) -> float:
         chains = [chain.observed for chain in self._survey.chains.values()]
-        others = sum(site["value"].numel() for site in self._survey.observed.values())
+        others = sum(site["value"].numel() for site in self._survey.observed.values() if not site["is_given"])
         return others + sum(steps_seen(as_numpy(chain.values), chain.labels, chain.steps) for chain in chains)
 
     def params(self, values: Values) -> Params:

@@ -72,14 +72,16 @@ class Walk(Run):
             return site["fn"](*site["args"], **site["kwargs"]), store._constraints[name]
         return torch.empty(self.unknowns[name].shape), site["kwargs"]["constraint"]
 
-    def log_evidence(self) -> Any:
-        """Of what is observed outside the chains."""
-        return sum(_total(bounded_log_prob(site["fn"], site["value"]), site) for site in self.observed.values())
+    def log_evidence(self, given: bool = False) -> Any:
+        """Of what is observed outside the chains; or of the sites that are `given`, whose priors may hold unknowns."""
+        sites = [site for site in self.observed.values() if site["is_given"] == given]
+        return sum(_total(bounded_log_prob(site["fn"], site["value"]), site) for site in sites)
 
     def log_prior(self, use: Use) -> Any:
         for name in self.unknowns.keys() - self._free.keys():
             raise _unsteady(name)
-        return 0.0 if use == "mle" else sum(self._log_prior_of(site, use) for site in self.priors.values())
+        priors = () if use == "mle" else self.priors.values()
+        return self.log_evidence(given=True) + sum(self._log_prior_of(site, use) for site in priors)
 
     def _log_prior_of(self, site: Site, use: Use) -> Tensor:
         (free, transform), prior, value = self._free[site["name"]], base_of(site["fn"]), site["value"]
