@@ -194,25 +194,28 @@ class GaussianPrior(NamedTuple):
     free_mean: np.ndarray  # (K,)
     mean: np.ndarray  # (K, D)
     precision: np.ndarray  # (K, D, D)
-    count: np.ndarray  # (K,)
+    degrees: np.ndarray  # (K,) of freedom
     scatter: np.ndarray  # (K, D, D)
     least_scale: np.ndarray  # (D,): a smaller standard deviation has collapsed
-    uncounted: float  # what the density's power has beyond `count`
+    uncounted: float  # what the density's power has beyond `degrees`
 
     def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
         size, collapsed = self.mean.shape[1], 0.0
         for state in range(len(theta)):
             row, weight, shift = _emission_of(theta, state), sums[0, state], np.zeros((size, 1))
-            if rng is None and weight + max(self.count[state], 0.0) + self.precision[state, 0, 0] < 1e-12:
+            if rng is None and weight + max(self.degrees[state], 0.0) + self.precision[state, 0, 0] < 1e-12:
                 continue
             # The joint mode takes a few rounds, unless the mean has no prior and so ignores the covariance.
             for _ in range(100 if rng is None and self.precision[state, 0, 0] > 0 else 1):
-                before = row[size]
+                before = square_at(at(row, size), size)
                 if self.free_mean[state]:
                     shift = _shift_of_mean(self, sums, state, row, rng, relax)
-                if self.count[state] >= 0 and not _update_covariance(self, sums, state, row, shift, rng):
+                if self.degrees[state] >= 0 and not _update_covariance(self, sums, state, row, shift, rng):
                     collapsed = max(collapsed, weight)
-                if abs(row[size] - before) <= 1e-9 * before:
+                change = 0.0
+                for a in range(size):
+                    change = max(change, abs(row[size + a * size + a] / before[a, a] - 1))
+                if change <= 1e-9:
                     break
             for a in range(size):
                 row[a] += shift[a, 0]
@@ -225,11 +228,11 @@ class GaussianPrior(NamedTuple):
             for a in range(size):
                 for b in range(size):
                     total -= 0.5 * (row[a] - mean[a]) * self.precision[state, a, b] * (row[b] - mean[b])
-            if self.count[state] > 0:
+            if self.degrees[state] > 0:
                 whitener = _whitener(row, size)
                 precision = cross(whitener, whitener)
                 for a in range(size):
-                    total += (self.count[state] + self.uncounted) * np.log(whitener[a, a])
+                    total += (self.degrees[state] + self.uncounted) * np.log(whitener[a, a])
                     for b in range(size):
                         total -= 0.5 * self.scatter[state, a, b] * precision[a, b]
         return total
@@ -267,7 +270,7 @@ def _update_covariance(
 ) -> bool:
     """Return False, and leave the covariance as it was, if the new one would be singular."""
     size, weight = len(shift), sums[0, state]
-    count, scatter = weight + prior.count[state], np.zeros((size, size))
+    count, scatter = weight + prior.degrees[state], np.zeros((size, size))
     for a in range(size):
         for b in range(a + 1):
             moved = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,11 +10,12 @@ import torch
 
 from ppl_hmm.chain.observed import from_steps
 from ppl_hmm.chain.sites import hidden_chain
+from ppl_hmm.chain.tabled import Emits, declare_tables
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.kernels.learning import Evidence
-from ppl_hmm.kernels.moves import MOST_STATES, lanes_for
+from ppl_hmm.kernels.moves import MOST_STATES, SAME_MATRIX, lanes_for
 from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.categorical import Categorical
 from ppl_hmm.model.display import model_as_html
@@ -189,8 +190,13 @@ class HMM(Immutable):
         pi, A, emission = values.pop("pi"), values.pop("A"), model.emission.distribution(**values)
         if steps is None:
             return hidden_chain("z", pi, A, emission, lengths=lengths)
-        observed = from_steps(torch.tensor(model.emission.numbers(observations)), steps, self.states)
-        hidden_chain("z", pi, A, emission, obs=observed)
+        observed = from_steps(torch.tensor(numbers := model.emission.numbers(observations)), steps, self.states)
+        if getattr(observations, "partial", None) and A.dim() == 2:  # no torch distribution scores part of a value
+            score, draw = partial(model.emission.scores, values, depth=1), lambda rows: emission.sample((rows,))
+            emits = Emits(len(pi), emission.event_shape, lambda rows: score(rows.numpy()), draw)
+            declare_tables("z", pi[None], A[None], SAME_MATRIX, score(numbers), None, emits, observed)
+        else:
+            hidden_chain("z", pi, A, emission, obs=observed)
         return data
 
     def sample_parameters(self) -> dict[str, torch.Tensor]:

@@ -92,3 +92,29 @@ def test_a_factor_given_in_pandas_is_matched_by_name():
 def test_there_is_no_fit_to_nothing(data, cause):
     with pytest.raises(ValueError, match=cause):
         ph.fit(ph.HMM(2, emission=ph.Poisson()), data)
+
+
+def test_nuts_and_gibbs_agree_where_rows_are_partly_missing():
+    values = np.random.default_rng(0).normal(np.repeat([0, 4, 0, 4], 15)[:, None], size=(60, 2))
+    values[::3, 0] = np.nan
+    model = ph.HMM(
+        2,
+        [0.5, 0.5],
+        VALUES["A"],
+        ph.MultivariateNormal(covariance=[[1, 0.8], [0.8, 1]], loc=dist.Normal(torch.tensor([[0.0], [4.0]]), 1.0)),
+    )
+    locs = [ph.sample_posterior(model, values, method=method, seed=0).posterior["loc"] for method in ("gibbs", "nuts")]
+    means = [loc.mean(("chain", "draw")).values for loc in locs]
+    assert (np.abs(means[0] - means[1]) < 4 * locs[0].std(("chain", "draw")).values * np.sqrt(2 / 1000)).all()
+    values[::3] = np.nan  # the negative control drops those rows whole
+    assert (
+        np.abs(ph.sample_posterior(model, values, seed=0).posterior["loc"].mean(("chain", "draw")) - means[1]).max()
+        > 0.05
+    )
+
+
+def test_counting_settles_every_column():
+    emission = ph.MultivariateNormal(dist.Normal(0.0, 1.0), ph.InverseWishart(3.0, torch.eye(2)))
+    model, data = ph.HMM(1, emission=emission), ph.Sequences(np.c_[[1, -1, 1, -1], [5, 5, 7, 7]], labels=[0] * 4)
+    fit = ph.fit(model, data)
+    assert_allclose(fit.params["loc"], ph.fit(model, data, init=fit, max_iter=200, tol=0).params["loc"], atol=1e-3)

@@ -105,7 +105,7 @@ class Walk(Run):
 def _least_concentration(prior: Distribution) -> Tensor | None:
     if is_exactly(prior, "Dirichlet"):
         return prior.concentration.amin(-1)
-    return prior.concentration if is_exactly(prior, "Gamma") else None
+    return prior.concentration if is_exactly(prior, "Gamma") or is_exactly(prior, "Chi2") else None
 
 
 def _total(density: Tensor, site: Site) -> Tensor:
