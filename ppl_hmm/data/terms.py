@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _TRANSFORMS = ("C", "I", "bs", "cc", "center", "cr", "log10", "log2", "poly", "s
 _CONTRASTS = ("Diff", "Helmert", "Poly", "Sum", "Treatment")
 _SYNTAX = (ast.Expression, ast.Call, ast.Name, ast.Constant, ast.BinOp, ast.UnaryOp, ast.Compare, ast.List, ast.Tuple)
 _TOKENS = (ast.keyword, ast.operator, ast.unaryop, ast.cmpop, ast.expr_context)
+_LONGEST_TEXT, _MOST_TERMS = 10**4, 10**5
 
 
 class Block(NamedTuple):
@@ -37,6 +39,8 @@ class Block(NamedTuple):
 
 @lru_cache(maxsize=256)
 def blocks_of(text: str) -> tuple[Block, ...]:
+    if len(text) > _LONGEST_TEXT:
+        raise ValueError(f"Formula({text!r:.60}): expected at most {_LONGEST_TEXT} characters, got {len(text)}.")
     random = [(terms, group.strip("`")) for terms, group in _RANDOM.findall(text)]
     fixed = _RANDOM.sub("", text).strip().removeprefix("+") or "1"
     if "~" in text or "|" in fixed or len({group for _, group in random}) < len(random):
@@ -65,13 +69,42 @@ def _block(text: str, group: str | None, whole: str) -> Block:
     return Block(text, group, {name: reads.get(name, (name, 0)) for name in names}, shown, is_plain)
 
 
+def _terms_in(tree: Any) -> float:
+    """No fewer than the terms that the library's syntax tree multiplies out to."""
+    nodes, counts = [tree], dict[int, float]()
+    for node in nodes:  # a long sum is too deep for recursion
+        nodes.extend(getattr(node, "args", ()))
+    for node in reversed(nodes):
+        sizes = [counts[id(part)] for part in getattr(node, "args", ())]
+        match node.operator.symbol if sizes else None:
+            case ":":
+                count = math.prod(sizes)
+            case "*":
+                count = math.prod(sizes) + sum(sizes)
+            case "**" | "^":
+                power = getattr(node.args[1], "token", "")
+                count = max(sizes[0], 2) ** int(power) if re.fullmatch("[1-9][0-9]?", power) else math.inf
+            case _:
+                count = sum(sizes) or 1
+        if count > _MOST_TERMS:
+            return math.inf
+        counts[id(node)] = count
+    return counts[id(tree)]
+
+
 def _names_in(text: str, whole: str) -> list[str]:
     """The columns that are read. The library runs terms as Python, so only arithmetic and known functions pass."""
     from formulaic import Formula
     from formulaic.errors import FormulaicError
+    from formulaic.parser import DefaultFormulaParser
 
     functions, names = [*_NUMPY, *_TRANSFORMS, *_CONTRASTS], []
     try:
+        if _terms_in(DefaultFormulaParser().get_ast(text)) > _MOST_TERMS:
+            raise ValueError(
+                f"Formula({whole!r:.200}): it multiplies out to too many terms, or has a power that is not a small "
+                "whole number. For a power of a column, write I(x ** 2)."
+            )
         factors = [factor for term in Formula(text) for factor in term.factors]  # type: ignore[attr-defined]
         trees = [ast.parse(factor.expr, mode="eval") for factor in factors]
     except (FormulaicError, SyntaxError) as error:
@@ -83,6 +116,12 @@ def _names_in(text: str, whole: str) -> list[str]:
                 raise ValueError(
                     f"Formula({whole!r}): expected columns, arithmetic, lag(column, steps) and {functions}, got "
                     f"{ast.unparse(node)!r}. Compute anything else as a column of the frame."
+                )
+            # The library pastes a call's text into more Python, between quotes that these characters would end.
+            if isinstance(node, ast.Constant) and re.search(r'["`\\]', ast.unparse(node)):
+                raise ValueError(
+                    f"Formula({whole!r}): expected text without quotes or backslashes inside it, got {node.value!r}. "
+                    "Compute that term as a column of the frame."
                 )
             is_known = getattr(node, "id", "") in ("pi", *_CONTRASTS) and node is not tree.body
             if isinstance(node, ast.Name) and node not in called and not is_known:

@@ -65,6 +65,7 @@ def test_probabilities_keep_every_bit(path):
         ph.HMM(["a", "b"], "stationary", emission=ph.Poisson({"b": 2, "a": 1})),
         ph.HMM(3, emission=ph.Emission(dist.Multinomial), durations=ph.Emission(dist.NegativeBinomial)),
         ph.HMM(2, emission=ph.Emission(dist.Multinomial)).resolve(np.array([[1, 2, 0], [0, 3, 0], [1, 1, 1]])),
+        ph.HMM(2, A=ph.Formula("I((x - 1) ** 2) + I((w - 1) ** 2) + I((x - 1) ** 3) + (a + b + c) ** 2")),
         ph.HMM(2, emission=ph.Emission(dist.Binomial, total_count=7, logits=None)),
         ph.HMM(3, A=ph.Partial([[None, None, 0], [0, None, None], [None, 0, None]], ph.Formula("x + (1 | site)"))),
         ph.HMM(2, emission=ph.Mixture(ph.Normal(scale=ph.Shared()), 3), durations=ph.Poisson()).resolve(FRAME["y"]),
@@ -194,6 +195,12 @@ def formula(text):
         (formula("open('made_by_the_file', 'w')"), "expected columns"),
         (formula("*".join("abcdefghijklmnopqrstuvwxyz")), "too many terms"),
         (formula("(a + b + c) ** 99"), "too many terms"),
+        (formula("(a + b + c) ** 99 + d ** 00"), "too many terms"),
+        (formula("a ** (99 + b)"), "too many terms"),
+        (formula("x + " * 10**4 + "x"), "at most 10000 characters"),
+        (formula(r"scale(x, '\x22')"), "without quotes"),
+        (formula("""scale(x, "'")"""), "without quotes"),
+        (with_loc({"names": [[0, 1], [0, 1]]}), "no values under them"),
     ],
 )
 def test_bad_files_are_named_with_the_cause(change, cause, path):

@@ -1,7 +1,6 @@
 """Models and fits, to and from plain JSON values. A model is stored as the call that makes it, and checked as one."""
 
 import json
-import re
 from typing import Any
 
 import numpy as np
@@ -41,7 +40,6 @@ _FAMILIES = {
         *(Independent, Mixture, ZeroInflated),
     )
 }
-_MOST_TERMS = 10**4
 
 
 def _present(**fields: Any) -> Stored:
@@ -63,7 +61,7 @@ def _write_formula(formula: Formula) -> Stored:
     coef, scale = (
         _write_parameter(Parameter("coef", "real", ()).given(given)) for given in (formula.prior, formula.scale_prior)
     )
-    return {"text": _checked_text(formula.text), "coef": coef, "scale": scale}
+    return {"text": formula.text, "coef": coef, "scale": scale}
 
 
 def _read_parameter(stored: Any, classes: Classes) -> Any:
@@ -71,29 +69,14 @@ def _read_parameter(stored: Any, classes: Classes) -> Any:
     values, prior = expect(stored, dict).get("values"), read_argument(stored.get("prior"), classes)
     if "names" in stored:
         axes = [names and pd.Index(read_names(names), object, tupleize_cols=False) for names in stored["names"]]
+        if np.ndim(values) != len(axes):  # pandas would repeat one value over the product of the names
+            raise ValueError("a parameter has names, but no values under them")
         values = pd.Series(values, *axes, object) if len(axes) == 1 else pd.DataFrame(values, *axes, object)
     if "formula" in stored:
         coef, scale = (_read_parameter(stored["formula"][key], classes) for key in ("coef", "scale"))
-        prior = Formula(_checked_text(stored["formula"]["text"]), coef, scale_prior=scale)
+        prior = Formula(stored["formula"]["text"], coef, scale_prior=scale)
     given = prior if values is None else values if prior is None else Partial(values, prior)
     return Shared(given) if stored.get("shared") else given
-
-
-def _checked_text(text: Any) -> str:
-    """`Formula` allows only known functions. Here its products are bounded, which multiply out as it is read."""
-    outer, found = expect(text, str)[:MOST_SIZE], 1
-    while found:  # arithmetic inside a function is not multiplied out
-        outer, found = re.subn(r"\w+\([^()]*\)", "x", outer)
-    powers = [int(power[:3] or 999) for power in re.findall(r"(?:\*\*|\^)\s*(\d*)", outer)]
-    for _ in range(outer.count("(")):  # the sums within brackets
-        outer = re.sub(r"\(([^()]*)\)", lambda match: match[1].replace("+", "&"), outer)
-    sizes = [
-        np.prod([factor.count("&") + 1.0 + ("*" in term) for factor in re.split(r"[*:/]+|%in%", term)])
-        for term in outer.split("+")
-    ]
-    if len(text) >= MOST_SIZE or np.log(sum(sizes)) * np.prod(powers, dtype=float) > np.log(_MOST_TERMS * 10):
-        raise ValueError(f"the formula {text!r:.60} is too long, or multiplies out to too many terms")
-    return text
 
 
 def _write_part(part: Any) -> Stored:
