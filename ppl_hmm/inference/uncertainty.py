@@ -36,8 +36,14 @@ def standard_errors(subject: Subject, params: Params, log_likelihood: float) -> 
             np.array([function(point + step) - function(point - step) for step in np.diag(steps)]) / steps[:, None] / 2
         )
 
+    def flat(x: np.ndarray) -> np.ndarray:
+        values = subject.from_sites(density.values(x))
+        return np.concatenate([np.ravel(values[name]) for name in params], dtype=float)
+
+    gradients, sizes_of = slopes(flat), np.abs(flat(point))
     curvature = -slopes(lambda x: evaluate(x)[1])
-    inside = is_real | (np.abs(curvature.diagonal()) > _FLAT)
+    # A fixed entry beside free ones has a coordinate too, which moves nothing.
+    inside = (is_real | (np.abs(curvature.diagonal()) > _FLAT)) & gradients.any(1)
     curvature = ((curvature + curvature.T) / 2)[np.ix_(inside, inside)]
     if not inside.any() or not np.isfinite(curvature).all() or curvature.diagonal().min() <= 0:
         return {}
@@ -45,12 +51,6 @@ def standard_errors(subject: Subject, params: Params, log_likelihood: float) -> 
     sizes, directions = np.linalg.eigh(curvature * scales * scales[:, None])
     if sizes.min() < _SINGULAR:
         return {}
-
-    def flat(x: np.ndarray) -> np.ndarray:
-        values = subject.from_sites(density.values(x))
-        return np.concatenate([np.ravel(values[name]) for name in params], dtype=float)
-
-    gradients, sizes_of = slopes(flat), np.abs(flat(point))
     errors = np.linalg.norm(gradients[inside].T * scales @ directions / np.sqrt(sizes), axis=1)
     is_valid = (errors > 1e-9 * sizes_of) & (np.abs(gradients[~inside]).sum(0) <= 0.01 * sizes_of)
     parts = np.split(np.where(is_valid, errors, np.nan), np.cumsum([np.size(value) for value in params.values()])[:-1])

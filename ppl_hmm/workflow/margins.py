@@ -20,43 +20,47 @@ from ppl_hmm.queries.binding import Bound
 from ppl_hmm.workflow.emissions import MOST_AT_ONCE, family_of, numbers_of
 
 _MOST_SUMMED = 10**4  # past this count, a discrete distribution is not summed from zero
+_SAMPLES = 4000  # in all, for an emission whose cdf has no formula
 _ROWS = 100  # that stand for all the steps, where the emission changes from one to the next
 
 
-def cumulative(bound: Bound, samples: int, rng: np.random.Generator) -> np.ndarray:
+def cumulative(bound: Bound, draws: int, rng: np.random.Generator) -> np.ndarray:
     """P(X < x) and P(X <= x) for each observation in each state: (2, steps, K, ...), anything where x is missing.
 
-    Where there is no formula, they come from the observation's rank among `samples` draws, which is as uniform.
+    They are to be averaged over so many `draws` of the parameters. Where there is no formula, that average is the
+    observation's rank among the samples of all the draws, which is as uniform.
     """
     numbers = torch.tensor(numbers_of(bound), dtype=torch.float64)
     numbers = torch.where(numbers.isnan(), numbers.nanmedian(0).values.nan_to_num(), numbers)
     with isolated(int(rng.integers(2**63))), torch.no_grad(), pyro.validation_enabled(False):
         if not isinstance(origin := bound.origin, Declaration):
-            return as_numpy(_of_part(*family_of(bound), numbers[:, None], samples))
+            return as_numpy(_of_part(*family_of(bound), numbers[:, None], draws))
         laid_out = origin.observed.pad(numbers, numbers[0]).unsqueeze(-numbers.dim())
-        found = _of_distribution(origin.emission, laid_out, samples)
+        found = _of_distribution(origin.emission, laid_out, draws)
         return np.stack([as_numpy(origin.observed.flatten(each, numbers.dim())) for each in found])
 
 
-def _of_part(part: Any, values: Tensors, numbers: Tensor, samples: int) -> Tensor:
+def _of_part(part: Any, values: Tensors, numbers: Tensor, draws: int) -> Tensor:
     """`numbers` are (steps, 1 for each dimension that the part is repeated over, ...)."""
     if isinstance(part, Independent):
         streams = zip(part.streams.items(), numbers.unbind(-1))
         return torch.stack(
-            [_of_part(each, part._own(key, values), column, samples) for (key, each), column in streams], -1
+            [_of_part(each, part._own(key, values), column, draws) for (key, each), column in streams], -1
         )
     if not isinstance(part, Mixture | ZeroInflated):
-        return _of_distribution(part.distribution(**values), numbers, samples)
+        return _of_distribution(part.distribution(**values), numbers, draws)
     chances, inner = part._split(values)
     if isinstance(part, ZeroInflated):
-        drawn = _of_part(part.family, inner, numbers, samples)
+        drawn = _of_part(part.family, inner, numbers, draws)
         return chances * torch.stack([numbers > 0, numbers >= 0]) + (1 - chances) * drawn
     axis, event = -1 - part.event_dim, (None,) * part.event_dim
-    return (chances[(..., *event)] * _of_part(part.family, inner, numbers.unsqueeze(axis), samples)).sum(axis)
+    return (chances[(..., *event)] * _of_part(part.family, inner, numbers.unsqueeze(axis), draws)).sum(axis)
 
 
-def _of_distribution(emission: dist.Distribution, values: Tensor, samples: int) -> Tensor:
-    return torch.stack(_by_formula(_margins(emission), values) or _by_rank(emission, values, samples))
+def _of_distribution(emission: dist.Distribution, values: Tensor, draws: int) -> Tensor:
+    if isinstance(emission, dist.Multinomial):  # its score is given each step's own total
+        emission = dist.Binomial(values.sum(-1, keepdim=True), emission.probs, validate_args=False)
+    return torch.stack(_by_formula(_margins(emission), values) or _by_rank(emission, values, draws))
 
 
 def _margins(emission: dist.Distribution) -> dist.Distribution:
@@ -111,14 +115,15 @@ def _in_scipy(emission: dist.Distribution) -> Any:
     return None
 
 
-def _by_rank(emission: dist.Distribution, values: Tensor, samples: int) -> tuple[Tensor, Tensor]:
+def _by_rank(emission: dist.Distribution, values: Tensor, draws: int) -> tuple[Tensor, Tensor]:
     below = upto = torch.zeros(torch.broadcast_shapes(values.shape, emission.shape()))
-    size = max(1, MOST_AT_ONCE // below.numel())
+    size, samples = max(1, MOST_AT_ONCE // below.numel()), -(-_SAMPLES // draws)
     for start in range(0, samples, size):
         drawn = emission.sample((min(size, samples - start),))
         drawn = drawn.reshape(len(drawn), *[1] * (below.dim() + 1 - drawn.dim()), *drawn.shape[1:])
         below, upto = below + (drawn < values).sum(0), upto + (drawn <= values).sum(0)
-    return below / (samples + 1), (upto + 1) / (samples + 1)
+    own = 1 / draws  # the observation counts once among all the samples, not once among each draw's
+    return below / (samples + own), (upto + own) / (samples + own)
 
 
 def densities(bound: Bound, column: int, grid: np.ndarray, probs: np.ndarray) -> np.ndarray:

@@ -16,7 +16,6 @@ from ppl_hmm.workflow.groups import thinned
 from ppl_hmm.workflow.margins import cumulative
 from ppl_hmm.workflow.pointwise import check_by, each_held_out
 
-_SAMPLES = 4000  # in all, for an emission whose cdf has no formula
 _EDGE = 2.0**-53
 
 
@@ -67,7 +66,7 @@ def residuals(
         probs, logs = each_held_out(bound, by)
         if not logs.min() > -np.inf:
             bound.refuse_impossible()
-        total = total + np.einsum("tk,etk...->et...", probs, cumulative(bound, -(-_SAMPLES // count), rng))
+        total = total + np.einsum("tk,etk...->et...", probs, cumulative(bound, count, rng))
     below, upto = total / count
     uniform = np.clip(below + rng.random(below.shape) * (upto - below), _EDGE, 1 - _EDGE)
     return Residuals(

@@ -143,3 +143,27 @@ def test_names_stay_text_in_a_notebook():
     for shown in (fit, model, fit.model, ph.HMM(["<b>", "$x$"]), ph.HMM(["<b>", "$x$"], "stationary", A)):
         assert "&lt;b&gt;" in shown._repr_html_() and "<b>" not in shown._repr_html_()
         assert "$x$" not in shown._repr_html_()
+
+
+def test_ranks_over_a_posterior_reach_the_tails():
+    counts = np.append(np.random.default_rng(0).poisson(2e4, 500), 10**5)  # too large to be summed from zero
+    posterior = posterior_of(*[{"rate": [2e4]}] * 200)
+    found = ph.residuals(ph.HMM(1, [1], [[1]], ph.Poisson()), counts, posterior, seed=0)
+    assert_allclose(found.uniform, stats.poisson.cdf(counts, 2e4), atol=0.035)
+    assert found.normal[-1] > 3.4
+
+
+def test_a_multinomial_residual_is_given_its_own_total():
+    counts, model = (
+        np.array([[1, 3], [20, 30]]),
+        ph.HMM(1, [1], [[1]], ph.Emission(dist.Multinomial, probs=[[0.3, 0.7]])),
+    )
+    found, law = ph.residuals(model, counts, seed=0).uniform, stats.binom([[4], [50]], [0.3, 0.7])
+    assert (law.cdf(counts - 1) <= found).all() and (found <= law.cdf(counts)).all()
+
+
+def test_a_fixed_entry_leaves_the_others_their_standard_errors():
+    labels = np.arange(100) // 25 % 2
+    data = ph.Sequences(np.random.default_rng(0).normal(5 * labels), labels=labels)
+    fit = ph.fit(ph.HMM(2, PI, A, ph.Normal([0, None], 2)), data, method="mle")
+    assert_allclose(fit.standard_errors["loc"], [np.nan, 2 / np.sqrt(50)], 1e-4)
