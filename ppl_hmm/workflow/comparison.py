@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.sequences import Data
+from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.diagnostics import GOOD_PARETO_K, warn
 from ppl_hmm.inference.fit import Fit, fit
 from ppl_hmm.inference.posterior import sample_posterior
+from ppl_hmm.model.hmm import HMM
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, recordable
 from ppl_hmm.workflow.future import reads_of
@@ -47,6 +49,12 @@ def compare(
     at_best = {name: pointwise(models[name], data, best, "next", None) for name, (best, _) in fitted.items()}
     if len({found.steps.count for found in at_best.values()}) > 1:
         raise ValueError("models: they divide the data into different sequences, so no rows are shared to score.")
+    ignored = {name: _ignored(best.resolved, at_best[name].steps) for name, (best, _) in fitted.items()}
+    if len(set(ignored.values())) > 1:
+        raise ValueError(
+            f"models: expected all to score the same columns, but they leave out different ones: {ignored}. "
+            "Give each a family for every column, or choose some with Sequences(frame, columns=...)."
+        )
     keys = {name: _keys(found) for name, found in at_best.items()}
     shared = reduce(np.intersect1d, keys.values())
     if not len(shared):
@@ -87,6 +95,13 @@ def _fitted(name: Any, model: Model, data: Data, seed: int, options: dict[str, A
     for warning in caught or ():
         warn(f"Model {name!r}: {warning.message}", warning.category)
     return found
+
+
+def _ignored(model: Model, steps: Steps) -> tuple[Any, ...]:
+    """The observed columns for which an Independent has no stream."""
+    if not isinstance(model, HMM) or len(scored := model.emission.columns_in(steps)) >= len(steps.columns or ()):
+        return ()
+    return tuple(name for name in steps.columns or () if str(name) not in scored)
 
 
 def _keys(found: Pointwise) -> np.ndarray:

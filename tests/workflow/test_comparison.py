@@ -143,3 +143,13 @@ def test_compare_reports_an_influential_point():
     values = np.append(np.random.default_rng(0).normal(size=20), 40.0)
     row = ph.compare({"one": ph.HMM(1, emission=ph.Normal())}, values, seed=0).iloc[0]
     assert row["warning"] and row["unreliable"] == 1 and row["pareto_k"] > 0.7
+
+
+@pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning")
+def test_compare_refuses_models_of_different_columns():
+    models = {
+        "one": ph.HMM(1, emission=ph.Independent(y=ph.Normal())),
+        "both": ph.HMM(1, emission=ph.MultivariateNormal()),
+    }
+    with pytest.raises(ValueError, match=r"same columns.*'one': \('w',\)"):
+        ph.compare(models, data_of("multivariate", 30), seed=0, draws=20, warmup=20, chains=1)
