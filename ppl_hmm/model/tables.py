@@ -112,8 +112,14 @@ def ages_for(
         return 0
     longest = int(layout.steps.lengths.max())
     values = under("durations", model.values_of(model.moved[1:], sites, layout.matrices[0]))
-    left = 1 - stay_chances(model.durations, values, min(longest, MOST_STATES)).cumsum(-1).amin((0, 1))
+    chances = stay_chances(model.durations, values, min(longest, MOST_STATES))
+    left = 1 - chances.cumsum(-1).amin((0, 1))
     ages = min(longest, 2 + int((left > (1e-3 if observed else error)).sum()))
+    # Over a gap in the chances, more ages would change nothing, and the search would stop short of what lies beyond.
+    in_gaps = (chances[..., ages - 1 :] <= error) & (
+        chances[..., ages - 1 :].flip(-1).cummax(-1).values.flip(-1) > error
+    )
+    ages = min(longest, ages + 1 + int(in_gaps.nonzero()[:, -1].max())) if in_gaps.any() else ages
 
     def log_likelihoods(ages: int) -> np.ndarray:
         chain = chain_at(model, sites, layout, ages)

@@ -183,3 +183,9 @@ def gammas(y, family=None):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_rare_long_stay_beyond_a_gap_is_followed():
+    chances = [0.9995, *[0] * 18, 0.0005]
+    model = ph.HMM(2, [1, 0], emission=ph.Categorical(np.eye(2)), durations=ph.Categorical([chances] * 2))
+    assert ph.log_likelihood(model, [0] * 20 + [1, 0] * 5) == pytest.approx(np.log(0.0005 * 0.9995**9))
