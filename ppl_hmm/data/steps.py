@@ -58,7 +58,14 @@ class Steps:
         if name not in frame.columns and name not in frame.index.names:
             return None
         values = (frame[name] if name in frame.columns else frame.index.get_level_values(name)).array
-        return pd.Series(values if self.rows is None else values.take(self.rows, allow_fill=True))
+        if self.rows is None:
+            return pd.Series(values)
+        column = pd.Series(values.take(self.rows, allow_fill=True))
+        if not (is_gap := self.rows < 0).any():
+            return column
+        # A step that fills a gap has no row, but what never changes within a sequence, such as its name, holds there.
+        by_sequence = column.groupby(self.positions()[0])
+        return column.mask(is_gap, by_sequence.ffill()) if by_sequence.nunique().max() <= 1 else column
 
     def where(self, step: int) -> str:
         """A step's place, in words for an error message."""

@@ -158,7 +158,9 @@ class Regressed(Direct):
         if self.argument.support == "real" and is_exactly(prior, "Normal"):
             centre, width = prior.loc.numpy()[..., None], prior.scale.numpy()[..., None]
         elif self.argument.support not in ("simplex", "unit"):
-            centre = self._unlinked(typical()[self.name]).mean(keepdims=True).reshape(1)
+            # Alike for all states and components, but each column has its own units.
+            copies = [axis for axis, dim in enumerate(self.dims, 1) if dim == "state" or dim.endswith("component")]
+            centre = self._unlinked(typical()[self.name]).mean((0, *copies))[..., None]
         found = {}
         for block, design in zip(self.blocks, designs):
             name, scale, _ = self._names(block.group)

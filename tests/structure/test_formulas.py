@@ -148,3 +148,23 @@ def test_only_known_terms_are_read(text, message):
 def test_an_observation_is_not_its_own_covariate(frame):
     with pytest.raises(ValueError, match=r"Write lag\(y\)"):
         ph.fit(regression("y"), read(frame))
+
+
+def test_each_column_has_a_default_prior_in_its_own_units(frame):
+    model = ph.HMM(2, emission=ph.DiagonalNormal(scale=ph.Formula("site")))
+    first, second = (
+        model.resolve(ph.Sequences(frame.assign(x=frame.x * unit), columns=["y", "x"])).parameters["scale_coef"].prior
+        for unit in (1, 1e8)
+    )
+    assert_allclose(second.loc - first.loc, [[0, 0], [np.log(1e8), 0]], atol=1e-6)
+
+
+def test_a_sequence_keeps_its_group_over_a_gap(frame):
+    timed = frame.assign(t=np.arange(240) % 60)
+    model = ph.HMM(2, [0.5, 0.5], ph.Formula("1 + (1 | id)"), ph.Normal([5, 10], 1))
+    values = {"A_coef": [[-2], [-1]], "A_id_scale": [[1], [1]], "A_id_z": np.arange(8.0).reshape(4, 2, 1) / 4}
+    gappy = read(timed.drop([7, 70]), time="t", gaps="missing")
+    blanked = read(timed.assign(y=timed.y.drop([7, 70])), time="t")
+    assert ph.log_likelihood(model, gappy, values) == pytest.approx(ph.log_likelihood(model, blanked, values))
+    with pytest.raises(ValueError, match="covariate 'x' is missing"):
+        ph.HMM(2, A=ph.Formula("x"), emission=ph.Normal()).resolve(gappy)
