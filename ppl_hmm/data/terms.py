@@ -36,6 +36,9 @@ class Block(NamedTuple):
     shown: dict[str, str]  # what each placeholder stands for
     is_plain: bool  # whether it is a sum of columns
 
+    def is_in_category(self, key: str) -> bool:
+        return re.search(rf"\bC\([^)]*\b{key}\b", self.text) is not None
+
 
 @lru_cache(maxsize=256)
 def blocks_of(text: str) -> tuple[Block, ...]:
@@ -142,6 +145,13 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
     for key, (name, lag) in block.reads.items():
         columns[key], found = covariates.read(argument, name, lag, rows)
         exists &= found
+        if columns[key].dtype.kind in "mM" and not block.is_in_category(key):
+            raise ValueError(
+                f"{argument}: the covariate {name!r} holds times, which have no unit. For a trend, make it a number, "
+                f"such as days since the start; for an effect of each time, write C({name})."
+            )
+    if "pi" not in block.reads and re.search(r"\bpi\b", block.text) and covariates.steps.column("pi") is not None:
+        raise ValueError(f"{argument}: pi could be the number or the data's column. Write 3.141592653589793, or `pi`.")
     used, values = rows[exists], np.zeros((0, 1))
     if len(used):
         existing = {key: _cleaned(column[exists]) for key, column in columns.items()}
@@ -205,11 +215,19 @@ def _evaluated(
     from formulaic.errors import FormulaicError
     from formulaic.parser.types import Factor
 
+    for key, values in columns.items():
+        if values.dtype.kind in "iu":  # their powers and products would overflow in silence
+            columns[key] = values.astype(np.int64 if block.is_in_category(key) else float)
+    computed = []
     for factor, known in levels.items():
         if (match := re.fullmatch(r"(\w+)|C\((\w+)(?:,.*)?\)", factor)) and (key := match[1] or match[2]) in columns:
             if all(isinstance(level, str) for level in known):
                 columns[key] = np.array([str(plain(value)) for value in columns[key]], object)
             _refuse_unseen(argument, block.reads[key][0], np.asarray(columns[key]), known, covariates, rows)
+            if columns[key].dtype.kind in "biuf":  # the library would not take 1 for True
+                columns[key] = columns[key].astype(np.asarray(known).dtype)
+        else:
+            computed.append(factor)
     # JSON has made text of the whole numbers that key a polynomial's state.
     transforms = json.loads(
         json.dumps((coding or {}).get("transforms", {})),
@@ -219,7 +237,13 @@ def _evaluated(
     spec = ModelSpec(block.text, na_action="ignore", output="numpy", transform_state=transforms, encoder_state=encoders)  # type: ignore[arg-type]
     try:
         with np.errstate(all="ignore"):
-            found = spec.get_model_matrix(pd.DataFrame(columns, range(len(rows))), context=_NUMPY)
+            frame = pd.DataFrame(columns, range(len(rows)))
+            for factor in computed:  # the library would code a new level as the reference
+                alone: Any = ModelSpec(factor, transform_state=transforms).get_model_matrix(frame, context=_NUMPY)
+                for level in alone.model_spec.encoder_state[factor][1]["categories"]:
+                    if level not in levels[factor]:
+                        raise ValueError(f"{factor} is {plain(level)!r}, a category that has no coefficient.")
+            found = spec.get_model_matrix(frame, context=_NUMPY)
     except (FormulaicError, ValueError) as error:
         raise ValueError(f"{argument}: its formula cannot be applied to these data. {error}") from None
     learned: Any = found.model_spec

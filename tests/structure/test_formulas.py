@@ -30,7 +30,8 @@ def regression(text, **structure):
 
 
 @pytest.mark.parametrize(
-    "text", ["scale(x) + C(site)", "bs(x, df=4)", "poly(x, 2) + id", "cr(x, df=3) - 1", "np.log(x):C(site)"]
+    "text",
+    ["scale(x) + C(site)", "bs(x, df=4)", "poly(x, 2) + id", "cr(x, df=3) - 1", "np.log(x):C(site)", "C(x > 50)"],
 )
 def test_new_data_are_coded_as_the_first_were(frame, text):
     model = regression(text)
@@ -119,6 +120,9 @@ def test_a_covariate_may_be_missing_where_it_does_not_act(frame):
         ("C(site)", lambda f: f.assign(site=f.site.where(f.index != 3, 9)), r"step 3 .*'site' is 9, a category"),
         ("id", lambda f: f.assign(id=f.id.replace("s", "t")), "'id' is 't', a category"),
         ("1 + (1 | id)", lambda f: f.assign(id=f.id.replace("s", "t")), "'id' is 't', a category"),
+        ("C(site // 2)", lambda f: f.assign(site=f.site + 1), r"C\(site // 2\) is 2, a category"),
+        ("x", lambda f: f.assign(x=pd.date_range("2020", periods=240)), "'x' holds times"),
+        ("I(pi * x)", lambda f: f.assign(pi=1.0), "the number or the data's column"),
         ("log(x)", lambda f: f.assign(x=0.0), r"the term 'log\(x\)' is -inf"),
         ("x", lambda f: f.assign(x=f.x.astype(str)), "stored as text"),
         ("bs(x, df=4)", lambda f: f.assign(x=f.x + 100), "beyond"),
@@ -168,3 +172,20 @@ def test_a_sequence_keeps_its_group_over_a_gap(frame):
     assert ph.log_likelihood(model, gappy, values) == pytest.approx(ph.log_likelihood(model, blanked, values))
     with pytest.raises(ValueError, match="covariate 'x' is missing"):
         ph.HMM(2, A=ph.Formula("x"), emission=ph.Normal()).resolve(gappy)
+
+
+@pytest.mark.parametrize(
+    ("text", "first", "later", "term"),
+    [
+        ("I(x ** 2)", np.int8([20, 90]), np.int8([20, 90]), [400, 8100]),
+        ("I(x ** 3)", [1, 10**7], [1, 10**7], [1, 1e21]),
+        ("C(x)", [False, True], [0, 1], [0, 1]),
+        ("C(x)", [0, 1], [False, True], [0, 1]),
+    ],
+)
+def test_the_type_of_a_column_does_not_change_its_term(text, first, later, term):
+    first, later = (
+        ph.Sequences(pd.DataFrame({"y": np.array(term, float), "x": x}), columns="y") for x in (first, later)
+    )
+    model = ph.HMM(1, emission=ph.Normal(ph.Formula(text, [[0, 1]]), 1)).resolve(first)
+    assert ph.log_likelihood(model, later) == pytest.approx(2 * stats.norm.logpdf(0))
