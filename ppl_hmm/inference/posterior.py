@@ -90,7 +90,7 @@ def sample_posterior(
         warn(drawn.record["warning"], ConvergenceWarning)
     (posterior, coords), observed = subject.variables(drawn.values, drawn.axes), subject.observed_data()
     record = {"method": method, "seed": str(seed), "warmup": warmup_of(method), "priors": subject.priors()}
-    record |= {"emission": model.emission.title()} if isinstance(model, HMM) else {}
+    record |= model.families() if isinstance(model, HMM) else {}
     record |= drawn.record | {"sampling_time": time.perf_counter() - began}
     return to_arviz(posterior, drawn.stats, observed, coords, record)
 

@@ -111,6 +111,10 @@ class HMM(Immutable):
     def moves_by_step(self) -> bool:
         return self._A.values is not None and self._A.values.ndim > 2
 
+    def families(self) -> dict[str, str]:
+        """Their titles by role, which a posterior records."""
+        return {"emission": self.emission.title()}
+
     def coords(self) -> dict[str, list[Any]]:
         """The names along each of the parameters' dimensions."""
         return {"state": list(self.states), "to_state": list(self.states), **self.emission.coords()}

@@ -95,6 +95,9 @@ class StructuredHMM(HMM):
             dim: names for link in self.links.values() for dim, names in link.dimensions().items()
         }
 
+    def families(self) -> dict[str, str]:
+        return super().families() | ({"durations": self.durations.title()} if self.durations else {})
+
     def coords(self) -> Coords:
         """The formulas' coding travels with the names, so that a Fit or a posterior is all that new data need."""
         return self._dimensions | ({"coding": [json.dumps(self.codings)]} if self.codings else {})

@@ -34,8 +34,9 @@ class Draws:
 
     def check_is_of(self, model: HMM) -> None:
         """Refuse the posterior of another model. Its states and symbols are checked as its values are read."""
-        if (emission := self.record.get("emission")) not in (None, model.emission.title()):
-            raise foreign(f"its emission is {emission}, and this one's {model.emission.title()}")
+        for role, title in model.families().items() if "emission" in self.record else ():
+            if (recorded := self.record.get(role, "none")) != title:
+                raise foreign(f"its {role} {'is' if role == 'emission' else 'are'} {recorded}, and this one's {title}")
         parameters = model.parameters
         if all(parameter.is_fixed for parameter in parameters.values()):
             return  # the model of a fit, whose values are all to be replaced

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tracemalloc
+import warnings
 from functools import partial
 
 import arviz as az
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
@@ -128,3 +130,15 @@ def test_a_structured_posterior_keeps_its_coding_in_netcdf(tmp_path):
     stream = ph.Stream(model, read_back, columns=["k", "y"])
     assert_allclose(stream.update(last), ph.filter(model, data, posterior)[2].probs)
     assert_allclose(stream.forecast(1, draws=5).probs, ph.forecast(model, data, posterior, steps=1, draws=5)[2].probs)
+
+
+def test_the_posterior_of_other_durations_is_refused():
+    def staying(durations):
+        return ph.HMM(2, [0.5, 0.5], emission=ph.Normal([0, 2], 1), durations=durations)
+
+    model, values = staying(ph.Emission(torch.distributions.Geometric)), [0.0, 0.5, 2.0, 2.5]
+    with warnings.catch_warnings(action="ignore", category=ph.ConvergenceWarning):
+        posterior = ph.sample_posterior(model, values, draws=10, warmup=20, chains=1, seed=0)
+    assert np.isfinite(ph.log_likelihood(model, values, posterior))
+    with pytest.raises(ValueError, match="its durations are Geometric, and this one's Binomial"):
+        ph.log_likelihood(staying(ph.Emission(torch.distributions.Binomial, total_count=9)), values, posterior)
