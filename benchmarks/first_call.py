@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 
 import numpy as np
 from timing import best_times
@@ -15,16 +16,6 @@ POSTERIOR = """
 import numpy as np, ppl_hmm as ph
 rolls = np.repeat(np.arange(200) % 3, 10) * 2 + np.random.default_rng(0).integers(3, size=2000)
 ph.sample_posterior(ph.HMM(3), rolls % 6, seed=0, progress=False)
-"""
-
-MEMORY = """
-import resource, numpy as np, ppl_hmm as ph
-model = ph.HMM(4, np.full(4, 0.25), 0.8 * np.eye(4) + 0.05, ph.Categorical(0.6 * np.eye(4) + 0.1))
-rolls = np.random.default_rng(0).integers(4, size={steps}, dtype=np.uint8)
-ph.log_likelihood(model, rolls[:10_000])
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-ph.log_likelihood(model, rolls)
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
 """
 
 
@@ -43,4 +34,7 @@ print("\n| steps | likelihood, ns a step | added peak memory, MB |\n|---|---|---
 for steps in (10**5, 10**6, 10**7, 10**8):
     rolls = np.random.default_rng(0).integers(4, size=steps, dtype=np.uint8)
     seconds = best_times({"ours": lambda rolls=rolls: ph.log_likelihood(model, rolls)})["ours"]
-    print(f"| {steps:,} | {seconds / steps * 1e9:.2f} | {float(run(MEMORY.format(steps=steps)).stdout):.1f} |")
+    tracemalloc.start()
+    ph.log_likelihood(model, rolls)
+    print(f"| {steps:,} | {seconds / steps * 1e9:.2f} | {tracemalloc.get_traced_memory()[1] / 1e6:.1f} |")
+    tracemalloc.stop()

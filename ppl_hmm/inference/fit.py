@@ -136,7 +136,7 @@ def fit(
         raise ValueError("data: every value is missing, so there is nothing to fit. Check the column.")
     _warn_of_trouble(found, max_iter, tol)
     params, converged = subject.params(found.values), found.converged and not found.collapsed
-    return Fit(params, found.log_likelihood, np.array(found.history), converged, method, subject)
+    return Fit(params, found.log_likelihood, np.asarray(found.history), converged, method, subject)
 
 
 def _fit_by_em(
@@ -174,9 +174,11 @@ def _fit_by_em(
             + _AVOID_COLLAPSE,
             DegenerateWarning,
         )
-    collapsed = f"a state's variance collapsed onto about {run.collapsed:.3g} repeated or collinear values"
-    values, history = subject.from_conjugate(problem.model.unpack(run.theta)), np.array(run.history) + log_constant
-    return Estimate(values, run.log_likelihood, history, run.converged, collapsed if run.collapsed else "")
+    collapsed = ""
+    if run.collapsed:
+        collapsed = f"a state's variance collapsed onto about {run.collapsed:.3g} repeated or collinear values"
+    values, history = subject.from_conjugate(problem.model.unpack(run.theta)), np.add(run.history, log_constant)
+    return Estimate(values, run.log_likelihood, history, run.converged, collapsed)
 
 
 def _usual_repeats(problem: Problem) -> float:

@@ -9,7 +9,7 @@ from ppl_hmm.kernels.learning import Evidence, Priors, chain_at
 from ppl_hmm.kernels.moves import stride_for
 from ppl_hmm.model.family import Values
 from ppl_hmm.model.hmm import HMM
-from ppl_hmm.model.priors import Added, Use, dirichlet_counts
+from ppl_hmm.model.priors import Added, Use
 from ppl_hmm.queries.binding import Bound
 
 
@@ -27,10 +27,7 @@ class Problem:
 
     def priors(self, use: Use) -> Added:
         model = self.model if use == "mle" else self.resolved
-        pi, A = (
-            dirichlet_counts(p.name, p.prior, p.free(model.shapes[p.name]), use, p.values)
-            for p in (model.parameters["pi"], model.parameters["A"])
-        )
+        pi, A = model.flat_chances if use == "mle" else model.chances(use)
         emission = model.emission.prior_counts(self.evidence.observations, self.states, use)
         priors = Priors(pi.counts, A.counts, emission.counts, use == "draw")
         return Added(priors, pi.log_constant + A.log_constant + emission.log_constant)

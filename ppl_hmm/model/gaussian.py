@@ -14,6 +14,11 @@ from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.priors import Added, NotConjugate, Use, argument, is_exactly
 
 
+def _free_states(parameter: Parameter, states: int) -> np.ndarray:
+    free = parameter.free((states,))
+    return free if free.ndim == 1 else free.reshape(states, -1)[:, 0].copy()
+
+
 def bounds_of(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each column's middle and range. A constant column takes its own size as its range."""
     middle, ranges, least = middles_and_ranges(frozen(np.ascontiguousarray(values)))
@@ -66,10 +71,7 @@ class Gaussian(Family):
 
     def prior_counts(self, observations: Measurements, states: int, use: Use) -> Added:
         size, loc, log_constant = observations.values.shape[1], self.parameters["loc"], 0.0
-        free_mean, free_spread = (
-            np.ones(states, bool) if p.values is None else np.isnan(p.values).reshape(states, -1)[:, 0]
-            for p in (loc, self._spread)
-        )
+        free_mean, free_spread = _free_states(loc, states), _free_states(self._spread, states)
         mean, precision = np.zeros((states, size)), np.zeros((states, size, size))
         if use != "mle" and loc.prior is not None:
             shape = (states, size)[: 1 + self.event_dim]

@@ -22,7 +22,7 @@ from ppl_hmm.model.display import model_as_html
 from ppl_hmm.model.family import Family, Observations, Values
 from ppl_hmm.model.parameters import Immutable, Parameter
 from ppl_hmm.model.part import check_part
-from ppl_hmm.model.priors import default_dirichlet
+from ppl_hmm.model.priors import Added, Use, default_dirichlet, dirichlet_counts
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -180,6 +180,16 @@ class HMM(Immutable):
         self._refuse_unknowns()
         values: Any = {name: parameter.values for name, parameter in self.parameters.items()}
         return self.pack(values | {"A": values["A"].reshape(-1, *self.shapes["A"])[0]})
+
+    def chances(self, use: Use) -> list[Added]:
+        """What the priors of pi and A add to their counts."""
+        return [
+            dirichlet_counts(p.name, p.prior, p.free(self.shapes[p.name]), use, p.values) for p in (self._pi, self._A)
+        ]
+
+    @cached_property
+    def flat_chances(self) -> list[Added]:
+        return self.chances("mle")
 
     def evidence(self, steps: Steps) -> Evidence:
         labels = NO_LABELS if steps.labels is None else self.states.states_in(steps.labels, "labels", steps.where)

@@ -141,7 +141,7 @@ class Parameter(NamedTuple):
         return not self.is_fixed and self.prior is None
 
     def free(self, shape: tuple[int, ...]) -> np.ndarray:
-        return np.ones(shape, bool) if self.values is None else np.isnan(self.values)
+        return ~np.zeros(shape, bool) if self.values is None else np.isnan(self.values)  # np.ones is twice as slow
 
     def degrees_of_freedom(self, shape: tuple[int, ...]) -> int:
         free = self.free(shape)
