@@ -109,7 +109,7 @@ def _holds_sequences(values: Any, event_dim: int) -> bool:
     return len(first) == 0 or getattr(first, "ndim", 1) > 1 or (isinstance(first, list) and any(map(_is_row, first)))
 
 
-def _shaped(array: np.ndarray, event_dim: int, argument: str) -> np.ndarray:
+def _shaped(array: np.ndarray, event_dim: int, argument: str, columns: tuple[Any, ...] | None = None) -> np.ndarray:
     """Check one sequence's shape against the emission's."""
     if event_dim == 0 and array.shape[1:] == (1,):
         return array[:, 0]
@@ -118,6 +118,12 @@ def _shaped(array: np.ndarray, event_dim: int, argument: str) -> np.ndarray:
         return _from_rows(array, argument) if holds_rows else array[:, None]
     if array.ndim == event_dim + 1:
         return array
+    if event_dim == 0 and columns and all(isinstance(name, str) for name in columns):
+        raise AmbiguousShape(
+            f"{argument}: name the observed column with Sequences(frame, columns=...); a Formula can read the others. "
+            f"This emission takes one value a step, so the columns {list(columns)!r:.200} are ambiguous. To observe "
+            "them all use MultivariateNormal or Independent. If each row is a sequence, pass list(np.asarray(data))."
+        )
     if event_dim == 0 and array.ndim == 2:
         raise AmbiguousShape(
             f"{argument}: shape {array.shape} is ambiguous, as this emission takes one value a step. For "
@@ -145,7 +151,7 @@ def read_values(values: Any, lengths: Any, event_dim: int, argument: str = "data
         lengths = np.full(len(array), array.shape[1])
     if lengths is None:
         return Steps(
-            _shaped(array, event_dim, argument), np.array([0, len(array)]), False, index=index, columns=columns
+            _shaped(array, event_dim, argument, columns), np.array([0, len(array)]), False, index=index, columns=columns
         )
     lengths = read_lengths(lengths)
     offsets = offsets_of(lengths)
@@ -158,7 +164,7 @@ def read_values(values: Any, lengths: Any, event_dim: int, argument: str = "data
             f"lengths: they sum to {offsets[-1]}, but {argument} has {len(array)} steps. Give the length of each "
             "sequence, with the sequences end to end or as the rows of a padded array."
         )
-    return Steps(_shaped(array, event_dim, argument), offsets, True, index=index, columns=columns)
+    return Steps(_shaped(array, event_dim, argument, columns), offsets, True, index=index, columns=columns)
 
 
 def read_lengths(lengths: Any) -> np.ndarray:

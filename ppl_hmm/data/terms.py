@@ -13,7 +13,8 @@ import pandas as pd
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.symbols import plain
 
-# What was learned from the first data, as plain JSON values: "terms", "means", "transforms", "levels" and "groups".
+# What was learned from the first data, as plain JSON values: "terms", "means", "transforms", "levels", "groups"
+# and "observed"; and where `sequence` is read, how many sequences were "unnamed".
 Coding = dict[str, Any]
 
 _NAME = r"[^\W\d]\w*|`[^`]+`"
@@ -44,9 +45,10 @@ class Block(NamedTuple):
 def blocks_of(text: str) -> tuple[Block, ...]:
     if len(text) > _LONGEST_TEXT:
         raise ValueError(f"Formula({text!r:.60}): expected at most {_LONGEST_TEXT} characters, got {len(text)}.")
-    random = [(terms, group.strip("`")) for terms, group in _RANDOM.findall(text)]
-    fixed = _RANDOM.sub("", text).strip().removeprefix("+") or "1"
-    if "~" in text or "|" in fixed or len({group for _, group in random}) < len(random):
+    side = text.strip().removeprefix("~")
+    random = [(terms, group.strip("`")) for terms, group in _RANDOM.findall(side)]
+    fixed = _RANDOM.sub("", side).strip().removeprefix("+") or "1"
+    if "~" in side or "|" in fixed or len({group for _, group in random}) < len(random):
         raise ValueError(
             f"Formula({text!r}): expected only a right-hand side, with each group once, as in 'x + (1 + x | subject)'."
         )
@@ -66,6 +68,11 @@ def _block(text: str, group: str | None, whole: str) -> Block:
     text = _LAG.sub(lambda match: placeholder(match[1].strip("`"), int(match[2] or 1)), text)
     text = re.sub("`([^`]+)`", lambda match: placeholder(match[1], 0), text)
     text = re.sub(r"\b(?:np|numpy)\.", "", text)
+    if re.search(r"\blag\(", text):
+        raise ValueError(
+            f"Formula({whole!r}): expected lag(column, steps), with a column's name and 1 or more steps. "
+            "Put functions outside it, as in log(lag(y))."
+        )
     parts = [part.strip() for part in text.split("+")]
     is_plain = all(part.isidentifier() or part == "1" for part in parts)
     names = [part for part in parts if part != "1"] if is_plain else _names_in(text, whole)
@@ -141,6 +148,9 @@ class Design(NamedTuple):
 
 def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndarray, coding: Coding | None) -> Design:
     """Without a `coding`, it is learned from these rows."""
+    reads_sequence = block.group == "sequence" or any(name == "sequence" for name, _ in block.reads.values())
+    if reads_sequence and coding is not None:
+        _refuse_unmatched(argument, covariates.unnamed, coding)
     columns, exists = {}, np.ones(len(rows), bool)
     for key, (name, lag) in block.reads.items():
         columns[key], found = covariates.read(argument, name, lag, rows)
@@ -158,6 +168,7 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
         values, learned = _evaluated(argument, block, existing, coding, covariates, used)
         coding = coding or _as_json(learned | {"means": values.mean(0)})
     coding = coding or _coding_without_lags(argument, block, columns, covariates, rows)
+    coding = {"unnamed": covariates.unnamed} | coding if reads_sequence else coding
     for row, term in np.argwhere(~np.isfinite(values))[:1]:
         raise ValueError(
             f"{argument}, {covariates.steps.where(int(used[row]))}: the term {coding['terms'][term]!r} is "
@@ -172,6 +183,16 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
     coding = {"groups": names.tolist()} | coding
     _refuse_unseen(argument, block.group, names[codes], coding["groups"], covariates, rows)
     return Design(matrix, exists, pd.Index(coding["groups"]).get_indexer(names)[codes], coding)
+
+
+def _refuse_unmatched(argument: str, unnamed: int, coding: Coding) -> None:
+    learned = coding.get("unnamed", len(coding.get("groups", ())) or unnamed)
+    if unnamed and unnamed != learned:
+        known = f"{learned} sequences, numbered from 0" if learned else "named sequences"
+        raise ValueError(
+            f"{argument}: its formula was learned on {known}, and these {unnamed} have no names to match them by. "
+            "Say which they are with Sequences(..., by=...), or in a stream with a column 'sequence'."
+        )
 
 
 def _as_json(learned: Coding) -> Coding:

@@ -43,6 +43,7 @@ def default_priors(model: "StructuredHMM", layout: Layout | None) -> dict[str, D
     priors = dict.fromkeys({"pi", "A"} & model.arguments.keys(), default_dirichlet(count))
     if layout is None:
         return priors
+    layout.check_scored()
     lacking = {name for name, link in model.links.items() if any(model.parameters[s].lacks_prior for s in link.sites())}
     if lacking & set(model.emitted):
         priors |= model.emission.priors_for(layout.steps, count)
@@ -58,5 +59,5 @@ def default_priors(model: "StructuredHMM", layout: Layout | None) -> dict[str, D
 
     found: dict[str, Distribution] = {}
     for name in lacking:
-        found |= model.links[name].priors(priors.get(name), typical, layout.designs.get(name))
+        found |= model.links[name].priors(priors.get(name), typical, layout.designs.get(name), layout.covariates)
     return found

@@ -123,6 +123,12 @@ class Emission(Family):
                 f"data, {steps.where(int(step))}: only part of this step is missing, which {self.kind.__name__} "
                 "cannot score. Mark the whole step as missing."
             )
+        if issubclass(self.kind, torch.distributions.VonMises):
+            for step in np.flatnonzero(np.abs(numbers) > 6.3)[:1]:  # 2 pi, however it was rounded
+                raise ValueError(
+                    f"data, {steps.where(int(step))}: expected an angle in radians, from -2 pi to 2 pi, got "
+                    f"{numbers[step]}. Convert degrees with np.radians, and wrap whole turns with % (2 * np.pi)."
+                )
         if constraints.is_dependent(self.kind.support) and not self.is_discrete:
             return numbers  # what is possible depends on the parameters
         rows = np.flatnonzero(~missing.any(1))

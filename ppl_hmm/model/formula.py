@@ -10,13 +10,15 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import pad
 
-from ppl_hmm.data.terms import Coding, Design, blocks_of
+from ppl_hmm.data.covariates import Covariates
+from ppl_hmm.data.terms import Block, Coding, Design, blocks_of
 from ppl_hmm.model.parameters import Form, Parameter
 from ppl_hmm.model.part import Coords, Tensors, Values
 from ppl_hmm.model.priors import is_exactly
 from ppl_hmm.model.scoring import LINKS
 
 _LINKED_WIDTH = 2.5  # of a default prior on the scale of logs or logits
+_LAG_WIDTH = 0.5  # of one on a lone autoregressive coefficient, which is stable from -1 to 1
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -59,7 +61,7 @@ class Direct:
         value = values[self.name]  # which may itself have a row for each step
         return (value if value.dim() > len(self.dims) else value[None])[(slice(None), *[None] * self.argument.shared)]
 
-    def priors(self, prior: Any, typical: Any, designs: Any) -> dict[str, Distribution]:
+    def priors(self, prior: Any, typical: Any, designs: Any, covariates: Covariates) -> dict[str, Distribution]:
         return {self.name: prior}
 
     def start(self, guess: np.ndarray, designs: Any) -> Values:
@@ -152,7 +154,9 @@ class Regressed(Direct):
             return logs[..., 1:] - logs[..., :1]
         return (logs - logs[:, np.arange(len(self.references)), self.references, None])[:, self.is_free]
 
-    def priors(self, prior: Any, typical: Any, designs: list[Design]) -> dict[str, Distribution]:
+    def priors(
+        self, prior: Any, typical: Any, designs: list[Design], covariates: Covariates
+    ) -> dict[str, Distribution]:
         """Over the data, each term may move the argument about as far as the argument's own default prior would."""
         centre, width = np.zeros(1), np.full(1, _LINKED_WIDTH)
         if self.argument.support == "real" and is_exactly(prior, "Normal"):
@@ -170,11 +174,23 @@ class Regressed(Direct):
                 found[scale] = dist.HalfNormal(torch.tensor(width / _LINKED_WIDTH / np.where(sizes > 0, sizes, 1.0)))
                 continue
             varies = spreads > 1e-12 * sizes
+            if (feeds_back := self._own_lags(block, design, covariates)).any():
+                # A real argument's width is about the range of its column, so the units cancel.
+                unit = np.ptp(matrix, 0) if self.argument.support == "real" else _LINKED_WIDTH
+                spreads = np.where(feeds_back, unit * np.sqrt(feeds_back.sum()) / _LAG_WIDTH, spreads)
             # The intercept lies where the covariates are zero, which may be far from the data.
             reach = np.sqrt(1 + np.sum(np.square(matrix.mean(0)[varies] / spreads[varies])))
             scales = np.where(varies, 1 / np.where(varies, spreads, 1.0), reach / np.where(sizes > 0, sizes, 1.0))
             found[name] = dist.Normal(torch.tensor(centre * _constant(matrix)), torch.tensor(width * scales))
         return found
+
+    def _own_lags(self, block: Block, design: Design, covariates: Covariates) -> np.ndarray:
+        """Which terms are autoregressive: an earlier observation, on the scale of the argument's link."""
+        logs = ["log({})", "log1p({})"]
+        forms = {"real": ["{}", *logs], "positive": logs, "nonnegative": logs}.get(self.argument.support, [])
+        own = [key for key, read in block.reads.items() if covariates.observation_named(*read) is not None]
+        factors = {form.format(block.shown[key]) for key in own for form in forms}
+        return np.array([not factors.isdisjoint(term.split(":")) for term in design.coding["terms"]])
 
     def start(self, guess: np.ndarray, designs: list[Design]) -> Values:
         constant = _constant(designs[0].matrix[designs[0].exists])

@@ -1,5 +1,6 @@
 """A structured HMM's data, laid out once for all the parameter values that will be tried."""
 
+import warnings
 from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -60,6 +61,7 @@ class Layout:
         self.is_seen: Any = (
             ~np.isnan(self.numbers.reshape(count, -1)).all(1) if np.isnan(self.numbers.sum()) else np.ones(count, bool)
         )
+        self._has_values = bool(self.is_seen.any())
         self.firsts = np.minimum(steps.offsets[:-1], count - 1)
         self.starting: Designs = {}
         self.moving: Designs = {}
@@ -90,6 +92,16 @@ class Layout:
             else taken(designs, np.minimum(np.searchsorted(rows, range(len(acts))), len(rows) - 1))
         )
 
+    def check_scored(self, *, only_warn: bool = False) -> None:
+        if self._has_values and not self.is_seen.any():
+            message = (
+                "data: no observed step has the earlier values that the model's lags read, so nothing is scored. "
+                "Give longer runs of consecutive observations, or use shorter lags."
+            )
+            if not only_warn:
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=3)
+
     def with_labels(self, labels: np.ndarray) -> "Layout":
         other = copy(self)
         other.labels = labels
@@ -102,7 +114,10 @@ class Layout:
 
     @property
     def codings(self) -> dict[str, list[Coding]]:
-        return {name: [design.coding for design in each] for name, each in self.designs.items()}
+        """They keep the name of a lone observed column too, by which a stream finds it among the covariates."""
+        first, *others = self.covariates.observed
+        named = {"observed": first} if isinstance(first, str) and not others else {}
+        return {name: [named | design.coding for design in each] for name, each in self.designs.items()}
 
     def _distinct(self, designs: Designs, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         columns = [a for each in designs.values() for d in each for a in (d.matrix, d.groups) if a is not None]

@@ -86,9 +86,11 @@ class Part(Immutable):
 
 def check_part(argument: str, given: Any, *, scalar: bool = False) -> Part:
     if not isinstance(given, Part):
+        remedy = "ph.Emission makes one of a distribution's class. One with its values belongs in ph.hidden_chain."
+        if isinstance(given, type) and issubclass(given, Part):
+            remedy = f"Add (), as in ph.{given.__name__}()."
         raise TypeError(
-            f"{argument}: expected a family, such as ph.Categorical() or ph.Poisson(), got {given!r:.80}. "
-            "ph.Emission makes one of a distribution's class. One with its values belongs in ph.hidden_chain."
+            f"{argument}: expected a family, such as ph.Categorical() or ph.Poisson(), got {given!r:.80}. {remedy}"
         )
     if scalar and given.event_dim:
         raise ValueError(f"{argument}: expected a family of one value a step, got {type(given).__name__}.")

@@ -49,6 +49,11 @@ def without_staying(A: Parameter, count: int) -> Parameter:
             "A: with durations it holds the moves made when a stay ends, so expected two states or more, each with "
             f"its own row, and zeros on the diagonal, got {values.diagonal().tolist()}. Leave A out, or zero them."
         )
+    if count == 2 and A.formula:
+        raise ValueError(
+            "A: a Formula needs a choice of moves, but with durations and two states a stay always ends in the other. "
+            f"Put it on the durations, as in durations=ph.Poisson({A.formula!r})."
+        )
     entries = np.where(np.eye(count, dtype=bool), 0.0, np.where(np.isnan(values), None, values))  # type: ignore[call-overload]
     found = A.given(entries.tolist())
     return found._replace(prior=None if found.is_fixed else A.prior, formula=A.formula)

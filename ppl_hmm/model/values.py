@@ -52,8 +52,10 @@ def _read(name: str, given: Any) -> tuple[np.ndarray, Any, Axes]:
         entries = array.tolist() if array.dtype == object else array
         values = np.array(entries, np.float64, order="C")
     except (TypeError, ValueError):
+        remedy = f" For covariates, write ph.Formula({given!r:.200})." if isinstance(given, str) else ""
+        remedy += f" Add (), as in {given.__name__}(...)." if isinstance(given, type) else ""
         raise ValueError(
-            f"{name}: expected an array of numbers with rows of one length, or a prior, got {given!r:.200}."
+            f"{name}: expected an array of numbers with rows of one length, or a prior, got {given!r:.200}.{remedy}"
         ) from None
     return values, entries, axes
 

@@ -22,6 +22,7 @@ from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
 from ppl_hmm.queries.gpu import Device, gpu_named
 from ppl_hmm.queries.params import Draws, read_params
 from ppl_hmm.queries.results import Path, Probabilities
+from ppl_hmm.queries.structured import Setting
 
 
 def log_likelihood(
@@ -47,6 +48,8 @@ def log_likelihood(
         raise ValueError(f'by: expected None or "sequence", got {by!r}.')
     each, gpu = [], gpu_named(device)
     for bound in bind_each(model, data, read_params(params), chain, any_chain=by is None):
+        if isinstance(bound.origin, Setting):
+            bound.origin.layout.check_scored(only_warn=True)  # zero is right for a prefix, but seldom what was meant
         if not gpu and (batch := Batch.of(bound)):
             each = [batch.log_likelihood(by is not None)]
             break

@@ -3,6 +3,7 @@
 import arviz as az
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -72,6 +73,28 @@ def test_random_effects_shift_each_group(frame):
     effects = np.repeat(z[:, 0] * [2, 0.1], 60, 0)
     expected = stats.norm.logpdf(frame.y, 3 + effects[:, 0] + effects[:, 1] * frame.x, 2).sum()
     assert ph.log_likelihood(model, read(frame), values) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("by", ["id", ["id", "id"], None])
+def test_an_effect_by_sequence_follows_its_sequence(frame, by):
+    parts = [part.y.to_numpy() for _, part in frame.groupby("id")]
+    data = ph.Sequences(frame, columns="y", by=by) if by else parts
+    model = ph.HMM(1, [1], [[1]], ph.Normal(ph.Formula("1 + (1 | sequence)"), 2)).resolve(data)
+    values = {"loc_coef": [[3]], "loc_sequence_scale": [[2]], "loc_sequence_z": np.arange(4.0).reshape(4, 1, 1)}
+    expected = [stats.norm.logpdf(part, 3 + 2 * number, 2).sum() for number, part in enumerate(parts)]
+    assert_allclose(ph.log_likelihood(model, data, values, by="sequence"), expected)
+    third = ph.Sequences(frame[frame.id == "r"], columns="y", by=by) if by else ph.Sequences(parts[2], by=[2] * 60)
+    assert ph.log_likelihood(model, third, values) == pytest.approx(expected[2])
+    for given, means in ((data, [3, 5, 7, 9]), (third, [7])):
+        assert_allclose(np.ravel(ph.forecast(model, given, values, steps=1, seed=0).mean), means, atol=0.15)
+    with pytest.raises(ValueError, match="no names to match them by.*by="):
+        ph.log_likelihood(model, parts[2], values)
+    stream = ph.Stream(model, values)
+    with pytest.raises(ValueError, match="a column 'sequence'"):
+        stream.update(parts[2])
+    if by is None:
+        stream.update(pd.DataFrame({"y": parts[2], "sequence": 2}))
+        assert stream.log_likelihood == pytest.approx(expected[2])
 
 
 def test_random_effects_on_the_moves_are_learned():
@@ -189,3 +212,54 @@ def test_the_type_of_a_column_does_not_change_its_term(text, first, later, term)
     )
     model = ph.HMM(1, emission=ph.Normal(ph.Formula(text, [[0, 1]]), 1)).resolve(first)
     assert ph.log_likelihood(model, later) == pytest.approx(2 * stats.norm.logpdf(0))
+
+
+@pytest.mark.parametrize(
+    ("emission", "widths"),
+    [
+        (ph.Normal(ph.Formula("lag(y)")), [0.5]),
+        (ph.Normal(ph.Formula("lag(y) + lag(y, 4)")), [0.5**1.5] * 2),
+        (ph.Poisson(ph.Formula("log1p(lag(y))")), [0.5]),
+    ],
+)
+def test_the_default_prior_of_an_autoregression_is_mostly_stable(frame, emission, widths):
+    model = ph.HMM(2, emission=emission).resolve(read(frame.assign(y=(10 * frame.y).round().clip(40, 100))))
+    (prior,) = (site.prior for name, site in model.parameters.items() if name.endswith("_coef"))
+    assert_allclose(prior.scale[1:], widths, rtol=0.05)
+
+
+def test_prior_replicates_of_an_autoregression_stay_near_the_data(frame):
+    drawn = ph.prior_predictive(regression("lag(y)"), frame.y, draws=100, seed=0).prior_predictive["z_obs"]
+    assert np.quantile(np.abs(drawn), 0.9) < 5 * frame.y.max()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_data_without_any_lag_are_refused():
+    model, values = ph.HMM(1, emission=ph.Normal(ph.Formula("lag(y)"))), [1.0, None, 2.0, None, 4.0]
+    for verb in (ph.fit, type(model).resolve):
+        with pytest.raises(ValueError, match="nothing is scored"):
+            verb(model, values)
+    with pytest.warns(UserWarning, match="nothing is scored"):
+        assert ph.log_likelihood(model, values, {"loc_coef": [[0, 1]], "scale": 1}) == 0
+
+
+def test_a_leading_tilde_changes_nothing(frame):
+    first, second = (regression(text).resolve(read(frame)).coords() for text in ("~ (1 | id) + x", "(1 | id) + x"))
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("slip", "remedy"),
+    [
+        (lambda f: ph.Formula("lag(log(y))"), r"log\(lag\(y\)\)"),
+        (lambda f: ph.HMM(2, A=ph.Formula("x"), durations=ph.Poisson()), r"durations=ph.Poisson\(Formula\('x'\)\)"),
+        (lambda f: ph.HMM(2, A="x"), r"ph.Formula\('x'\)"),
+        (lambda f: ph.HMM(2, emission=ph.Normal), r"Add \(\)"),
+        (lambda f: ph.Normal(scale=ph.Shared), r"Add \(\)"),
+        (lambda f: ph.fit(regression("x"), f[["y", "x"]]), r"^data: name the observed column with Sequences"),
+        (lambda f: ph.fit(ph.HMM(2, emission=ph.Emission(dist.VonMises)), [3, -170, 20]), "step 1.*np.radians"),
+    ],
+)
+def test_a_slip_is_told_its_remedy(frame, slip, remedy):
+    with pytest.raises((TypeError, ValueError), match=remedy):
+        slip(frame)

@@ -49,6 +49,7 @@ def test_each_step_left_out_of_an_enumeration(draws, values, labels):
     assert found["step"].to_numpy().tolist() == rows.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:data. no observed step has")  # the shortest prefix of an autoregression
 @pytest.mark.parametrize("name", cases.MODELS)
 def test_every_kind_of_model(name):
     model, data, first = case(name)[0], data_of(name, 7, lengths=[4, 3]), int(name == "lags")

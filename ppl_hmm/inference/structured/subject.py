@@ -36,6 +36,7 @@ class OfStructured(_OfHMM):
 
     def __init__(self, model: StructuredHMM, data: Data, use: Use) -> None:
         self._model, self._layout = model.laid_out(read(data, model.emission.event_dim))
+        self._layout.check_scored()
         self._data, self._use = data, use
         self._longest = int(self._layout.steps.lengths.max())
         self._ages = min(_FIRST_AGES, self._longest) if model.durations else 0
@@ -143,10 +144,13 @@ class OfStructured(_OfHMM):
 
     def observed_data(self) -> Variables:
         numbers, labels = self._layout.numbers, self._layout.labels
-        dims = ("step", "column" if hasattr(self._model.emission, "streams") else "feature")[: numbers.ndim]
+        emission = self._model.emission
+        dims = ("step", "feature" if "feature" in emission.dimensions() else "column")[: numbers.ndim]
+        streams = np.array(list(emission.columns_in(self._layout.steps)))
         if self._model.emission.is_discrete and not np.isnan(numbers).any():
             numbers = numbers.astype(np.int64)
         return {
             "z_obs": (dims, numbers.copy()),
+            **({"column": (("column",), streams)} if "column" in dims else {}),
             **layout_of(self._layout.steps, np.zeros(0) if labels is None else labels),
         }
