@@ -90,6 +90,7 @@ class Sequences:
         if labels is not None:
             steps.labels = one_a_step("labels", labels, steps)
         times = None if time is None else one_a_step("time", time, steps)
+        steps.time_column = getattr(time, "name", None)
         rows: Any = slice(None)
         if by is not None or times is not None:
             steps, rows = _grouped(steps, by, times)

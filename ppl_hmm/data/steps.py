@@ -24,6 +24,7 @@ class Steps:
     frame: pd.DataFrame | None = None  # all the columns of the user's table, covariates too
     rows: np.ndarray | None = None  # each step's row of `frame`, or -1, unless they are in order
     stream: str | None = None  # the one column of several that these values are
+    time_column: Any = None  # the name of the one that gave the `times`
     _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, init=False, repr=False)
 
     @property

@@ -69,11 +69,31 @@ def is_discrete(bound: Bound, column: int) -> bool:
     return part_at(emission_of(bound), column).is_discrete
 
 
+def holds_angles(part: Part) -> bool:
+    return any(argument.support == "angle" for argument in part.arguments(("state",)).values())
+
+
+def is_angle(bound: Bound, column: int) -> bool:
+    if not isinstance(bound.origin, Declaration):
+        return holds_angles(part_at(emission_of(bound), column))
+    inner: Any = bound.origin.emission
+    while wrapped := getattr(inner, "base_dist", None) or getattr(inner, "component_distribution", None):
+        if isinstance(inner, torch.distributions.TransformedDistribution):
+            return False
+        inner = wrapped
+    return isinstance(inner, torch.distributions.VonMises)
+
+
+def names_in(emission: Part | None) -> tuple[Any, ...]:
+    """The columns that it observes, in its own order, if it knows them by name."""
+    own = vars(_innermost(emission)) if emission else {}
+    names = tuple(own.get("streams") or own.get("columns") or ())
+    return () if names == tuple(range(len(names))) else names
+
+
 def columns_of(bound: Bound) -> tuple[Any, ...] | None:
     """The names of `numbers_of`'s columns. The model's order may differ from the data's."""
-    own = vars(_innermost(emission)) if (emission := emission_of(bound)) else {}
-    names = tuple(own.get("streams") or own.get("columns") or ())
-    return names if names and names != tuple(range(len(names))) else bound.steps.columns
+    return names_in(emission_of(bound)) or bound.steps.columns
 
 
 def _emission_changes(bound: Bound) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.chain.summed import InvalidChain
+from ppl_hmm.data.angles import about_their_mean, circular_mean
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
@@ -21,7 +22,16 @@ from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
 from ppl_hmm.queries.params import Draws, read_params
 from ppl_hmm.queries.results import Probabilities
 from ppl_hmm.queries.structured import Setting
-from ppl_hmm.workflow.emissions import changes_by_step, columns_of, draw_at, emission_of, is_seen, part_at, symbols_in
+from ppl_hmm.workflow.emissions import (
+    changes_by_step,
+    columns_of,
+    draw_at,
+    emission_of,
+    is_angle,
+    is_seen,
+    part_at,
+    symbols_in,
+)
 from ppl_hmm.workflow.future import Ready, index_after, joined, lengthened
 from ppl_hmm.workflow.intervals import interval_of
 from ppl_hmm.workflow.lags import is_lagged, observes_residuals
@@ -36,6 +46,7 @@ class Forecast(Probabilities):
     paths: np.ndarray = field(repr=False)  # (draws, steps): the states behind them
     _past: Steps | None = field(repr=False)
     _emission: Any = field(repr=False)  # an HMM's, which knows the symbols
+    _angles: np.ndarray = field(repr=False)  # whether each column holds angles
 
     def _part(self, number: int, rows: slice) -> dict[str, Any]:
         parts = {"observations": self.observations[:, rows], "paths": self.paths[:, rows]}
@@ -55,24 +66,37 @@ class Forecast(Probabilities):
 
     @property
     def mean(self) -> np.ndarray:
-        return self._numbers.mean(0)
+        """Of angles, the circular mean."""
+        return _mean_of(self._numbers, self._angles.reshape(self.observations.shape[2:]))
 
     def interval(self, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and upper ends, each (steps, ...), of the observations' central interval."""
-        return interval_of(self._numbers, prob)
+        """The lower and upper ends, each (steps, ...), of the observations' central interval.
+
+        That of an angle runs either side of its mean, and so may pass pi or -pi.
+        """
+        return _ends_of(self._numbers, self._angles.reshape(self.observations.shape[2:]), prob)
 
     def summary(self, prob: float = 0.9) -> pd.DataFrame:
         """At each step, the observations' mean and interval; or for a Categorical, each symbol's share of the draws."""
         tables = {}
-        for name, column, symbols in self._columns():
+        for (name, column, symbols), angles in zip(self._columns(), self._angles):
             if symbols is None:
-                found = np.column_stack([column.astype(float).mean(0), *interval_of(column.astype(float), prob)])
+                numbers = column.astype(float)
+                found = np.column_stack([_mean_of(numbers, angles), *_ends_of(numbers, angles, prob)])
             else:
                 codes = symbols.encode(column.reshape(-1), str).reshape(column.shape).astype(np.int64)
                 found = np.array([np.bincount(step, minlength=len(symbols)) for step in codes.T]) / len(codes)
             headings = pd.Index(list(symbols or ("mean", "lower", "upper")), tupleize_cols=False)
             tables[name] = pd.DataFrame(found, self._steps.frame_index(), headings)
         return tables[name] if self.observations.ndim == 2 else pd.concat(tables, axis=1)
+
+
+def _mean_of(draws: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    return np.where(angles, circular_mean(draws), draws.mean(0)) if angles.any() else draws.mean(0)
+
+
+def _ends_of(draws: np.ndarray, angles: np.ndarray, prob: float) -> tuple[np.ndarray, np.ndarray]:
+    return interval_of(np.where(angles, about_their_mean(draws), draws) if angles.any() else draws, prob)
 
 
 def is_numeric(symbols: Alphabet | None) -> bool:
@@ -223,7 +247,8 @@ def forecast_from(
     path, observations = (np.concatenate(each)[order] for each in zip(*drawn))
     offsets, emission = np.arange(len(rows) + 1) * rows.shape[1], emission_of(bound)
     layout = Steps(observations[0], offsets, bound.steps.several, index=index, columns=columns_of(bound))
-    return Forecast(layout, bound.states, mean.reshape(len(index), -1), observations, path, past, emission)
+    angles = np.array([is_angle(bound, column) for column in range(observations[0, :1].size)])
+    return Forecast(layout, bound.states, mean.reshape(len(index), -1), observations, path, past, emission, angles)
 
 
 def _paths(bound: Bound, rows: np.ndarray, first: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ppl_hmm.data.containers import as_array
+from ppl_hmm.data.dates import read_times
 from ppl_hmm.data.sequences import Sequences
 from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.terms import blocks_of
@@ -88,7 +90,37 @@ def _in_order(future: Any, steps: Steps, count: int) -> pd.DataFrame:
     if len(future) not in (count, count * steps.count):
         each = f", or that many for each of the {steps.count} sequences" * (steps.count > 1)
         raise ValueError(f"future: expected a row for each of the {count} steps{each}, got {len(future)}.")
-    return future.iloc[np.arange(count * steps.count) % len(future)].reset_index(drop=True)
+    future = future.iloc[np.arange(count * steps.count) % len(future)]
+    return future.iloc[_time_order(future, steps, count)].reset_index(drop=True)
+
+
+def _time_order(future: pd.DataFrame, steps: Steps, count: int) -> np.ndarray:
+    """Its rows by time within each sequence, where it has times as the data do. They must be the next ones."""
+    order, times = np.arange(len(future)), times_of(steps)
+    name = getattr(times, "name", None) if steps.times is None else steps.time_column
+    is_dated = isinstance(future.index, pd.DatetimeIndex | pd.PeriodIndex) and type(future.index) is type(times)
+    if times is None or not (name in future.columns or is_dated):
+        return order
+    given = future[name] if name in future.columns else future.index
+    for number, rows in enumerate(order.reshape(-1, count)):
+        expected = times_after(times[slice(*steps.offsets[number : number + 2])], count)
+        if expected is None and steps.times is None and not is_dated:
+            continue  # the data's index only names its rows
+        found = read_times(as_array(given.take(rows)))
+        rows[:], found = rows[found.argsort()], found.sort_values()
+        if not found.is_unique or found.hasnans or (expected is not None and not _same_times(found, expected)):
+            wanted = f"{count} different times" if expected is None else f"the times {expected[0]} to {expected[-1]}"
+            raise ValueError(
+                f"future: expected {wanted}, which follow sequence {number}, got {list(map(str, found))!r:.200}. "
+                "Correct them, or leave the times out to take the rows in order."
+            )
+    return order
+
+
+def _same_times(found: pd.Index, expected: pd.Index) -> bool:
+    if found.dtype.kind in "iuf" and expected.dtype.kind == "f":
+        return np.allclose(found, expected, 1e-9, 0)
+    return bool((found == expected).all())
 
 
 def joined(data: Any, future: Any, count: int) -> Any:

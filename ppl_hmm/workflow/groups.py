@@ -37,6 +37,13 @@ def result_of(groups: dict[str, Any]) -> Any:
     return az.InferenceData(**groups) if az.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
 
 
+def with_data(groups: dict[str, Any], observed: Any) -> dict[str, Any]:
+    """With this `observed_data`, and without the groups that were worked out from other data."""
+    is_same = "observed_data" not in groups or groups["observed_data"].equals(observed)
+    stale = () if is_same else ("log_likelihood", "posterior_predictive", "prior_predictive")
+    return {name: group for name, group in groups.items() if name not in stale} | {"observed_data": observed}
+
+
 def by_draw(like: Any, name: str, values: np.ndarray, dims: tuple[str, ...], coords: dict[str, Any]) -> Any:
     """A dataset of `values` (draws, ...), with the chains and draws of the dataset `like`."""
     import xarray as xr

@@ -6,6 +6,7 @@ import numpy as np
 
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
+from ppl_hmm.inference.subject import subject_of
 from ppl_hmm.kernels.forward import forward
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.queries.binding import Bound, Model, bind_each
@@ -13,8 +14,9 @@ from ppl_hmm.queries.checks import check_size
 from ppl_hmm.queries.loops.steps import held_out
 from ppl_hmm.queries.params import Draws, read_params
 from ppl_hmm.workflow.emissions import is_seen
-from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of
+from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of, with_data
 from ppl_hmm.workflow.lags import is_lagged
+from ppl_hmm.workflow.predictive import observed_by
 
 By = Literal["step", "next", "sequence"]
 
@@ -34,13 +36,15 @@ def pointwise_log_likelihood(
     - "next": log p(x_t | the earlier observations). Use it where lagged observations are covariates.
     - "sequence": each whole sequence.
 
-    Labels count as given, except by sequence. A sequence of weight w appears w times.
+    Labels count as given, except by sequence. A sequence of weight w appears w times. `data` become the
+    `observed_data`.
     """
-    found, groups = pointwise(model, data, draws_in(posterior), by, chain), groups_of(posterior)
+    found = pointwise(model, data, draws := draws_in(posterior), by, chain)
+    groups = with_data(groups_of(posterior), observed_by(model, subject_of(model, data, "draw", draws.one(0))))
     dim = "sequence" if by == "sequence" else "step"
     is_repeated = len(np.unique(found.points)) < len(found.points)
     dims, coords = (("point",), {dim: ("point", found.points)}) if is_repeated else ((dim,), {dim: found.points})
-    observed = [str(name) for name in groups.get("observed_data", ()) if str(name).endswith("_obs")]
+    observed = [str(name) for name in groups["observed_data"] if str(name).endswith("_obs")]
     name = f"{chain}_obs" if chain else "z_obs" if isinstance(model, HMM) or not observed else observed[0]
     group = by_draw(groups["posterior"], name, found.logs, dims, coords).assign_attrs(by=by)
     return result_of(groups | {"log_likelihood": group})

@@ -8,6 +8,7 @@ import numpy as np
 
 from ppl_hmm.chain.capture import Simulation
 from ppl_hmm.chain.running import isolated
+from ppl_hmm.data.angles import nearest_to
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.inference.output import to_arviz
 from ppl_hmm.inference.subject import Subject, subject_of
@@ -17,9 +18,9 @@ from ppl_hmm.queries.binding import Model, bind_each
 from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
 from ppl_hmm.queries.params import Draws
 from ppl_hmm.queries.simulate import simulate
-from ppl_hmm.workflow.emissions import part_at, symbols_in
+from ppl_hmm.workflow.emissions import holds_angles, part_at, symbols_in
 from ppl_hmm.workflow.future import Ready
-from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of
+from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of, with_data
 from ppl_hmm.workflow.replicas import own_lag, replicas, with_full_stays
 
 
@@ -34,9 +35,9 @@ def posterior_predictive(
     draws, groups, rng = draws_in(posterior), groups_of(posterior), generator(seed)
     next(bind_each(model, data, draws, chain))  # refuses the posterior of another model
     subject = subject_of(model, data, "draw", draws.one(0))
-    observed = _observed(subject)
+    observed = observed_by(model, subject)
     replicated = _group(subject, _simulated(model, data, draws, rng, chain), groups["posterior"], observed, chain)
-    return result_of(groups | {"posterior_predictive": replicated, "observed_data": observed})
+    return result_of(with_data(groups, observed) | {"posterior_predictive": replicated})
 
 
 def prior_predictive(model: Model, data: Data, *, draws: int = 500, seed: Seed = None, chain: str | None = None) -> Any:
@@ -46,7 +47,7 @@ def prior_predictive(model: Model, data: Data, *, draws: int = 500, seed: Seed =
     """
     check_count("draws", draws)
     subject, rng = subject_of(model, data, "draw"), generator(seed)
-    model, observed = subject.resolved, _observed(subject)
+    model, observed = subject.resolved, observed_by(model, subject)
     check_size("The replicated data", (draws, max((each.size for each in observed.values()), default=1)))
     with isolated(int(rng.integers(2**63))), Simulation({}, None):
         sites = [model.sample_parameters() for _ in range(draws)] if isinstance(model, HMM) else []
@@ -61,11 +62,13 @@ def prior_predictive(model: Model, data: Data, *, draws: int = 500, seed: Seed =
     return result_of({"prior": prior, "prior_predictive": replicated, "observed_data": observed})
 
 
-def _observed(subject: Subject) -> Any:
-    model = subject.resolved
-    coords = model.coords() if isinstance(model, HMM) else {}
+def observed_by(model: Model, subject: Subject) -> Any:
+    """The group `observed_data`. It is empty where a program observes only residuals."""
+    import xarray as xr
+
+    coords = subject.params({}).coords if isinstance(model, HMM) else {}
     placeholder: Any = {"none": (("chain", "draw"), np.zeros((1, 1)))}
-    return groups_of(to_arviz(placeholder, {}, subject.observed_data(), coords, {}))["observed_data"]
+    return groups_of(to_arviz(placeholder, {}, subject.observed_data(), coords, {})).get("observed_data", xr.Dataset())
 
 
 def _simulated(model: Model, data: Data, draws: Draws, rng: np.random.Generator, chain: str | None) -> Iterator[Any]:
@@ -90,13 +93,16 @@ def _group(subject: Subject, simulated: Iterator[Any], like: Any, observed: Any,
     check_size("The replicated data", shape := (like.sizes["chain"] * like.sizes["draw"], *seen.shape))
     values = np.stack(list(simulated)).reshape(shape[0], shape[1], -1)
     if isinstance(model, HMM):
-        columns = [_as_observed(model, n, values[..., n]) for n in range(values.shape[-1])]
+        data = seen.to_numpy().reshape(shape[1], -1)
+        columns = [_as_observed(model, n, values[..., n], data[:, n]) for n in range(values.shape[-1])]
         values = np.stack(columns, -1)
     return by_draw(like, names[0], values.reshape(shape), seen.dims, dict(observed.coords))
 
 
-def _as_observed(model: HMM, place: int, column: np.ndarray) -> np.ndarray:
-    symbols = symbols_in(part_at(model.emission, place))
+def _as_observed(model: HMM, place: int, column: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    symbols = symbols_in(part := part_at(model.emission, place))
+    if holds_angles(part) and (seen > np.pi).any() and not (seen < 0).any():  # the data count from 0 to 2 pi
+        return nearest_to(np.pi, column.astype(float))
     if symbols is None or (symbols.array.dtype.kind in "if" and not isinstance(model, StructuredHMM)):
         return column.astype(float) if column.dtype == object else column
     return symbols.encode(column.reshape(-1), str).astype(np.int64).reshape(column.shape)

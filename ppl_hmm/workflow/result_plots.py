@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from ppl_hmm.data.angles import circular_mean, nearest_to
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.times import times_after
 from ppl_hmm.queries.checks import check_count
@@ -64,6 +65,9 @@ def plot_forecast(
     # The fan opens from the last observation, so that even one step has a width.
     start = seen[-1:][~np.isnan(seen[-1:])]
     ahead, drawn, widest_first = x[len(seen) - len(start) :], drawn.astype(float), sorted(probs, reverse=True)
+    if forecast._angles[place]:  # on the turn of the circle where the fan opens
+        means = circular_mean(drawn)
+        drawn = nearest_to(nearest_to(np.append(start, means)[0], means), drawn)
     handles: list[Any] = []
     for prob, alpha in zip(widest_first, np.linspace(0.15, 0.35, len(probs))):
         lower, upper = (np.append(start, end) for end in interval_of(drawn, prob))

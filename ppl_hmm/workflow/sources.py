@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from ppl_hmm.data.containers import as_array, is_sequence
+from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.sequences import Sequences, read
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.learning import Evidence
@@ -19,12 +20,13 @@ from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.queries.binding import Bound, Model, Packed, bind_each
 from ppl_hmm.queries.loops.steps import scores_at, scores_of
 from ppl_hmm.queries.params import Draws
-from ppl_hmm.workflow.emissions import changes_by_step, symbols_in
+from ppl_hmm.workflow.emissions import changes_by_step, names_in, symbols_in
 from ppl_hmm.workflow.future import Ready, covariates_in, fixed_at_first, lengthened, nothing_for, reads_of
 from ppl_hmm.workflow.replicas import bound_at, with_full_stays
 
 _MOST_ENTRIES = 2**20  # of a block's tables; a longer block is taken in parts
 _MOST_REMEMBERED = 2**16  # entries of the scores of symbols and counts
+_NEGLIGIBLE = np.log(1e-15)  # share of a state's stays that may be near the last age
 _ONE = np.array([0, 1])
 
 
@@ -33,6 +35,7 @@ class Block(NamedTuple):
     A: np.ndarray  # (draws, 1 or steps, K, K)
     scores: np.ndarray  # (draws, steps, stride)
     context: Any = None  # what the next block needs of this one
+    steps: Any = None  # with durations, the data, which may have to be scored again
 
 
 def source_for(model: Model, values: Params | Draws, columns: Any, chain: str | None) -> Any:
@@ -48,6 +51,7 @@ class _Source:
 
     lanes: Any = ()
     context: Any = None
+    ages = 0  # how far stays are followed
     _folding: np.ndarray | None = None
 
     def folded(self, probs: np.ndarray) -> np.ndarray:
@@ -76,6 +80,8 @@ class _OfHMM(_Source):
     def __init__(self, model: Any, values: Params | Draws, columns: Any) -> None:
         self._model, self.values, self._columns = model, values, columns
         self._event_dim, self._symbols = model.emission.event_dim, symbols_in(model.emission)
+        codings = [coding for each in getattr(model, "codings", {}).values() for coding in each]
+        self._learned = names_in(model.emission) or tuple(c["observed"] for c in codings[:1] if "observed" in c)
 
     def is_block(self, value: Any) -> bool:
         if isinstance(value, str):
@@ -99,12 +105,25 @@ class _OfHMM(_Source):
 
     def _steps(self, data: Any) -> Steps:
         if isinstance(data, pd.DataFrame):
-            covariates = {name for name, lag in reads_of(self._model) if not lag}
-            columns = self._columns or [name for name in data.columns if name not in covariates]
-            if not self._event_dim and not self._columns and len(columns) != 1:
-                raise ValueError(f"value: any of {columns} could be the observation. Name it with Stream(columns=...).")
-            data = Sequences(data, columns=columns)
+            data = Sequences(data, columns=self._columns or self._observed_among(list(data.columns)))
         return _one_sequence(read(data, self._event_dim))
+
+    def _observed_among(self, given: list[Any]) -> list[Any]:
+        learned = [name for name in given if str(name) in map(str, self._learned)]
+        if learned and len(learned) == len(self._learned):
+            return learned
+        covariates = {name for name, lag in reads_of(self._model) if not lag}
+        others = [name for name in given if name not in covariates]
+        if self._event_dim:
+            return others  # the emission checks them itself
+        if self._learned:
+            raise ValueError(
+                f"value: the model was learned on the column {self._learned[0]!r}, got {given}. Give it, as None "
+                "if it is missing, or name another with Stream(columns=...)."
+            )
+        if len(others) != 1:
+            raise ValueError(f"value: any of {others} could be the observation. Name it with Stream(columns=...).")
+        return others
 
 
 class _OfPlain(_OfHMM):
@@ -161,7 +180,7 @@ class _OfStructured(_OfHMM):
             )
         model.known()
         super().__init__(model, values, columns)
-        self._kept, self._ages = max([1, *(lag for _, lag in reads_of(model))]), 0
+        self._kept = max([1, *(lag for _, lag in reads_of(model))])
 
     def one(self, value: Any) -> Block:
         return self._block(self._step(value))
@@ -169,7 +188,7 @@ class _OfStructured(_OfHMM):
     def blocks(self, data: Any) -> Iterator[Block]:
         steps, start = self._steps(data), 0
         while start < len(steps.values):
-            states = len(self._model.states) * max(2 * self._ages, 1) if start else MOST_STATES
+            states = len(self._model.states) * max(2 * self.ages, 1) if start else MOST_STATES
             size = max(
                 1, _MOST_ENTRIES // (getattr(self.values, "count", 1) * states ** (1 + self._model.moves_by_step))
             )
@@ -177,11 +196,56 @@ class _OfStructured(_OfHMM):
             yield self._block(replace(steps.take(rows), offsets=len(rows) * _ONE))
 
     def _block(self, new: Steps) -> Block:
-        whole = self._after_context(new)
+        whole = self._after_context(new if new.columns else self._named(new))
         count = len(whole.values)
         last = np.arange(max(count - self._kept, 0), count)
         context = replace(whole.take(last), offsets=len(last) * _ONE, frame=whole.frame.iloc[last].copy(), rows=None)  # type: ignore[union-attr]
-        return self._block_of(list(self._bounds(whole)), count - len(new.values), context)
+        return self._block_of(list(self._bounds(whole)), count - len(new.values), context)._replace(steps=new)
+
+    @property
+    def _most_ages(self) -> int:
+        return MOST_STATES // (len(self._model.states) * (1 + self._model.is_stationary))
+
+    def is_short(self, block: Block, logs: np.ndarray) -> bool:
+        """Whether, at these filtered `logs`, stays near the last age count among a state's, or among those that end.
+
+        Shares are within each state, as later data can make any state likely but treat all its ages alike.
+        """
+        assert self._folding is not None
+        states, ages = len(self._model.states), self.ages
+        near = 3 * ages // 4 if ages < self._most_ages else ages - 1  # the margin is for forecasts
+        ends = ((block.A @ self._folding) * (1 - self._folding)).sum(-1)[:, : logs.shape[1]]
+        ends, logs = (each.reshape(*each.shape[:2], -1, states, ages) for each in (ends, logs))
+        # A chance of ending that has stopped changing, as a geometric one, is exact at any greater age.
+        changes = np.ptp(ends[..., near - 1 :], axis=-1) >= 1e-9 * ends[..., -1]
+        with np.errstate(divide="ignore"):
+            both = np.stack([logs, logs + np.log(ends)])
+        is_heavy = both[..., near:].max(-1) > both.max((-3, -1))[..., None, :] + _NEGLIGIBLE
+        return bool((is_heavy & changes).any())
+
+    def longer(self, block: Block) -> tuple[Block, np.ndarray]:
+        """The block with stays followed further, and the new place of each pair of state and age."""
+        before, pairs = self.ages, np.arange(block.A.shape[-1])
+        if before >= self._most_ages:
+            raise ValueError(
+                f"durations: a stay may have lasted more than {before} steps, and following it further would pass the "
+                f"limit of {MOST_STATES} states. The stream is unchanged. Use coarser steps."
+            )
+        self.ages = min(before + before // 2 + 1, self._most_ages)
+        return self._block(block.steps), pairs // before * self.ages + pairs % before
+
+    def _named(self, bare: Steps) -> Steps:
+        """Values with no names are the model's own columns, in its order, and bring no covariates."""
+        steps = replace(bare, columns=self._learned) if bare.values[:1].size == len(self._learned) else bare
+        covariates = Covariates(steps, self._model.emission.columns_in(steps))
+        for name, lag in reads_of(self._model):
+            if name != "sequence" and covariates.observation_named(name, lag) is None:
+                example = ", ".join(f"{key!r}: ..." for key in (*(self._learned or ["y"]), name))
+                raise ValueError(
+                    f"value: the model reads the column {name!r}, so pass a dict, as in update({{{example}}}), "
+                    "or a DataFrame for a block."
+                )
+        return steps
 
     def _after_context(self, new: Steps) -> Steps:
         observed, before = self._model.emission.columns_in(new), self.context
@@ -201,8 +265,8 @@ class _OfStructured(_OfHMM):
         return Steps(values, len(values) * _ONE, False, labels, columns=columns, frame=frame)
 
     def _bounds(self, steps: Steps) -> Iterator[Bound]:
-        settings = with_full_stays(self._model, steps, self.values, self._ages, longest=MOST_STATES)
-        self._ages = settings[0].ages
+        settings = with_full_stays(self._model, steps, self.values, self.ages, longest=MOST_STATES)
+        self.ages = settings[0].ages
         return map(bound_at, settings)
 
     def ahead(self, steps: int, future: Any) -> Iterator[Bound]:

@@ -167,3 +167,24 @@ def test_a_fixed_entry_leaves_the_others_their_standard_errors():
     data = ph.Sequences(np.random.default_rng(0).normal(5 * labels), labels=labels)
     fit = ph.fit(ph.HMM(2, PI, A, ph.Normal([0, None], 2)), data, method="mle")
     assert_allclose(fit.standard_errors["loc"], [np.nan, 2 / np.sqrt(50)], 1e-4)
+
+
+def test_held_out_scores_come_with_their_own_data():
+    trained = ph.posterior_predictive(GAUSSIAN, [0.0, 1.0, 2.0], as_posterior(GAUSSIAN), seed=0)
+    assert hasattr(ph.pointwise_log_likelihood(GAUSSIAN, [0.0, 1.0, 2.0], trained), "posterior_predictive")
+    scored = ph.pointwise_log_likelihood(GAUSSIAN, [4.0, 5.0], trained)
+    assert scored.observed_data["z_obs"].to_numpy().tolist() == [4, 5]
+    assert not hasattr(scored, "posterior_predictive")
+
+
+def test_replicated_streams_are_named_and_count_angles_as_the_data_do():
+    turns = ph.Emission(dist.VonMises, loc=-1.0, concentration=200.0)
+    model = ph.HMM(2, [0.5, 0.5], np.eye(2), ph.Independent(step=ph.Normal([50, 50], [1, 1]), angle=turns))
+    frame = pd.DataFrame({"angle": np.linspace(5.2, 5.4, 9), "step": np.linspace(49, 51, 9)})
+    found = ph.posterior_predictive(model, frame, as_posterior(model).isel(draw=[0] * 20), seed=0)
+    means = found.posterior_predictive["z_obs"].mean(["chain", "draw", "step"]).sel(column=["step", "angle"])
+    assert_allclose(means, [50, 2 * np.pi - 1], rtol=0.01)
+    if az.__version__.startswith("0."):
+        assert np.size(az.plot_ppc(found, flatten=["step"])) == 2
+        assert np.size(az.plot_ppc(found, flatten=["step"], coords={"column": ["angle"]})) == 1
+        plt.close("all")

@@ -1,5 +1,6 @@
 """Forecasts against closed forms, published figures and their own stated coverage."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
@@ -148,3 +149,37 @@ def test_seeds():
 def test_refusals(name, hidden, options, message):
     with pytest.raises(ValueError, match=message):
         ph.forecast(case(name)[0], data_of(name, 5, hidden), **options)
+
+
+def test_angles_are_summarised_on_the_circle():
+    turns = ph.Emission(dist.VonMises, loc=3.1, concentration=20.0)
+    expected = [3.1, *stats.vonmises(20, loc=3.1).interval(0.9)]
+
+    def program(values):
+        ph.hidden_chain("z", [1.0], [[1.0]], dist.VonMises(torch.tensor([3.1]), torch.tensor([20.0])), obs=values)
+
+    for model in (ph.HMM(1, [1], [[1]], turns), program):
+        found = ph.forecast(model, [3.0, 3.1, 3.0], steps=2, seed=0)
+        assert_allclose(found.summary(), [expected] * 2, atol=0.03)
+        assert_allclose(np.transpose([found.mean, *found.interval()]), found.summary())
+    both = ph.HMM(1, [1], [[1]], ph.Independent(far=ph.Normal([50], [1]), turn=turns))
+    found = ph.forecast(both, np.array([[50, 3.0], [50, -3.1]]), steps=2, seed=0)
+    assert_allclose(found.mean, [[50, 3.1]] * 2, atol=0.05)
+    assert_allclose(found.summary()["turn"], [expected] * 2, atol=0.03)
+    ax = ph.plot_forecast(found, probs=(0.9,), column="turn")
+    heights = ax.collections[0].get_paths()[0].vertices[:, 1] + 2 * np.pi  # the fan opens from -3.1
+    assert_allclose([heights.min(), heights.max()], expected[1:], atol=0.03)
+    plt.close(ax.figure)
+
+
+def test_the_future_is_read_by_its_times():
+    model = ph.HMM(1, [1], [[1]], ph.Normal(ph.Formula("x", [[0, 1]]), 1e-9))
+    frame = pd.DataFrame({"quarter": ["2010Q3", "2010Q4"], "x": [0.0, 1], "y": [0.0, 1]})
+    data, future = ph.Sequences(frame, columns="y", time="quarter"), {"quarter": ["2011Q2", "2011Q1"], "x": [7.0, 5]}
+    assert_allclose(ph.forecast(model, data, steps=2, future=future, draws=2).mean, [5, 7])
+    for wrong in (["2011Q1", "2011Q3"], ["2011Q1", "2011Q1"]):
+        with pytest.raises(ValueError, match="expected the times 2011Q1 to 2011Q2"):
+            ph.forecast(model, data, steps=2, future=future | {"quarter": wrong})
+    days = pd.date_range("2020", periods=4)
+    data, later = ph.Sequences(frame.set_index(days[:2]), columns="y"), pd.DataFrame({"x": [7.0, 5]}, days[:1:-1])
+    assert_allclose(ph.forecast(model, data, steps=2, future=later, draws=2).mean, [5, 7])

@@ -4,9 +4,11 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import ppl_hmm as ph
 from tests.core.common import COUNTS, GAUSSIAN, PLANE, WEATHER, M, simulated
@@ -64,6 +66,41 @@ def test_a_state_that_underflows_and_then_wins():
     assert_allclose([*probs, stream.log_likelihood], [0.1, 0.9, -963.871391])
 
 
+def spells(durations, pi=(1, 0)):
+    return ph.HMM(2, pi, emission=ph.Categorical([[0.5, 0.5, 0], [0, 0.5, 0.5]]), durations=durations)
+
+
+@pytest.mark.parametrize("pi", [[1, 0], "stationary"])
+def test_a_stay_that_is_far_too_long(pi):
+    model, values = spells(ph.Poisson([3, 5]), pi), [2] * (pi == "stationary") + [0] * 90 + [1, 1, 2, 1]
+    stream, whole = ph.Stream(model, lag=len(values)), ph.Stream(model)
+    found = [stream.update(value) for value in values[:90]]
+    if pi != "stationary":
+        assert_allclose(stream.log_likelihood, stats.poisson.logsf(88, 3) + 90 * np.log(0.5), 1e-12)
+        ahead = stats.poisson.sf([89, 90], 3) / stats.poisson.sf(88, 3)
+        second = ahead[1] + (1 - ahead[0]) * stats.poisson.pmf(0, 5)
+        assert_allclose(stream.forecast(2, draws=5).probs[:, 0], [ahead[0], second])
+    assert_allclose([*found, *stream.update(values[90:])], whole.update(values), atol=1e-9)
+    assert_allclose([stream.log_likelihood, whole.log_likelihood], ph.log_likelihood(model, values), 1e-11)
+    assert_allclose(stream.smoothed, ph.smooth(model, values).probs, atol=1e-9)
+
+
+def test_a_geometric_stay_may_last_for_ever():
+    stream = ph.Stream(spells(ph.Emission(dist.Geometric, probs=[0.5, 0.5])))
+    stream.update([0] * 5000)
+    assert_allclose(stream.log_likelihood, 9999 * np.log(0.5))
+
+
+def test_a_stay_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr("ppl_hmm.workflow.sources.MOST_STATES", 100)
+    stream = ph.Stream(model := spells(ph.Poisson([3, 5])))
+    stream.update([0] * 5)
+    with pytest.raises(ValueError, match="more than 50 steps"):
+        stream.update([0] * 60)
+    stream.update(2)
+    assert_allclose(stream.log_likelihood, ph.log_likelihood(model, [0] * 5 + [2]))
+
+
 def test_memory_is_constant():
     stream, sizes = ph.Stream(GAUSSIAN, lag=5), []
     for count in (300, 3000):
@@ -100,3 +137,32 @@ def test_what_cannot_be_streamed():
         ph.Stream(cases.autoregression, {"slope": [0.1, 0.2]}).update(1.0)
     with pytest.raises(ValueError, match="reads the column 'x'"):
         ph.Stream(case("covariates")[0]).update(1)
+
+
+def test_a_stream_knows_the_column_that_was_fitted(tmp_path):
+    model, frame = ph.HMM(2, emission=ph.Normal(ph.Formula("x"))), case("multivariate")[1][:40]
+    ph.save(fit := ph.fit(model, ph.Sequences(frame, columns="w"), restarts=1, seed=0), tmp_path / "fit.json")
+    expected = ph.filter(model, ph.Sequences(frame[:1], columns="w"), fit).probs[0]
+    for stream in (ph.Stream(model, fit), ph.Stream(ph.load(tmp_path / "fit.json").model)):
+        with pytest.raises(ValueError, match="learned on the column 'w'"):
+            stream.update({"y": 15.0, "x": 1.0})
+        with pytest.raises(ValueError, match=r"pass a dict, as in update\({'w': ..., 'x': ...}\)"):
+            stream.update(2.0)
+        assert_allclose(stream.update(frame.iloc[0]), expected)
+
+
+@pytest.mark.parametrize(
+    "emission",
+    [
+        ph.MultivariateNormal(),
+        ph.MultivariateNormal(covariance="diagonal"),
+        ph.Mixture(ph.MultivariateNormal(covariance=ph.Shared())),
+        ph.MultivariateNormal(ph.Formula("lag(w)")),
+    ],
+)
+def test_bare_rows_are_the_columns_that_were_fitted(emission):
+    model, frame = ph.HMM(2, emission=emission), case("multivariate")[1][:40]
+    fit = ph.fit(model, frame[["y", "w"]], restarts=1, seed=0)
+    stream, rows = ph.Stream(model, fit), frame[["y", "w"]].to_numpy()
+    found = [stream.update(list(rows[0])), stream.update(frame.iloc[1, ::-1]), *stream.update(rows[2:4])]
+    assert_allclose(found, ph.filter(model, frame[["y", "w"]][:4], fit).probs, atol=1e-10)

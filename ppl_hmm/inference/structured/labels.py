@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ppl_hmm.chain.declaration import as_numpy
+from ppl_hmm.data.angles import about_their_mean
 from ppl_hmm.inference.symmetry import Symmetry
 from ppl_hmm.model.layout import Layout, taken
 from ppl_hmm.model.parameters import Parameter
@@ -33,7 +34,7 @@ def in_order(model: StructuredHMM, layout: Layout, values: Values, pivot: int, *
         values = _permuted(model, values, np.tile(order, (count, 1)))
     for dim in {dim for p in sites.values() for dim in p.dims if dim.endswith("component")}:
         values = _with_components_in_order(model, values, marks, dim, pivot)
-    return {name: _about_their_mean(v) if sites[name].support == "angle" else v for name, v in values.items()}
+    return {name: about_their_mean(v) if sites[name].support == "angle" else v for name, v in values.items()}
 
 
 def _marks(parameter: Parameter, shape: tuple[int, ...], with_priors: bool) -> Iterator[np.ndarray]:
@@ -153,9 +154,3 @@ def _with_components_in_order(
         for value in own.values():
             value[...] = _along(value, 1, orders)
     return values | moved
-
-
-def _about_their_mean(angles: np.ndarray) -> np.ndarray:
-    """So that draws near pi are not split between the two ends."""
-    mean = np.arctan2(np.sin(angles).mean(0), np.cos(angles).mean(0))
-    return angles - 2 * np.pi * np.round((angles - mean) / (2 * np.pi))
