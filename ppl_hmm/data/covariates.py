@@ -15,12 +15,24 @@ class Covariates:
     def __init__(self, steps: Steps, observed: dict[Any, np.ndarray]) -> None:
         self.steps, self.observed = steps, observed
         self.sequence, self.position = steps.positions()
+        self.names, self.count = steps.names, steps.count
         self._found: dict[str, pd.Series | None] = {}
+
+    @property
+    def unnamed(self) -> int:
+        """How many sequences are known only by their position."""
+        return self.count if self.names is None and self.steps.column("sequence") is None else 0
+
+    def _sequence_names(self) -> pd.Series:
+        if self.names is None:
+            return pd.Series(self.sequence)
+        names = self.names.map(str) if self.names.dtype == object else self.names  # several columns give tuples
+        return pd.Series(names[self.sequence])
 
     def _column(self, name: str) -> pd.Series | None:
         if name not in self._found:
             found = self.steps.column(name)
-            self._found[name] = pd.Series(self.sequence) if found is None and name == "sequence" else found
+            self._found[name] = self._sequence_names() if found is None and name == "sequence" else found
         return self._found[name]
 
     def observation_named(self, name: str, lag: int) -> np.ndarray | None:

@@ -72,6 +72,7 @@ def replicas(
         tiled = replace(steps.take(rows), offsets=offsets, names=None, weights=None)
         covariates = Covariates(tiled, {k: np.array(v, object) for k, v in model.emission.columns_in(tiled).items()})
         covariates.sequence %= steps.count
+        covariates.names, covariates.count = steps.names, steps.count
         sites = {k: torch.stack([at.sites[k] for at in some]).repeat_interleave(steps.count, 0) for k in some[0].sites}
         first = None if firsts is None else np.concatenate(firsts[start : start + size])
         with isolated(int(rng.integers(2**63))), pyro.validation_enabled(False):

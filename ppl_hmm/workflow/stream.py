@@ -1,6 +1,8 @@
 """Filtering data as they arrive."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,15 @@ class _Step(NamedTuple):
     logs: np.ndarray  # of the filtered probabilities
     A: np.ndarray
     scores: np.ndarray
+
+    def widened(self, places: np.ndarray, like: Block) -> "_Step":
+        """With its states at these places among a block's, where the others cannot be reached."""
+        draws, states = like.log_pi.shape
+        logs, A = np.full((draws, states), -np.inf), np.zeros((draws, 1, states, states))
+        scores = np.full((draws, 1, like.scores.shape[-1]), -np.inf)
+        logs[:, places], A[..., places[:, None], places] = self.logs, self.A
+        scores[..., places] = self.scores[..., : len(places)]
+        return _Step(logs, A, scores)
 
 
 class Stream:
@@ -62,16 +73,26 @@ class Stream:
         source = self._source
         if not source.is_block(value):
             return self._take(source.one(value))[0]
-        before = self.steps, self._totals, self._recent.copy(), source.context
-        try:
+        with self._undone_on_error():
             return np.concatenate([self._take(block) for block in source.blocks(value)])
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        before = self.steps, self._totals, self._recent.copy(), vars(self._source).copy()
+        try:
+            yield
         except BaseException:
-            self.steps, self._totals, self._recent, source.context = before
+            self.steps, self._totals, self._recent, self._source.__dict__ = before
             raise
 
     def _take(self, block: Block) -> np.ndarray:
         entries, A, scores = self._recent[-1].logs if self.steps else block.log_pi, block.A, block.scores
         logs, probs, totals, possible = carry_on(self._source.lanes, entries, self.steps > 0, A, scores, False)
+        if self._source.ages and possible and self._source.is_short(block, logs[:, :possible]):
+            with self._undone_on_error():
+                block, places = self._source.longer(block)
+                self._recent = deque((step.widened(places, block) for step in self._recent), self.lag + 1)
+                return self._take(block)
         if possible < len(probs):
             raise ImpossibleData(
                 f"value, step {self.steps + possible} of the stream: impossible under this model, as no state that "

@@ -87,7 +87,7 @@ def test_an_effect_by_sequence_follows_its_sequence(frame, by):
     assert ph.log_likelihood(model, third, values) == pytest.approx(expected[2])
     for given, means in ((data, [3, 5, 7, 9]), (third, [7])):
         assert_allclose(np.ravel(ph.forecast(model, given, values, steps=1, seed=0).mean), means, atol=0.15)
-    with pytest.raises(ValueError, match="no names to match them by.*by="):
+    with pytest.raises(ValueError, match=r"no names to match them by.*by="):
         ph.log_likelihood(model, parts[2], values)
     stream = ph.Stream(model, values)
     with pytest.raises(ValueError, match="a column 'sequence'"):
