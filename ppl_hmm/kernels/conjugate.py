@@ -249,7 +249,12 @@ def _shift_of_mean(
 ) -> np.ndarray:
     """The new mean less the old, about which the sums were taken."""
     size = prior.mean.shape[1]
-    whitener, pull = _whitener(row, size), np.zeros((size, 1))
+    pull = np.zeros((size, 1))
+    if prior.precision[state, 0, 0] == 0:  # with no prior it is the weighted mean, whatever the covariance
+        for a in range(size):
+            pull[a, 0] = sums[1 + a, state] / sums[0, state]
+        return pull
+    whitener = _whitener(row, size)
     precision = cross(whitener, whitener)
     for a in range(size):
         for b in range(size):
