@@ -21,6 +21,7 @@ from ppl_hmm.queries.best_paths import all_paths, best_paths
 from ppl_hmm.queries.chances import chance_of, which_model
 from ppl_hmm.queries.simulate import simulate
 from ppl_hmm.queries.verbs import backward, filter, forward, log_joint, log_likelihood, sample_paths, smooth, viterbi
+from ppl_hmm.version import __version__
 from ppl_hmm.workflow.comparison import compare
 from ppl_hmm.workflow.diagrams import plot_state_diagram, plot_trellis
 from ppl_hmm.workflow.forecasts import forecast
@@ -32,8 +33,6 @@ from ppl_hmm.workflow.residuals import residuals
 from ppl_hmm.workflow.result_plots import plot_forecast, plot_residuals
 from ppl_hmm.workflow.storage import load, save
 from ppl_hmm.workflow.stream import Stream
-
-__version__ = "0.1.0"
 
 __all__ = [
     "HMM",
@@ -59,6 +58,7 @@ __all__ = [
     "SlowProgramWarning",
     "Stream",
     "ZeroInflated",
+    "__version__",
     "all_paths",
     "backward",
     "best_paths",

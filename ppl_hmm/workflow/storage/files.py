@@ -10,6 +10,7 @@ from typing import Any
 
 from ppl_hmm.inference.fit import Fit
 from ppl_hmm.model.hmm import HMM
+from ppl_hmm.version import __version__
 from ppl_hmm.workflow.storage.models import read_fit, read_model, write_fit, write_model
 from ppl_hmm.workflow.storage.values import known_distributions
 
@@ -26,8 +27,6 @@ _OTHER_FORMATS = {
 
 def save(model_or_fit: HMM | Fit, path: str | os.PathLike[str]) -> None:
     """Write an HMM, or the Fit of one, as JSON. The file is replaced whole or not at all."""
-    from ppl_hmm import __version__
-
     model = model_or_fit.resolved if isinstance(model_or_fit, Fit) else model_or_fit
     if not isinstance(model, HMM):
         raise TypeError(
