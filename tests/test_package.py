@@ -23,7 +23,7 @@ def test_every_import_is_declared_and_every_dependency_is_used():
     imported = set()
     for source in (ROOT / "ppl_hmm").rglob("*.py"):
         for node in ast.walk(ast.parse(source.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
+            if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 imported |= {name.partition(".")[0] for name in names}
     providers = {"pyro": "pyro-ppl", "distributed": "dask"}
