@@ -1,8 +1,6 @@
 """The text of a formula, read into design matrices. New data are coded as the first were."""
 
-import ast
 import json
-import math
 import re
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.covariates import Covariates
-from ppl_hmm.data.symbols import plain
+from ppl_hmm.data.expressions import MOST_COLUMNS, NUMPY, Terms
+from ppl_hmm.data.numbers import as_numbers
+from ppl_hmm.data.symbols import plain, refuse_near_duplicates
 
 # What was learned from the first data, as plain JSON values: "terms", "means", "transforms", "levels", "groups"
 # and "observed"; and where `sequence` is read, how many sequences were "unnamed".
@@ -20,12 +20,9 @@ Coding = dict[str, Any]
 _NAME = r"[^\W\d]\w*|`[^`]+`"
 _LAG = re.compile(rf"\blag\(\s*({_NAME})\s*(?:,\s*([1-9]\d*)\s*)?\)")
 _RANDOM = re.compile(rf"(?:^|\+)\s*\(((?:[^()|]|\((?:[^()]|\([^()]*\))*\))+)\|\s*({_NAME})\s*\)")
-_NUMPY = {name: getattr(np, name) for name in ("abs", "cos", "exp", "log", "log1p", "pi", "sin", "sqrt", "tanh")}
-_TRANSFORMS = ("C", "I", "bs", "cc", "center", "cr", "log10", "log2", "poly", "scale", "standardize")
-_CONTRASTS = ("Diff", "Helmert", "Poly", "Sum", "Treatment")
-_SYNTAX = (ast.Expression, ast.Call, ast.Name, ast.Constant, ast.BinOp, ast.UnaryOp, ast.Compare, ast.List, ast.Tuple)
-_TOKENS = (ast.keyword, ast.operator, ast.unaryop, ast.cmpop, ast.expr_context)
-_LONGEST_TEXT, _MOST_TERMS = 10**4, 10**5
+_NUMERAL = re.compile(r"\W*\d[\d\s.,']*(e[+-]?\d+)?\W*", re.IGNORECASE)  # "1,5", "$3" and "12%" too
+_LONGEST_TEXT, _MOST_ENTRIES = 10**4, 2**31
+_KEEP_APART = "To keep them apart, give them different names"
 
 
 class Block(NamedTuple):
@@ -35,7 +32,7 @@ class Block(NamedTuple):
     group: str | None
     reads: dict[str, tuple[str, int]]  # by its name in the text, each column and its lag
     shown: dict[str, str]  # what each placeholder stands for
-    is_plain: bool  # whether it is a sum of columns
+    terms: Terms
 
     def is_in_category(self, key: str) -> bool:
         return re.search(rf"\bC\([^)]*\b{key}\b", self.text) is not None
@@ -73,70 +70,13 @@ def _block(text: str, group: str | None, whole: str) -> Block:
             f"Formula({whole!r}): expected lag(column, steps), with a column's name and 1 or more steps. "
             "Put functions outside it, as in log(lag(y))."
         )
-    parts = [part.strip() for part in text.split("+")]
-    is_plain = all(part.isidentifier() or part == "1" for part in parts)
-    names = [part for part in parts if part != "1"] if is_plain else _names_in(text, whole)
-    return Block(text, group, {name: reads.get(name, (name, 0)) for name in names}, shown, is_plain)
-
-
-def _terms_in(tree: Any) -> float:
-    """No fewer than the terms that the library's syntax tree multiplies out to."""
-    nodes, counts = [tree], dict[int, float]()
-    for node in nodes:  # a long sum is too deep for recursion
-        nodes.extend(getattr(node, "args", ()))
-    for node in reversed(nodes):
-        sizes = [counts[id(part)] for part in getattr(node, "args", ())]
-        match node.operator.symbol if sizes else None:
-            case ":":
-                count = math.prod(sizes)
-            case "*":
-                count = math.prod(sizes) + sum(sizes)
-            case "**" | "^":
-                power = getattr(node.args[1], "token", "")
-                count = max(sizes[0], 2) ** int(power) if re.fullmatch("[1-9][0-9]?", power) else math.inf
-            case _:
-                count = sum(sizes) or 1
-        if count > _MOST_TERMS:
-            return math.inf
-        counts[id(node)] = count
-    return counts[id(tree)]
-
-
-def _names_in(text: str, whole: str) -> list[str]:
-    """The columns that are read. The library runs terms as Python, so only arithmetic and known functions pass."""
-    from formulaic import Formula
-    from formulaic.errors import FormulaicError
-    from formulaic.parser import DefaultFormulaParser
-
-    functions, names = [*_NUMPY, *_TRANSFORMS, *_CONTRASTS], []
     try:
-        if _terms_in(DefaultFormulaParser().get_ast(text)) > _MOST_TERMS:
-            raise ValueError(
-                f"Formula({whole!r:.200}): it multiplies out to too many terms, or has a power that is not a small "
-                "whole number. For a power of a column, write I(x ** 2)."
-            )
-        factors = [factor for term in Formula(text) for factor in term.factors]  # type: ignore[attr-defined]
-        trees = [ast.parse(factor.expr, mode="eval") for factor in factors]
-    except (FormulaicError, SyntaxError) as error:
-        raise ValueError(f"Formula({whole!r}): it cannot be read. {str(error).splitlines()[0]}") from None
-    for tree in trees:
-        called = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
-        for node in ast.walk(tree):
-            if not isinstance(node, _SYNTAX + _TOKENS) or (node in called and getattr(node, "id", "") not in functions):
-                raise ValueError(
-                    f"Formula({whole!r}): expected columns, arithmetic, lag(column, steps) and {functions}, got "
-                    f"{ast.unparse(node)!r}. Compute anything else as a column of the frame."
-                )
-            # The library pastes a call's text into more Python, between quotes that these characters would end.
-            if isinstance(node, ast.Constant) and re.search(r'["`\\]', ast.unparse(node)):
-                raise ValueError(
-                    f"Formula({whole!r}): expected text without quotes or backslashes inside it, got {node.value!r}. "
-                    "Compute that term as a column of the frame."
-                )
-            is_known = getattr(node, "id", "") in ("pi", *_CONTRASTS) and node is not tree.body
-            if isinstance(node, ast.Name) and node not in called and not is_known:
-                names.append(node.id)
-    return names
+        terms = Terms(text)
+    except (SyntaxError, RecursionError) as error:
+        raise ValueError(f"Formula({whole!r:.200}): it cannot be read. {str(error).splitlines()[0]}") from None
+    except ValueError as error:
+        raise ValueError(f"Formula({whole!r:.200}): {error}") from None
+    return Block(text, group, {name: reads.get(name, (name, 0)) for name in terms.names}, shown, terms)
 
 
 class Design(NamedTuple):
@@ -180,7 +120,9 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
         return Design(matrix, exists, None, coding)
     codes, found = pd.factorize(np.asarray(covariates.read(argument, block.group, 0, rows)[0]))
     names = np.array([str(plain(value)) for value in found], object)
-    coding = {"groups": names.tolist()} | coding
+    if "groups" not in coding:
+        refuse_near_duplicates(f"{argument}, column {block.group!r}", found.tolist(), _KEEP_APART)
+        coding = {"groups": names.tolist()} | coding
     _refuse_unseen(argument, block.group, names[codes], coding["groups"], covariates, rows)
     return Design(matrix, exists, pd.Index(coding["groups"]).get_indexer(names)[codes], coding)
 
@@ -227,7 +169,7 @@ def _evaluated(
     argument: str, block: Block, columns: dict[str, Any], coding: Coding | None, covariates: Covariates, rows: Any
 ) -> tuple[np.ndarray, Coding]:
     levels = {} if coding is None else coding["levels"]
-    if block.is_plain and not levels and all(values.dtype.kind in "biuf" for values in columns.values()):
+    if block.terms.is_plain and not levels and all(values.dtype.kind in "biuf" for values in columns.values()):
         terms = ["Intercept", *[block.shown.get(key, key) for key in columns]]
         if coding is not None and terms != coding["terms"]:
             raise ValueError(f"params: {argument} was learned with the terms {coding['terms']}, but here has {terms}.")
@@ -239,9 +181,14 @@ def _evaluated(
     for key, values in columns.items():
         if values.dtype.kind in "iu":  # their powers and products would overflow in silence
             columns[key] = values.astype(np.int64 if block.is_in_category(key) else float)
-    computed = []
+        elif values.dtype.kind == "O" and key in block.terms.numeric:
+            name = f"{argument}, covariate {block.reads[key][0]!r}"
+            columns[key] = as_numbers(np.asarray(values), name, lambda row: covariates.steps.where(int(rows[row])))
+    categories, computed = block.terms.categories(), []
+    _check_categories(argument, block, columns, coding, len(rows))
     for factor, known in levels.items():
-        if (match := re.fullmatch(r"(\w+)|C\((\w+)(?:,.*)?\)", factor)) and (key := match[1] or match[2]) in columns:
+        if factor in categories:
+            key = categories[factor]
             if all(isinstance(level, str) for level in known):
                 columns[key] = np.array([str(plain(value)) for value in columns[key]], object)
             _refuse_unseen(argument, block.reads[key][0], np.asarray(columns[key]), known, covariates, rows)
@@ -260,20 +207,48 @@ def _evaluated(
         with np.errstate(all="ignore"):
             frame = pd.DataFrame(columns, range(len(rows)))
             for factor in computed:  # the library would code a new level as the reference
-                alone: Any = ModelSpec(factor, transform_state=transforms).get_model_matrix(frame, context=_NUMPY)
+                alone: Any = ModelSpec(factor, transform_state=transforms).get_model_matrix(frame, context=NUMPY)
                 for level in alone.model_spec.encoder_state[factor][1]["categories"]:
                     if level not in levels[factor]:
                         raise ValueError(f"{factor} is {plain(level)!r}, a category that has no coefficient.")
-            found = spec.get_model_matrix(frame, context=_NUMPY)
-    except (FormulaicError, ValueError) as error:
+            found = spec.get_model_matrix(frame, context=NUMPY)
+    except (FormulaicError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{argument}: its formula cannot be applied to these data. {error}") from None
     learned: Any = found.model_spec
     terms = [re.sub(r"_column\d+_", lambda match: block.shown[match[0]], name) for name in learned.column_names]
     if not terms or (coding is not None and terms != coding["terms"]):
         wanted = "at least one term" if coding is None else f"the terms {coding['terms']}"
-        raise ValueError(f"{argument}: expected {wanted}, got {terms}. Check that numbers are not stored as text.")
+        raise ValueError(f"{argument}: expected {wanted}, got {terms!r:.200}.")
     levels = {name: state["categories"] for name, (_, state) in learned.encoder_state.items() if "categories" in state}
     return np.array(found, float), {"terms": terms, "levels": levels, "transforms": learned.transform_state}
+
+
+def _check_categories(argument: str, block: Block, columns: dict[str, Any], coding: Coding | None, count: int) -> None:
+    """Text is taken for categories, so one stray word or comma among numbers would make a term of every value."""
+    sizes = {factor: len(known) for factor, known in coding["levels"].items()} if coding else {}
+    for factor, key in block.terms.categories().items():
+        if factor in sizes or (factor == key and columns[key].dtype.kind != "O"):
+            continue
+        name, found = block.reads[key][0], pd.unique(columns[key]).tolist()
+        if factor == key:
+            is_declared = isinstance(columns[key], pd.Categorical)
+            numerals = 0 if is_declared else sum(_NUMERAL.fullmatch(text) is not None for text in found)
+            if coding or numerals >= len(found) / 2 or len(found) > max(20, count / 2):
+                odd = found[np.isnan(pd.to_numeric(found, errors="coerce")).argmax()]
+                raise ValueError(
+                    f"{argument}: the covariate {name!r} looks like numbers or times stored as text, such as {odd!r}. "
+                    "Make it numbers, with pd.to_numeric or read_csv's decimal=, thousands= and na_values=; "
+                    f"or for an effect of each value, write C({block.shown.get(key, key)})."
+                )
+        refuse_near_duplicates(f"{argument}, covariate {name!r}", found, _KEEP_APART)
+        sizes[factor] = len(found)
+    # The library's work doubles with each category in a term, even one that has a single level.
+    width = block.terms.width({factor: max(size, 2) for factor, size in sizes.items()})
+    if width > MOST_COLUMNS or width * count > _MOST_ENTRIES:
+        raise ValueError(
+            f"{argument}: its formula makes about {width:,} terms at {count:,} steps, past the limit of "
+            f"{MOST_COLUMNS:,} terms or {_MOST_ENTRIES:,} entries. For many levels, write (1 | column)."
+        )
 
 
 def _refuse_unseen(argument: str, name: str, values: Any, known: list[Any], covariates: Covariates, rows: Any) -> None:

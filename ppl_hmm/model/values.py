@@ -65,7 +65,7 @@ def _table_of(given: Mapping[Any, Any]) -> pd.Series | pd.DataFrame:
     if all(isinstance(row, Mapping) for row in given.values()):
         return pd.DataFrame(list(given.values()), list(given))
     if any(np.ndim(row) for row in given.values()):
-        return pd.DataFrame([list(row) for row in given.values()], list(given), dtype=object)
+        return pd.DataFrame(as_array([list(row) for row in given.values()]), list(given), dtype=object)
     return pd.Series(list(given.values()), list(given), dtype=object)
 
 

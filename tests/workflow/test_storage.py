@@ -5,22 +5,25 @@ import decimal
 import json
 import os
 import pickle
-from pathlib import Path
+import random
+import re
+import tracemalloc
 
 import numpy as np
 import pandas as pd
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ppl_hmm as ph
 from tests.core.common import GAUSSIAN, WEATHER, A, tensor
 from tests.workflow import cases
 from tests.workflow.cases import NORMAL, case, data_of
-
-STORED = Path(__file__).with_name("stored")
-FRAME = pd.DataFrame({"y": np.sin(np.arange(40.0)) * 3, "x": np.arange(40.0) % 7, "site": list("ab") * 20})
+from tests.workflow.damage import FRAME, STORED, damaged, samples
 
 
 @pytest.fixture
@@ -171,6 +174,11 @@ def with_loc(loc):
     return edited(family="Normal", parameters={"loc": loc, "scale": {}})
 
 
+def with_prior(name, **arguments):
+    arguments = {k: {"tensor": v, "dtype": "float64"} if isinstance(v, list) else v for k, v in arguments.items()}
+    return with_loc({"prior": {"distribution": name, "arguments": arguments}})
+
+
 def formula(text):
     return with_loc({"formula": {"text": text, "coef": {}, "scale": {}}})
 
@@ -190,8 +198,8 @@ def formula(text):
         (lambda text: text.replace('"states"', '"slates"'), "lacks the entry 'states'"),
         (edited(family="os.system"), "no family"),
         (edited(family="Mixture", components=10**12), "expected a size"),
-        (with_loc({"prior": {"distribution": "eval", "arguments": {}}}), "no distribution"),
-        (with_loc({"prior": {"distribution": "LKJCholesky", "arguments": {"dim": 10**9}}}), "size past"),
+        (with_prior("eval"), "no distribution"),
+        (with_prior("LKJCholesky", dim=10**9), "size past"),
         (formula("open('made_by_the_file', 'w')"), "expected columns"),
         (formula("*".join("abcdefghijklmnopqrstuvwxyz")), "too many terms"),
         (formula("(a + b + c) ** 99"), "too many terms"),
@@ -200,6 +208,19 @@ def formula(text):
         (formula("x + " * 10**4 + "x"), "at most 10000 characters"),
         (formula(r"scale(x, '\x22')"), "without quotes"),
         (formula("""scale(x, "'")"""), "without quotes"),
+        *[
+            (formula(f"I(x * {n})"), "finite number below")
+            for n in ("9**9**9", "I(9)**I(9)**I(9)", "(9**99)**99", "(1/0)")
+        ],
+        *[(formula(f"I({n})"), "expected columns") for n in ("1 << 10**11", "'a' * 10**11", "[x] * 10**11", "C(9)**9")],
+        *[(formula(text), "at most 200") for text in ("bs(x, df=10**9)", "poly(x, 10**9)", "bs(x, degree=999)")],
+        (formula("poly(a, 99):poly(b, 99):poly(c, 99)"), "too many terms"),
+        (formula("I(" * 999 + "x" + ")" * 999), "cannot be read"),
+        (with_prior("LKJCholesky", dim=9999, concentration=[1.0] * 9999), "more than 16,777,216 entries"),
+        (with_prior("LowRankMultivariateNormal", loc=[0], cov_factor=[[1] * 9999], cov_diag=[1]), "more than 16,"),
+        (with_prior("Normal", loc=[[0]] * 9999, scale=[1] * 9999), "more than 16,"),
+        (with_loc({"values": {"a": [0, 1], "b": [0]}}), "rows of one length"),
+        (with_loc({"values": [0, float("nan")]}), "not JSON compliant"),
         (with_loc({"names": [[0, 1], [0, 1]]}), "no values under them"),
     ],
 )
@@ -209,6 +230,58 @@ def test_bad_files_are_named_with_the_cause(change, cause, path):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(ValueError, match=rf"model\.json: .*{cause}"):
         ph.load(path)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_damaged_file_is_refused_by_name_or_gives_a_working_model(seed, path):
+    rng, outcomes = random.Random(seed), set()
+    for stored, data in rng.choices(samples(), k=150):
+        path.write_text(json.dumps(damaged(stored, rng)))
+        try:
+            loaded = ph.load(path)
+        except ValueError as error:
+            assert str(error).startswith(f"{path}: ") and len(str(error)) < len(str(path)) + 500
+            outcomes.add("refused")
+            continue
+        assert again(loaded, path)._repr_html_()
+        try:
+            pyro.poutine.trace(getattr(loaded, "model", loaded)).get_trace(data)
+            outcomes.add("ran")
+        except ValueError as error:  # it is now the model of other data
+            assert re.match(r"(data|params|emission|A|loc)\b|Expected parameter", str(error))
+    assert outcomes == {"refused", "ran"}
+
+
+@given(st.data())
+def test_a_changed_byte_or_a_cut_never_changes_the_model_in_silence(tmp_path_factory, data):
+    path, raw = tmp_path_factory.getbasetemp() / "bytes.json", (STORED / "fit_v1.json").read_bytes()
+    place = data.draw(st.integers(0, len(raw) - 1))
+    path.write_bytes(
+        raw[:place] + data.draw(st.binary(max_size=2)) + data.draw(st.sampled_from([raw[place + 1 :], b""]))
+    )
+    try:
+        assert repr(ph.load(path)) == repr(ph.load(STORED / "fit_v1.json"))
+    except ValueError as error:
+        assert str(error).startswith(f"{path}: ")
+
+
+PIECES = ["x", "site", "9", "99", "10**9", "1e300", "'a'", "[9]", "pi", "None", "Sum", "lag(y)", "__import__('os')"]
+FORMS = [f"({{}} {sign} {{}})" for sign in ("+", "*", "**", "%", "<<", "@", "==", "is", ":")]
+FORMS += ["I({} ** {})", "I({} * {})", "C({}, {})", "bs({}, df={})", "poly({}, {})", "abs({}) + exp({})", "cr({}, {})"]
+
+
+@given(st.recursive(st.sampled_from(PIECES), lambda part: st.builds(str.format, st.sampled_from(FORMS), part, part)))
+def test_any_formula_is_refused_or_is_applied_in_little_memory(text):
+    ph.Formula("x:site")  # imports the parser
+    tracemalloc.start()
+    try:
+        ph.HMM(2, emission=ph.Normal(ph.Formula(text))).resolve(ph.Sequences(FRAME, columns="y"))
+    except ValueError as error:
+        assert re.match(r"Formula\(|loc\b", str(error))
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 2**26
 
 
 def test_a_failed_write_leaves_the_old_file(path, monkeypatch):

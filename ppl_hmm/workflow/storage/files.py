@@ -44,7 +44,8 @@ def save(model_or_fit: HMM | Fit, path: str | os.PathLike[str]) -> None:
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _replace(path: Path, text: str) -> None:
@@ -82,12 +83,13 @@ def load(path: str | os.PathLike[str], *, distributions: Iterable[type] = ()) ->
         )
     classes = known_distributions() | {f"own.{kind.__name__}": kind for kind in distributions}
     try:
+        checksum = _checksum({key: stored[key] for key in ("model", "fit") if key in stored})
         model = read_model(stored["model"], classes)
         found = read_fit(stored["fit"], model) if "fit" in stored else model
     except Exception as error:  # whatever a constructor makes of wrong arguments
         cause = f"it lacks the entry {error}" if isinstance(error, KeyError) else f"{error!s:.400}".rstrip(".")
         raise ValueError(f"{path}: cannot be read, as {cause}.") from None
-    if "sha256" in stored and stored["sha256"] != _checksum({k: stored[k] for k in ("model", "fit") if k in stored}):
+    if stored.get("sha256", checksum) != checksum:
         raise ValueError(
             f"{path}: damaged, as its contents do not match their checksum. Restore it from a copy; or if it was "
             'edited on purpose, delete its "sha256" line.'

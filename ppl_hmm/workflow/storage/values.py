@@ -20,7 +20,7 @@ from ppl_hmm.model import priors
 Classes = Mapping[str, type]  # the distributions that a file may name
 
 MOST_SIZE = 10**4  # of any count in a file that sizes an array which the file does not itself hold
-_MOST_ENTRIES = 10**8
+_MOST_ENTRIES = 2**24  # of a prior that the file does not itself hold
 
 
 def _zoned(value: Any) -> list[Any]:
@@ -196,17 +196,29 @@ def read_argument(stored: Any, classes: Classes) -> Any:
     if "constraint" in stored:
         return choose("constraint", stored["constraint"], _CONSTRAINTS)
     arguments = {name: read_argument(value, classes) for name, value in expect(stored["arguments"], dict).items()}
-    sizes = [value.shape for value in arguments.values() if torch.is_tensor(value)]
-    _check_entries([max(axis) for axis in zip_longest(*[size[::-1] for size in sizes], fillvalue=1)])
-    if any(type(value) is int and abs(value) > MOST_SIZE for name, value in arguments.items() if name != "total_count"):
-        raise ValueError(f"a prior asks for a size past {MOST_SIZE}")
+    _check_sizes(arguments)
     if "transform" in stored:
+        for value in arguments.values():  # transforms check nothing themselves
+            for part in value if isinstance(value, list) and "parts" in arguments else [value]:
+                if not isinstance(part, int | float | torch.Tensor | transforms.Transform):
+                    raise ValueError(f"a transform is made with {part!r:.60}, which is no number")
         return choose("transform", stored["transform"], _TRANSFORMS)(**arguments)
     made = read_class(stored["distribution"], classes)(**arguments)
     if isinstance(made, torch.distributions.Categorical):  # normalising them once more may have moved a last bit
         given = arguments.get("probs", arguments.get("logits"))
         made._param.copy_(given if torch.allclose(given, made._param) else made._param)
     return made
+
+
+def _check_sizes(arguments: dict[str, Any]) -> None:
+    """A constructor broadcasts its arguments, and some add a dimension: LKJ's `dim`, or a low-rank factor's square."""
+    shapes = [tuple(value.shape) for value in arguments.values() if torch.is_tensor(value)]
+    counts = [abs(value) for name, value in arguments.items() if type(value) is int and name != "total_count"]
+    if max(counts, default=0) > MOST_SIZE:
+        raise ValueError(f"a prior asks for a size past {MOST_SIZE}")
+    shape = tuple(max(axis) for axis in zip_longest(*[shape[::-1] for shape in shapes], fillvalue=1))[::-1]
+    if (shape := (*shape, *counts, *shape[-1:] * ("cov_factor" in arguments))) not in shapes:
+        _check_entries(shape)
 
 
 def _check_entries(shape: Any) -> None:

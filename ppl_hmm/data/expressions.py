@@ -1,0 +1,179 @@
+"""What a formula may say. The library runs its terms as Python, so only bounded arithmetic and known functions pass."""
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+MOST_COLUMNS = 10**4
+NUMPY = {name: getattr(np, name) for name in ("abs", "cos", "exp", "log", "log1p", "pi", "sin", "sqrt", "tanh")}
+
+_MOST_DEGREES = 200
+_BASES = ("bs", "cc", "cr", "poly")
+_TRANSFORMS = (*_BASES, "C", "I", "center", "log10", "log2", "scale", "standardize")
+_CONTRASTS = ("Diff", "Helmert", "Poly", "Sum", "Treatment")
+_OF_NUMBERS: dict[str, Any] = NUMPY | {"I": lambda number: number, "log10": np.log10, "log2": np.log2}
+_OPERATORS: dict[type, Any] = {
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
+    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow},
+    **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
+    **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
+}
+_COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+
+
+class Terms:
+    """The checked terms of a formula, without its random effects. An error's message does not name the formula."""
+
+    def __init__(self, text: str) -> None:
+        self.names: list[str] = []  # of the columns that are read
+        self.numeric: set[str] = set()  # those that are computed with
+        self.widths: dict[str, int] = {}  # the columns that each factor gives, as far as its text tells
+        parts = [part.strip() for part in text.split("+")]
+        self.is_plain = all(part.isidentifier() or part == "1" for part in parts)  # a sum of columns
+        if self.is_plain:
+            self.names = [part for part in parts if part != "1"]
+            self._terms, self.widths = [[name] for name in self.names], dict.fromkeys(self.names, 1)
+            return
+        self._terms = _multiplied_out(text)
+        for factor in dict.fromkeys(factor for term in self._terms for factor in term):
+            self.widths[factor], self._factor = 1, factor
+            if isinstance(tree := ast.parse(factor, mode="eval").body, ast.Name):
+                self.names.append(tree.id)
+            else:
+                with np.errstate(all="ignore"):
+                    self._constant(tree, is_numeric=False)
+        if self.width({}) > MOST_COLUMNS:
+            raise ValueError(f"it multiplies out to too many terms, past the limit of {MOST_COLUMNS:,}.")
+
+    def width(self, levels: Mapping[str, int]) -> int:
+        """No fewer than the design's columns, given how many levels some factors have."""
+        return sum(math.prod(levels.get(factor, self.widths[factor]) for factor in term) for term in self._terms)
+
+    def categories(self) -> dict[str, str]:
+        """The column behind each factor that is a bare column or C(column)."""
+        matches = [re.fullmatch(r"(\w+)|C\((\w+)(?:,.*)?\)", factor) for factor in self.widths]
+        return {match[0]: name for match in matches if match and (name := match[1] or match[2]) in self.names}
+
+    def _constant(self, node: ast.expr, is_numeric: bool = True) -> Any:
+        """The value of arithmetic on numbers alone, or None where it reads a column."""
+        match node:
+            case ast.Constant(value=int() | float() as number):
+                return _bounded(node, _OF_NUMBERS["I"], number)
+            case ast.Name(id="pi"):
+                return math.pi
+            case ast.Name(id=name):
+                self.names.append(name)
+                self.numeric |= {name} if is_numeric else set()
+                return None
+            case ast.UnaryOp() | ast.BinOp() if type(node.op) in _OPERATORS:
+                sides = [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right]
+                values = [self._constant(side) for side in sides]
+                return None if None in values else _bounded(node, _OPERATORS[type(node.op)], *values)
+            case ast.Compare(left=left, ops=[op], comparators=[right]) if isinstance(op, _COMPARISONS):
+                sides = [side for side in (left, right) if not _is_text(side)]
+                is_numeric = len(sides) == 2 and not all(isinstance(side, ast.Name) for side in sides)
+                if None in [self._constant(side, is_numeric) for side in sides]:
+                    return None
+            case ast.Call(func=ast.Name(id=name), args=[first], keywords=[]) if name in _OF_NUMBERS:
+                value = self._constant(first, is_numeric or name != "I")
+                return None if value is None else _bounded(node, _OF_NUMBERS[name], value)
+            case ast.Call(func=ast.Name(id=name), args=[first, *others]) if name in _TRANSFORMS:
+                for key, option in [("df", other) for other in others] + [(k.arg, k.value) for k in node.keywords]:
+                    self._option(option, is_size=name in _BASES and key in ("df", "degree"))
+                if self._constant(first, is_numeric or name != "C") is None:
+                    return None
+        raise _unknown(node)
+
+    def _option(self, node: ast.expr, is_size: bool = False) -> None:
+        """A later argument of a function, such as a number of knots, a list of levels or a contrast."""
+        width = 1
+        match node:
+            case ast.List(elts=parts) | ast.Tuple(elts=parts):
+                width = len(parts)
+            case ast.Call(func=ast.Name(id=name)) if name in _CONTRASTS:
+                parts = [*node.args, *[keyword.value for keyword in node.keywords]]
+            case _ if _is_text(node) or ast.unparse(node) in ("None", *_CONTRASTS):
+                parts = []
+            case _:
+                if (value := self._constant(node)) is None:
+                    raise _unknown(node)
+                if is_size and not value <= _MOST_DEGREES:
+                    raise ValueError(f"expected a df or degree of at most {_MOST_DEGREES}, got {value:g}.")
+                parts, width = [], int(max(value, 1)) if is_size else 1
+        self.widths[self._factor] = max(self.widths[self._factor], width)
+        for part in parts:
+            self._option(part)
+
+
+def _is_text(node: ast.expr) -> bool:
+    if not isinstance(node, ast.Constant) or not isinstance(node.value, str):
+        return False
+    # The library pastes a call's text into more Python, between quotes that these characters would end.
+    if re.search(r'["`\\]', ast.unparse(node)):
+        raise ValueError(
+            f"expected text without quotes or backslashes inside it, got {node.value!r}. "
+            "Compute that term as a column of the frame."
+        )
+    return True
+
+
+def _unknown(node: ast.expr) -> ValueError:
+    return ValueError(
+        f"expected columns, arithmetic, lag(column, steps) and {[*NUMPY, *_TRANSFORMS, *_CONTRASTS]}, got "
+        f"{ast.unparse(node)!r:.100}. Compute anything else as a column of the frame."
+    )
+
+
+def _bounded(node: ast.expr, function: Any, *numbers: Any) -> Any:
+    """Python's whole numbers have no limit, so 9 ** 9 ** 9 would run for hours."""
+    try:
+        if (function is not operator.pow or abs(numbers[1]) <= 1000) and abs(value := function(*numbers)) < 1e150:
+            return value
+    except (ArithmeticError, TypeError, ValueError):
+        pass
+    raise ValueError(f"expected {ast.unparse(node)!r:.100} to be a finite number below 1e150.")
+
+
+def _multiplied_out(text: str) -> list[list[str]]:
+    """Each term's factors."""
+    from formulaic import Formula
+    from formulaic.errors import FormulaicError
+    from formulaic.parser import DefaultFormulaParser
+
+    try:
+        if _terms_in(DefaultFormulaParser().get_ast(text)) > MOST_COLUMNS:
+            raise ValueError(
+                "it multiplies out to too many terms, or has a power that is not a small whole number. "
+                "For a power of a column, write I(x ** 2)."
+            )
+        return [[factor.expr for factor in term.factors] for term in Formula(text)]  # type: ignore[attr-defined]
+    except FormulaicError as error:
+        raise SyntaxError(error) from None
+
+
+def _terms_in(tree: Any) -> float:
+    """No fewer than the terms that the library's syntax tree multiplies out to."""
+    nodes, counts = [tree], dict[int, float]()
+    for node in nodes:  # a long sum is too deep for recursion
+        nodes.extend(getattr(node, "args", ()))
+    for node in reversed(nodes):
+        sizes = [counts[id(part)] for part in getattr(node, "args", ())]
+        match node.operator.symbol if sizes else None:
+            case ":":
+                count = math.prod(sizes)
+            case "*":
+                count = math.prod(sizes) + sum(sizes)
+            case "**" | "^":
+                power = getattr(node.args[1], "token", "")
+                count = max(sizes[0], 2) ** int(power) if re.fullmatch("[1-9][0-9]?", power) else math.inf
+            case _:
+                count = sum(sizes) or 1
+        if count > MOST_COLUMNS:
+            return math.inf
+        counts[id(node)] = count
+    return counts[id(tree)]
