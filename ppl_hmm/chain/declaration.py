@@ -20,7 +20,7 @@ from ppl_hmm.kernels.paths import draw_from_prior
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
-    return np.require(tensor.detach().cpu().double().numpy(), requirements=["C", "W"])
+    return np.require(tensor.double().numpy(force=True), requirements=["C", "W"])
 
 
 def as_tensor(given: Any) -> Tensor:
@@ -151,6 +151,8 @@ class Declaration:
         values, where = self.observed.values, self.observed.steps.where
         assert values is not None
         with untraced():
+            if not (values.is_floating_point() and values.sum().isnan()):  # one pass, and no table of flags
+                return values, None
             missing = values.isnan().reshape(len(values), -1)
         if not missing.any():
             return values, None
@@ -179,8 +181,10 @@ class Declaration:
         """Log scores (rows, K), and each step's row; or None where there is a row for each step."""
         values, present = self.filled
         if self.is_steady and isinstance(self.emission, dist.Categorical):
-            self._refuse_strays(values, self.emission.support.check(values))
             scores, codes = exact_logits(self.emission).reshape(self.states, -1).T, values.long()
+            least, most = map(int, codes.aminmax())
+            if least < 0 or most >= len(scores) or not (codes is values or torch.equal(codes, values)):
+                self._refuse_strays(values, self.emission.support.check(values))
         elif self.is_steady and self._is_counted and not values.requires_grad and len(values) > 64:
             distinct, codes = values.unique(return_inverse=True)  # each is scored once
             scores = self._log_probs(distinct, present, codes)

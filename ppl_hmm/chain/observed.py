@@ -85,7 +85,9 @@ def observe(obs: Any, lengths: Any, event_dim: int, states: int) -> Observed:
     with untraced():
         steps = read(obs, event_dim, lengths)
     given = getattr(obs, "_values", None) if isinstance(obs, Sequences) else obs
-    tensors = [part for part in (given if isinstance(given, list | tuple) else [given]) if isinstance(part, Tensor)]
+    parts = given if isinstance(given, list | tuple) else [given]
+    kinds = {kind for kind in set(map(type, parts)) if issubclass(kind, Tensor)}  # isinstance is slow for a Tensor
+    tensors = [part for part in parts if type(part) in kinds] if kinds else []
     if given is obs and sum(part.numel() for part in tensors) == steps.values.size:
         values = torch.cat([part.reshape(-1) for part in tensors]).reshape(steps.values.shape)
     elif any(part.requires_grad for part in tensors):
@@ -95,7 +97,9 @@ def observe(obs: Any, lengths: Any, event_dim: int, states: int) -> Observed:
         )
     else:
         numbers = steps.values if steps.values.dtype.kind in "biu" else as_numbers(steps.values, "obs", steps.where)
-        values = torch.tensor(numbers, dtype=torch.float64 if numbers.dtype.kind == "f" else torch.int64)
+        values = torch.from_numpy(
+            np.require(numbers, np.float64 if numbers.dtype.kind == "f" else np.int64, ["C", "W"])
+        )
     return from_steps(values, steps, Alphabet(range(states)))
 
 

@@ -33,8 +33,8 @@ class _InFloat64(TorchFunctionMode):
 
 def _may_be_narrow(values: Any) -> bool:
     """Most calls have nothing to widen, and looking is quicker than rebuilding their arguments."""
-    for value in values:
-        if (value.dtype if isinstance(value, Tensor) else value) is torch.float32 or type(value) in (list, tuple):
+    for value in values:  # noqa: SIM110 (a generator would double the cost, on every torch call)
+        if getattr(value, "dtype", value) is torch.float32 or type(value) in (list, tuple):
             return True
     return False
 
@@ -72,6 +72,8 @@ def untraced() -> Iterator[None]:
 
 def safe_log(probs: Tensor) -> Tensor:
     """log, with a gradient of zero rather than NaN at zero."""
+    if not torch.is_grad_enabled():
+        return probs.log()
     positive = probs > 0
     return torch.where(positive, torch.where(positive, probs, 1.0).log(), -torch.inf)
 

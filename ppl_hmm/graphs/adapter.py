@@ -18,7 +18,7 @@ from ppl_hmm.chain.sites import hidden_chain
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.graphs.factor_graph import FactorGraph, ImpossibleEvidence
 from ppl_hmm.graphs.program import read_program
-from ppl_hmm.graphs.sites import Message, branches_on, first_state, is_whole_plate
+from ppl_hmm.graphs.sites import Message, first_state, is_whole_plate
 from ppl_hmm.graphs.unrolled import NotOneChain, Scores, Unrolled
 
 CHAIN = "markov_chain"
@@ -62,7 +62,7 @@ class WithChain:
                 else:
                     unrolled = Unrolled(lambda: self.program(data), divider.values, divider.outside)
                     scores = unrolled.tabulate_and_check(divider.values)
-                    if not (divider.values and branches_on(lambda: self.program(data), divider.values)):
+                    if not unrolled.branches:
                         self._known = (data, unrolled, divider.outside)
         except NotOneChain:
             if not self._total_only:

@@ -3,25 +3,30 @@
 import copy
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyro
 import pyro.distributions as dist
 import torch
-from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch.distributions import Distribution
 
-from ppl_hmm.chain.running import exact_log_prob
+from ppl_hmm.chain.declaration import as_tensor
+from ppl_hmm.chain.fixing import ParamSetter
+from ppl_hmm.chain.running import exact_log_prob, support_of
 from ppl_hmm.graphs.dependence import NO_SITES, Dependence, Sites
-from ppl_hmm.graphs.tables import suggest
+from ppl_hmm.graphs.tables import MAX_STATES, suggest
 
 Message = dict[str, Any]
-PLAIN = (torch.Tensor, torch.Size, int, float, type(None))
+MAX_SCORES = 10**8  # assignments times site elements in one batched run: what must fit in memory
+PROBES = 16  # random assignments on which the tables must reproduce the program
+_PLAIN = {torch.Tensor, torch.Size, bool, int, float, type(None)}
+_PARAMS: Sites = frozenset(["<params>"])  # the mark of all the given values, followed as if they were one hidden site
 
 
 @dataclass
@@ -39,6 +44,14 @@ class Site:
     parents: Sites = NO_SITES
     present: np.ndarray | bool = True  # flat; False where a mask hides the element whatever the hidden states are
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def elements(self, name: str) -> dict[str, tuple[int, ...]]:
+        """The index of each element, by its name: "x", or "x[3]" in a plate."""
+        return {f"{name}{list(index)}" if index else name: index for index in product(*map(range, self.shape))}
+
     def is_like(self, other: "Site") -> bool:
         if self.support is None or other.support is None or self.support is other.support:
             same_support = self.support is other.support
@@ -48,9 +61,14 @@ class Site:
         return same_support and (self.shape, self.plates) == (other.shape, other.plates)
 
 
+class Scored(NamedTuple):
+    sites: dict[str, Site]
+    branches: bool  # whether a value computed from `params` reached Python, so that others may change the structure
+
+
 def run_sites(
     program: Callable[[], Any], params: Mapping[str, Any], states: Mapping[str, torch.Tensor] | None, watch: bool
-) -> dict[str, Site]:
+) -> Scored:
     """Run the program with each hidden site at its flat `states`, or in a first run at state 0.
 
     With `watch`, also learn what each site depends on. Without, the states may be batched by `torch.vmap`.
@@ -58,7 +76,7 @@ def run_sites(
     dependence = Dependence() if watch else None
     scorer = _Scorer(params, states or {}, dependence)
     # Checking parameters would double the cost of the first run, and those that follow repeat its states.
-    with scorer, dependence or nullcontext(), _validating(scorer.validates and states is not None):
+    with dependence or nullcontext(), scorer, validating(scorer.validates and states is not None):
         try:
             program()
         except Exception as error:
@@ -68,21 +86,23 @@ def run_sites(
     for name in params:
         if name not in scorer.names:
             raise ValueError(f"params: the program has no site {name!r}. {suggest(name, scorer.names)}")
-    return scorer.sites
+    return Scored(scorer.sites, dependence is not None and bool(dependence.escaped & _PARAMS))
 
 
-def branches_on(program: Callable[[], Any], params: Mapping[str, Any]) -> bool:
-    """Return whether a value computed from `params` reaches Python, so that other values may change the structure."""
-    dependence, marked = Dependence(), {name: torch.as_tensor(value).clone() for name, value in params.items()}
-    for value in marked.values():
-        dependence.mark(value, frozenset(["params"]))
-    with dependence, pyro.validation_enabled(False):
-        run_sites(program, marked, None, False)
-    return bool(dependence.escaped)
+def check_same_sites(sites: dict[str, Site], first: dict[str, Site]) -> None:
+    for name in first | sites:
+        if name not in sites or name not in first or not sites[name].is_like(first[name]):
+            raise changing_site(name)
+
+
+def batched(function: Callable[..., Any], batch: torch.Tensor, **options: Any) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")  # vmap is not the user's choice
+        return torch.vmap(function, **options)(batch)
 
 
 @contextmanager
-def _validating(is_on: bool) -> Iterator[None]:
+def validating(is_on: bool) -> Iterator[None]:
     was_on = Distribution._validate_args
     Distribution.set_default_validate_args(is_on)
     try:
@@ -116,7 +136,7 @@ def changing_site(name: str) -> ValueError:
     )
 
 
-class _Scorer(Messenger):
+class _Scorer(ParamSetter):
     def __init__(
         self, params: Mapping[str, Any], states: Mapping[str, torch.Tensor], dependence: Dependence | None
     ) -> None:
@@ -129,7 +149,15 @@ class _Scorer(Messenger):
     def _pyro_param(self, msg: Message) -> None:
         self.names[msg["name"]] = None
         if msg["name"] in self.params:
-            msg["value"] = torch.as_tensor(self.params[msg["name"]], dtype=torch.float64)
+            self.set_param(msg, self._given(msg["name"], torch.float64))
+
+    def _given(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        value = as_tensor(self.params[name])
+        if dtype.is_floating_point or torch.equal(value.to(dtype), value):  # a fraction is impossible, not rounded
+            value = value.to(dtype)
+        if self.dependence is not None:
+            self.dependence.mark(value := value.clone(), _PARAMS)
+        return value
 
     def _pyro_sample(self, msg: Message) -> None:
         name = msg["name"]
@@ -139,23 +167,23 @@ class _Scorer(Messenger):
             raise ValueError(f"The program has two sites named {name!r}. In a loop, name them as in f'{name}_{{t}}'.")
         self.names[name] = None
         escaped = self.dependence.escaped if self.dependence else NO_SITES
-        with torch._C.DisableTorchFunction():
-            inputs = _plain_inputs(msg)
+        inputs = _plain_inputs(msg) if name not in self.params else []
         # Watching and widening each operation doubles the cost, and is needless if all the inputs are in plain sight.
         with torch._C.DisableTorchFunction() if inputs else nullcontext():
-            site = self.sites[name] = self._score(msg)
+            site = self.sites[name] = self._score(msg, bool(inputs))
         if self.dependence:
             site.parents = self.dependence.sites([*inputs, site.log_prob, msg["mask"]]) | self.dependence.escaped
-            site.parents -= {name}
-            self.dependence.escaped = escaped  # what escapes while a distribution scores can affect that site alone
+            site.parents -= {name, *_PARAMS}
+            # A state that escapes while a distribution scores can affect that site alone.
+            self.dependence.escaped = escaped | (self.dependence.escaped & _PARAMS)
 
-    def _score(self, msg: Message) -> Site:
+    def _score(self, msg: Message, is_plain: bool) -> Site:
         # A copy, so that the program never sees validation switched off or a tensor cached without its marks.
         name, fn, mask, scale = msg["name"], copy.copy(msg["fn"]), msg["mask"], msg["scale"]
         base, spread = _elementwise(fn)
         is_discrete = getattr(base, "has_enumerate_support", False)
         if name in self.params:
-            msg["value"] = _as_value(self.params[name], _support(name, base).dtype if is_discrete else torch.float64)
+            msg["value"] = self._given(name, _support(name, base).dtype if is_discrete else torch.float64)
         elif msg["value"] is None and isinstance(base, dist.Delta):
             msg["value"] = base.v
 
@@ -175,7 +203,9 @@ class _Scorer(Messenger):
             log_prob = _log_prob(name, base, msg["value"])
         else:
             msg["value"], spread = torch.as_tensor(msg["value"]), 0
-            with _validating(self.validates):
+            fn._validate_args = vars(fn).get("_validate_args", self.validates)
+            # Distributions within others follow the global setting, which is slow to change.
+            with nullcontext() if is_plain else validating(self.validates):
                 log_prob = _log_prob(name, fn, msg["value"])
             if mask is not None:
                 log_prob = torch.where(torch.as_tensor(mask), log_prob, 0.0)
@@ -217,11 +247,10 @@ def _plain_inputs(msg: Message) -> list[Any]:
     if not type(msg["fn"]).__module__.startswith(("torch.distributions", "pyro.distributions")):
         return []
     inputs = [*vars(msg["fn"]).values(), msg["value"], msg["mask"], msg["scale"]]
-    for part in inputs:
-        if not isinstance(part, PLAIN):
-            return []
-        if getattr(part, "dtype", None) == torch.float32:
-            return []
+    with torch._C.DisableTorchFunction():
+        for part in inputs:
+            if type(part) not in _PLAIN or getattr(part, "dtype", None) is torch.float32:
+                return []
     return inputs
 
 
@@ -233,6 +262,10 @@ def _elementwise(fn: Any) -> tuple[Any, int]:
     return fn, spread
 
 
+def agree(first: Any, second: Any) -> np.ndarray:
+    return np.isclose(first, second, rtol=1e-9, atol=1e-9)
+
+
 def _widen(value: Any, axes: int) -> Any:
     return value[(..., *[None] * axes)] if axes and isinstance(value, torch.Tensor) else value
 
@@ -240,6 +273,10 @@ def _widen(value: Any, axes: int) -> Any:
 def _support(name: str, fn: Any) -> torch.Tensor:
     if type(fn) is dist.Categorical:
         return _numbers(fn.param_shape[-1], fn._param.device)
+    # A count is listed up to its bound, and a one-hot vector as a square matrix.
+    bound = getattr(support_of(fn), "upper_bound", 0)
+    if (bound.max() if torch.is_tensor(bound) else bound) >= MAX_STATES or fn.event_shape.numel() ** 2 > MAX_SCORES:
+        raise ValueError(f"Site {name!r} has too many values to list. Observe it, or give it a coarser grid of values.")
     try:
         return fn.enumerate_support(expand=False).reshape(-1, *fn.event_shape)
     except NotImplementedError as error:
@@ -252,12 +289,6 @@ def _support(name: str, fn: Any) -> torch.Tensor:
 @functools.cache
 def _numbers(count: int, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.arange(count)).to(device)
-
-
-def _as_value(given: Any, dtype: torch.dtype) -> torch.Tensor:
-    value = torch.as_tensor(given)
-    # A fraction given for a whole number must be reported as impossible, not rounded.
-    return value.to(dtype) if dtype.is_floating_point or torch.equal(value.to(dtype), value) else value
 
 
 def _log_prob(name: str, fn: Any, value: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,8 @@ from ppl_hmm.data.symbols import Alphabet
 Variables = Mapping[str, int | Iterable[Hashable]]
 Factors = Mapping[str, tuple[str | Sequence[str], Any]]
 
+MAX_STATES = 2**20  # of one variable
+
 
 class Tables(NamedTuple):
     """A product of factors, each a flat log table in C order over numbered variables."""
@@ -115,6 +117,8 @@ def _distinct(names: Iterable[str], taken: Iterable[str]) -> list[str]:
 def _read_states(name: str, given: Any) -> tuple[Hashable, ...]:
     states: tuple[Hashable, ...] = ()
     if isinstance(given, int | np.integer):
+        if given > MAX_STATES:
+            raise ValueError(f"variable {name!r}: expected at most {MAX_STATES:,} states, got {given:,}.")
         states = tuple(range(given))
     elif isinstance(given, Iterable) and not isinstance(given, str | set | frozenset):
         states = tuple(map(as_state, given))

@@ -4,9 +4,8 @@ One watched run shows what each site depends on. After that the even steps all t
 another, under two nested `torch.vmap`s, so a single run scores every move and every emission.
 """
 
-import math
-import warnings
 from collections.abc import Callable, Mapping
+from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -16,8 +15,7 @@ import torch
 from torch import Tensor
 
 from ppl_hmm.data.steps import Steps, offsets_of
-from ppl_hmm.graphs.program import PROBES, agree, element_names
-from ppl_hmm.graphs.sites import Site, changing_site, run_sites
+from ppl_hmm.graphs.sites import MAX_SCORES, PROBES, Site, agree, batched, check_same_sites, run_sites
 
 LEAST_LOG_CHANCE = -700.0  # the kernels take moves as probabilities, which end about here
 
@@ -46,55 +44,54 @@ class Unrolled:
 
     def __init__(self, program: Callable[[], Any], values: Mapping[str, Any], outside: set[str]) -> None:
         self._program, self._is_batchable = program, True
-        sites = self._sites = run_sites(program, values, None, True)
+        sites, self.branches = run_sites(program, values, None, True)
+        self._sites = sites
         _refuse_unscorable(sites, outside)
         self._hidden = {name: site for name, site in sites.items() if site.support is not None}
         self.free = [
-            name for name, site in sites.items() if not (site.parents or name in self._hidden.keys() | outside)
+            name for name, site in sites.items() if not (site.parents or name in self._hidden or name in outside)
         ]
         self.states = _count_states(self._hidden)
         self._emitters = _emitters_of(sites)
         self._runs = _runs_of(self._hidden)
-        self._is_odd = {name: step % 2 == 1 for run in self._runs for step, name in enumerate(run)}
-        self._sizes = [math.prod(site.shape) for site in self._hidden.values()]
+        self._sizes = [site.size for site in self._hidden.values()]
+        self._probes = PROBES if sum(self._sizes) < 1000 else 2  # a long path has many chances to show a fault
+        if sum(self._sizes) * (self.states + self._probes) ** 2 > MAX_SCORES:
+            raise ValueError(
+                f"model: tabulating {sum(self._sizes):,} steps of {self.states:,} states would take more than "
+                f"{MAX_SCORES:,} scores. Write the loop as ph.hidden_chain, which needs no table of moves by step."
+            )
+        is_odd = {name: step % 2 == 1 for run in self._runs for step, name in enumerate(run)}
+        self._is_odd = np.repeat([is_odd[name] for name in self._hidden], self._sizes)
         self._rows = dict(zip(self._hidden, np.split(np.arange(sum(self._sizes)), np.cumsum(self._sizes)[:-1])))
         self.steps, self.places = self._lay_out()
 
     def tabulate(self, values: Mapping[str, Any]) -> Scores:
         """Moves (rows, from, to) and emissions (rows, state). A first step has pi for every `from`."""
-
-        def at_pair(even: Tensor, odd: Tensor) -> Scores:
-            states = [(odd if self._is_odd[name] else even).expand(len(rows)) for name, rows in self._rows.items()]
-            return self._score(values, states)
-
-        every = torch.arange(self.states)
-        moves, emitted, rest = self._map(lambda even: self._map(lambda odd: at_pair(even, odd), every), every)
-        is_odd = torch.from_numpy(np.repeat([self._is_odd[name] for name in self._hidden], self._sizes))
-        moves = torch.where(is_odd, moves, moves.transpose(0, 1))
-        return Scores(moves.permute(2, 0, 1), emitted.diagonal(), rest[0, 0])
+        return self._tables_in(self._score_pairs(values, self._paths(0)))
 
     def tabulate_and_check(self, values: Mapping[str, Any]) -> Scores:
         """As `tabulate`, having settled how the program can be run and tried the tables on random paths."""
         try:
-            tables = self.tabulate(values)
+            found = self._score_pairs(values, paths := self._paths(self._probes))
         except Exception:  # if it is a true error, it comes back with a plain traceback
             self._is_batchable = False
-            tables = self.tabulate(values)
+            found = self._score_pairs(values, paths := self._paths(min(self._probes, 4)))
+        tables = self._tables_in(found)
         moves, emitted = tables.moves.detach().numpy(), tables.emitted.detach().numpy()
         rows, before = np.arange(len(moves)), np.arange(len(moves))
         for run in self._runs:
             for earlier, later in pairwise(run):
                 before[self._rows[later]] = self._rows[earlier]
-        count = PROBES if len(rows) < 1000 else 2  # a long path has many chances to show a fault
-        paths = np.random.default_rng(0).integers(self.states, size=(count, len(rows)))
-        found = self._map(lambda path: self._score(values, list(path.split(self._sizes))), torch.from_numpy(paths))
-        is_predicted = agree(found.moves.detach().numpy(), moves[rows, paths[:, before], paths])
-        is_predicted &= agree(found.emitted.detach().numpy(), emitted[rows, paths])
+        probes = slice(self.states, None)
+        tried = np.where(self._is_odd, paths[probes], paths[probes, None])
+        is_predicted = agree(found.moves[probes, probes].detach().numpy(), moves[rows, tried[..., before], tried])
+        is_predicted &= agree(found.emitted[probes, probes].detach().numpy(), emitted[rows, tried])
         faults = {
             "or what it emits has a log probability of NaN. Hide missing observations with poutine.mask, and check "
             "that the parameters are valid": np.isnan(moves).any((1, 2)) | np.isnan(emitted).any(1),
             "or what it emits reads other elements of its plate, or random numbers of its own. Use a Python loop in "
-            "place of the plate, and draw only with pyro.sample": ~is_predicted.all(0),
+            "place of the plate, and draw only with pyro.sample": ~is_predicted.all((0, 1)),
             "has probabilities that do not sum to one. Mask a hidden site with poutine.mask, not with .mask()": (
                 np.abs(np.exp(moves).sum(-1) - 1).max(-1) > 1e-5
             ),
@@ -111,35 +108,54 @@ class Unrolled:
         rows = np.intersect1d(np.flatnonzero(is_found), self.places)
         return [name for name, own in self._rows.items() if own[0] <= rows[0] <= own[-1]] if len(rows) else []
 
-    def _map(self, function: Callable[[Tensor], Scores], batch: Tensor) -> Scores:
-        if not self._is_batchable:
-            return Scores(*map(torch.stack, zip(*map(function, batch))))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")  # vmap is not the user's choice
-            return torch.vmap(function)(batch)
+    def _paths(self, probes: int) -> np.ndarray:
+        """A path that stays in each state, and then some random ones."""
+        steady = np.arange(self.states)[:, None].repeat(len(self._is_odd), 1)
+        return np.concatenate([steady, np.random.default_rng(0).integers(self.states, size=(probes, steady.shape[1]))])
 
-    def _score(self, values: Mapping[str, Any], states: list[Tensor]) -> Scores:
+    def _score_pairs(self, values: Mapping[str, Any], paths: np.ndarray) -> Scores:
+        """Scores (paths, paths, rows), with the even steps from one path and the odd steps from another."""
+
+        def at_pair(even: Tensor, odd: Tensor) -> Scores:
+            parts = zip(self._rows.items(), even.split(self._sizes), odd.split(self._sizes))
+            return self._score(values, {name: b if self._is_odd[rows[0]] else a for (name, rows), a, b in parts})
+
+        def over_paths(function: Callable[[Tensor], Scores]) -> Scores:
+            if self._is_batchable:
+                return batched(function, torch.from_numpy(paths))
+            return Scores(*map(torch.stack, zip(*map(function, torch.from_numpy(paths)))))
+
+        return over_paths(lambda even: over_paths(lambda odd: at_pair(even, odd)))
+
+    def _tables_in(self, pairs: Scores) -> Scores:
+        moves, emitted, rest = (part[: self.states, : self.states] for part in pairs)
+        moves = torch.where(torch.from_numpy(self._is_odd), moves, moves.transpose(0, 1))
+        return Scores(moves.permute(2, 0, 1), emitted.diagonal(), rest[0, 0])
+
+    def _score(self, values: Mapping[str, Any], states: dict[str, Tensor]) -> Scores:
         # A program that cannot be batched may branch on a state, and so use more sites than it did at first.
-        sites = run_sites(self._program, values, dict(zip(self._hidden, states)), not self._is_batchable)
-        for name in [*sites, *self._sites]:
-            if name not in sites or name not in self._sites or not sites[name].is_like(self._sites[name]):
-                raise changing_site(name)
-            if not sites[name].parents <= self._sites[name].parents:
-                raise NotOneChain(f"site {name!r} depends on {sorted(sites[name].parents)} in one branch")
-        emitted = [
-            sum(
-                (_by_element(sites[emitter].log_prob, sites[emitter], site).sum(1) for emitter in self._emitters[name]),
-                torch.zeros(size, dtype=torch.float64),
-            )
-            for (name, site), size in zip(self._hidden.items(), self._sizes)
-        ]
-        rest = sum((sites[name].log_prob.sum() for name in self.free), torch.zeros((), dtype=torch.float64))
-        return Scores(torch.cat([sites[name].log_prob for name in self._hidden]), torch.cat(emitted), rest)
+        sites, branches = run_sites(self._program, values, states, not self._is_batchable)
+        self.branches |= branches
+        check_same_sites(sites, self._sites)
+        for name, site in sites.items():
+            if not site.parents <= self._sites[name].parents:
+                raise NotOneChain(f"site {name!r} depends on {sorted(site.parents)} in one branch")
+
+        def emitted_by(name: str, hidden: Site) -> Tensor:
+            terms = [_total_by_element(sites[emitter], hidden) for emitter in self._emitters[name]]
+            return reduce(torch.add, terms) if terms else torch.zeros(hidden.size, dtype=torch.float64)
+
+        return Scores(
+            torch.cat([sites[name].log_prob for name in self._hidden]),
+            torch.cat([emitted_by(name, site) for name, site in self._hidden.items()]),
+            sum((sites[name].log_prob.sum() for name in self.free), torch.zeros((), dtype=torch.float64)),
+        )
 
     def _lay_out(self) -> tuple[Steps, np.ndarray]:
         """The sequences, each to its last unmasked step, and each step's row (sequences, longest) of the tables."""
         seen = np.concatenate([self._first_seen(name) for name in self._hidden])
-        is_present = np.concatenate([_present(site) for site in self._hidden.values()]) | ~np.isnan(seen)
+        is_present = np.concatenate([np.full(site.size, site.present) for site in self._hidden.values()])
+        is_present |= ~np.isnan(seen)
         sequences = [
             rows[: np.flatnonzero(is_present[rows])[-1] + 1]
             for run in self._runs
@@ -149,9 +165,7 @@ class Unrolled:
         if not sequences:
             raise ValueError("data: expected at least one step, but the program masks them all.")
         lengths, rows = list(map(len, sequences)), np.concatenate(sequences)
-        names = pd.Index(
-            [each for name, site in self._hidden.items() for each in element_names(name, site)], name="site"
-        )
+        names = pd.Index([each for name, site in self._hidden.items() for each in site.elements(name)], name="site")
         several = len(sequences) > 1 or any(site.shape for site in self._hidden.values())
         places = np.stack([np.pad(rows, (0, max(lengths) - len(rows)), "edge") for rows in sequences])
         return Steps(seen[rows], offsets_of(lengths), several, index=names[rows]), places
@@ -160,28 +174,27 @@ class Unrolled:
         """For each element of a hidden site, the first number that it emits, or NaN if all are masked."""
         seen = np.full(len(self._rows[name]), np.nan)
         for site in (self._sites[emitter] for emitter in reversed(self._emitters[name])):
-            count = len(site.log_prob)
-            numbers = site.value.detach().double().nan_to_num().reshape(-1)
-            numbers = (
-                numbers.reshape(count, -1)[:, 0] if len(numbers) and len(numbers) % count == 0 else torch.zeros(count)
-            )
-            shown = _by_element(torch.where(torch.tensor(_present(site)), numbers, torch.nan), site, self._hidden[name])
-            first = shown.numpy()[np.arange(len(seen)), shown.isnan().numpy().argmin(1)]
+            numbers = site.value.numpy(force=True).ravel()
+            is_whole = len(numbers) and len(numbers) % site.size == 0
+            numbers = numbers[:: len(numbers) // site.size] if is_whole else np.zeros(site.size)
+            shown = np.where(site.present, np.where(np.isfinite(numbers), numbers, 0.0), np.nan)
+            shown = shown[_by_element(site, self._hidden[name])]
+            first = shown[np.arange(len(seen)), np.isnan(shown).argmin(1)]
             seen = np.where(np.isnan(first), seen, first)
         return seen
 
 
-def _present(site: Site) -> np.ndarray:
-    return np.broadcast_to(site.present, len(site.log_prob))
-
-
-def _by_element(flat: Tensor, site: Site, hidden: Site) -> Tensor:
-    """Arrange an observed site's elements in a row for each element of the hidden site that emits them."""
-    if not hidden.shape:
-        return flat[None]
+def _by_element(site: Site, hidden: Site) -> np.ndarray:
+    """The positions of an observed site's elements, in a row for each element of the hidden site that emits them."""
     axes = [site.plates[plate] for plate in sorted(hidden.plates, key=hidden.plates.__getitem__)]
     others = [axis for axis in range(len(site.shape)) if axis not in axes]
-    return flat.reshape(site.shape).permute(*axes, *others).reshape(math.prod(hidden.shape), -1)
+    return np.arange(site.size).reshape(site.shape).transpose(axes + others).reshape(hidden.size, -1)
+
+
+def _total_by_element(site: Site, hidden: Site) -> Tensor:
+    if (site.shape, site.plates) == (hidden.shape, hidden.plates):
+        return site.log_prob
+    return site.log_prob[torch.from_numpy(_by_element(site, hidden))].sum(1)
 
 
 def _refuse_unscorable(sites: dict[str, Site], outside: set[str]) -> None:

@@ -8,6 +8,7 @@ and a write through one view is seen by all the others, as it is in torch.
 import inspect
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -208,10 +209,15 @@ def _translate(func: Any, name: str, args: tuple, options: dict, results: list[t
     if name in _MOVES and "reduce" not in options:
         return _move(func, name, args, options)
     try:
-        inspect.signature(_RULES[name]).bind(*args, **options)
+        _signature(name).bind(*args, **options)
     except (KeyError, TypeError):
         raise NotImplementedError(f"the operation {func}, which the compiler does not know") from None
     return _RULES[name](*args, **options)
+
+
+@cache
+def _signature(name: str) -> inspect.Signature:
+    return inspect.signature(_RULES[name])
 
 
 def _cast(x: _Operand, dtype: torch.dtype) -> Symbolic:

@@ -106,3 +106,22 @@ def test_a_branch_on_an_unknown_may_change_the_structure():
         value, slope = evaluate(np.log([p / (1 - p)]))
         assert value == pytest.approx(exact)
         assert slope[0] == pytest.approx((beside - exact) / 1e-7 * p * (1 - p), rel=1e-4)
+
+
+def test_a_branch_on_the_weights_of_a_module_may_change_the_structure():
+    net = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(net.weight, -1.0)
+
+    def program(flips):
+        weight, states = pyro.module("net", net)(torch.ones(1))[0], [0, 0]
+        for t in pyro.markov(range(len(flips)), history=2):
+            states.append(pyro.sample(f"z_{t}", dist.Bernoulli(0.1 + 0.8 * states[-2 if weight > 0 else -1])))
+            pyro.sample(f"flip_{t}", dist.Bernoulli(0.05 + 0.9 * weight.sigmoid() * states[-1]), obs=flips[t])
+
+    flips = tensor([0, 1, 0, 1, 0, 1])
+    with pytest.warns(ph.SlowProgramWarning):
+        evaluate = Density(WithChain(program), flips, "mle").new_evaluator()
+    for weight in (-1.0, 2.0):
+        found = evaluate(np.array([weight]))[0]
+        torch.nn.init.constant_(net.weight, weight)
+        assert found == pytest.approx(ph.FactorGraph.from_program(program, flips).sum_product().log_evidence)

@@ -192,6 +192,11 @@ def forks(rolls):
         pyro.sample(name, dist.Categorical(A[root]))
 
 
+def too_wide(rolls):
+    with pyro.plate("sequences", 1000):
+        pyro.sample("x", dist.Categorical(torch.ones(1000)))
+
+
 def beside_a_chain(rolls):
     ph.hidden_chain("z", A[pyro.sample("regime", dist.Categorical(PI))], A, dist.Categorical(B), obs=rolls)
 
@@ -202,6 +207,7 @@ def beside_a_chain(rolls):
         (reads_its_neighbour, None, "'x' or what it emits reads other elements of its plate"),
         (continuous_between, {"rate": 1.0}, "'rate' is an unknown whose distribution depends on the hidden state 'x'"),
         (indexes_a_list, None, "indexing a list"),
+        (too_wide, None, "1,000 steps of 1,000 states"),
         (forks, None, "'root' branches"),
         (beside_a_chain, None, "'regime' is discrete and unknown"),
         (poutine.scale(programs.plain, 2.0), None, "poutine.scale"),

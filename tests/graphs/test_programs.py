@@ -14,7 +14,6 @@ from pyro.infer import TraceEnum_ELBO, config_enumerate, infer_discrete
 
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.graphs import FactorGraph
-from ppl_hmm.graphs.program import read_program
 
 
 def tensor(values):
@@ -252,10 +251,17 @@ def test_params_fix_continuous_sites_and_observe_discrete_ones():
         evidence(bias=0.2, coyn=1)
 
 
-def test_tables_are_differentiable():
-    bias = tensor(0.2).requires_grad_()
-    read_program(with_a_parameter, params={"bias": bias}).factors[0].log_table[1].backward()
-    assert bias.grad.item() == pytest.approx(5)
+def test_params_reach_the_weights_of_a_module():
+    net = torch.nn.Linear(1, 1)
+    before = net.bias.item()
+
+    def program():
+        pyro.module("net", net)
+        pyro.sample("x", dist.Bernoulli(logits=net(torch.zeros(1))[0]))
+
+    graph = FactorGraph.from_program(program, params={"net$$$bias": [math.log(3)]})
+    assert_allclose(graph.sum_product().marginals["x"], [0.25, 0.75])
+    assert net.bias.item() == before
 
 
 def test_a_long_chain_is_read_in_two_runs_without_markov():

@@ -43,6 +43,16 @@ def reads_a_large_plate_from_outside():
     pyro.sample("y", dist.Normal(x.sum(), 1), obs=torch.tensor(20.0))
 
 
+def a_huge_plate():
+    with pyro.plate("items", 2_000_001):
+        pyro.sample("x", dist.Bernoulli(0.5))
+
+
+def wide_factors_in_a_plate():
+    with pyro.plate("items", 1000):
+        pyro.sample("y", dist.Poisson(1.0 + sum(pyro.sample(f"x{n}", dist.Bernoulli(0.5)) for n in range(19))), obs=0.0)
+
+
 def subsamples():
     with pyro.plate("items", 10, subsample_size=2):
         pyro.sample("x", dist.Bernoulli(0.5))
@@ -59,6 +69,10 @@ def subsamples():
         (mixes_a_plate, r"'y\[0\]' depends on more than"),
         (draws_outside_pyro, "'x' scored the same values differently"),
         (reads_a_large_plate_from_outside, "'y' involves 50 hidden variables.*outside a plate"),
+        (a_huge_plate, "'x' and the others have 2,000,001 elements"),
+        (wide_factors_in_a_plate, "'y' involves 19 hidden variables.*more than 100,000,000 times"),
+        (lambda: pyro.sample("n", dist.Binomial(10**12, 0.5)), "'n' has too many values"),
+        (lambda: pyro.sample("n", dist.OneHotCategorical(torch.ones(10**6))), "'n' has too many values"),
         (subsamples, "'items' draws a random subsample"),
         (lambda: [pyro.sample("x", dist.Bernoulli(0.5)) for _ in range(2)], "two sites named 'x'"),
         (lambda: pyro.sample("y", dist.Categorical(A[0]), obs=torch.tensor(3)), "Site 'y'.*support"),
@@ -75,3 +89,8 @@ def test_what_cannot_be_answered_is_refused(program, message):
 def test_invalid_parameters_are_refused_with_or_without_hidden_sites(observed):
     with pytest.raises(ValueError, match="Simplex"):
         FactorGraph.from_program(lambda: pyro.sample("x", dist.Categorical(torch.tensor([-1.0, 2.0])), obs=observed))
+
+
+def test_a_variable_with_too_many_states_is_refused():
+    with pytest.raises(ValueError, match="at most 1,048,576 states"):
+        FactorGraph({"x": 10**12}, {})

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ppl_hmm.chain.capture import Program
 from ppl_hmm.chain.declaration import Declaration, as_numpy
+from ppl_hmm.chain.running import isolated
 from ppl_hmm.chain.summed import InvalidChain, log_likelihoods
 from ppl_hmm.inference.diagnostics import SlowProgramWarning, warn
 from ppl_hmm.inference.general.ascent import Evaluator
@@ -44,14 +45,8 @@ class Density:
         self._summed: dict[str, SummedChain] = {}
 
     def _surveyed(self, values: Mapping[str, Any]) -> Survey:
-        def validate(survey: Survey) -> None:
-            survey.log_evidence()
-            for declaration in survey.chains.values():
-                if declaration.observed.values is not None:
-                    declaration.scores()
-
         survey = Survey(values, holds_params=self.use == "draw")
-        survey.then(self.program, self.data, validate, seed=0, gradients=False)
+        survey.then(self.program, self.data, Survey.log_evidence, seed=0)
         return survey
 
     def locate(self, values: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -104,6 +99,9 @@ class Density:
 
     @cached_property
     def compiled(self) -> CompiledDensity | None:
+        with isolated(), torch.no_grad():
+            for declaration in self.survey.chains.values():
+                declaration.scores()  # checks the observations; EM and Gibbs do without this table
         if self.survey.module_size * self._steps > _MOST_TRACED_PRODUCTS:
             return None
         try:

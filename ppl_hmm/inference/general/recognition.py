@@ -4,6 +4,9 @@ The program is traced. Two traced tensors with the same cells are the same funct
 variable cell is a constant. A Python branch on an unknown stops the trace, so the proof holds at every point.
 """
 
+import math
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +16,9 @@ from torch import Tensor
 
 from ppl_hmm.chain.declaration import Declaration, as_numpy
 from ppl_hmm.data.sequences import Sequences
+from ppl_hmm.inference.general.coordinates import Unknown, coordinates_for
 from ppl_hmm.inference.general.density import Density
-from ppl_hmm.inference.general.walk import Walk, base_of
+from ppl_hmm.inference.general.walk import Site, Walk, base_of
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.subject import NoClosedForm
 from ppl_hmm.model.categorical import Categorical
@@ -39,6 +43,21 @@ class Recognised(NamedTuple):
     sites: dict[str, str]  # the program's name for each of the HMM's unknowns
 
 
+class _AtValues(Walk):
+    """A run that reads the unknowns' own values from `x`. Their transforms would be most of the trace."""
+
+    def __init__(self, unknowns: dict[str, Unknown], x: Tensor) -> None:
+        ends = accumulate(math.prod(unknown.shape) for unknown in unknowns.values())
+        placed = {
+            name: replace(unknown, free_shape=unknown.shape, place=slice(end - math.prod(unknown.shape), end))
+            for (name, unknown), end in zip(unknowns.items(), ends)
+        }
+        super().__init__(placed, x, {})
+
+    def _value(self, site: Site, shape: tuple[int, ...], support: Any) -> Tensor:
+        return self.free(site, tuple(shape), *coordinates_for(site["name"], support))
+
+
 def _require(holds: Any, what: str) -> None:
     if not holds:
         raise NoClosedForm(f"model: EM and Gibbs need {what}.")
@@ -60,10 +79,16 @@ def recognise(density: Density) -> Recognised:
         is_known = type(prior) in (InverseWishart, RootInverseGamma) or any(is_exactly(prior, n) for n in _PRIORS)
         _require(is_known, f"a conjugate prior for {site['name']!r}, not {type(prior).__name__}")
 
-    tracer = Tracer(torch.tensor(survey.centre, requires_grad=True))
+    values = np.concatenate([np.zeros(0), *(as_numpy(site["value"]).ravel() for site in survey.priors.values())])
+
+    def run(x: Tensor) -> Any:
+        walk = _AtValues(survey.unknowns, x)
+        return walk.then(density.program, density.data, lambda _: _read(walk, name, kind), seed=0, validate=False)
+
     try:
-        with torch.inference_mode(False), torch.enable_grad():
-            walk, received, forms, constants = tracer.run(lambda x: density.walk(x, lambda w: _read(w, name, kind)))
+        with torch.inference_mode(False):
+            tracer = Tracer(torch.tensor(values, requires_grad=True))
+            walk, received, forms, constants = tracer.run(run)
     except CannotCompile as refusal:
         raise NoClosedForm(f"model: EM and Gibbs need a program that can be traced, but {refusal}") from None
     _require(not tracer.depends_on_input(constants), "priors and observations that depend on no other site")
@@ -95,7 +120,8 @@ def _read(walk: Walk, name: str, kind: str) -> tuple[Walk, dict[str, Tensor], li
         constants += [getattr(prior, argument) for argument in prior.arg_constraints]
         if is_exactly(prior, "Dirichlet"):
             forms += [("", site_name, value / value.sum(-1, keepdim=True))]
-            forms += [("", site_name, dist.Categorical(logits=value.log()).probs)]
+            if kind == "Categorical" and chain.emission._param is not chain.emission.probs:
+                forms += [("", site_name, dist.Categorical(logits=value.log()).probs)]
         else:
             forms += [("", site_name, value), ("variance", site_name, value.sqrt())]
     return walk, {"pi": chain.pi, "A": chain.A, **received}, forms, [*constants, chain.observed.values]
