@@ -85,7 +85,7 @@ def observe(obs: Any, lengths: Any, event_dim: int, states: int) -> Observed:
     with untraced():
         steps = read(obs, event_dim, lengths)
     given = getattr(obs, "_values", None) if isinstance(obs, Sequences) else obs
-    parts = given if isinstance(given, list | tuple) else [given]
+    parts: Any = given if isinstance(given, list | tuple) else [given]
     kinds = {kind for kind in set(map(type, parts)) if issubclass(kind, Tensor)}  # isinstance is slow for a Tensor
     tensors = [part for part in parts if type(part) in kinds] if kinds else []
     if given is obs and sum(part.numel() for part in tensors) == steps.values.size:

@@ -274,7 +274,7 @@ def _support(name: str, fn: Any) -> torch.Tensor:
     if type(fn) is dist.Categorical:
         return _numbers(fn.param_shape[-1], fn._param.device)
     # A count is listed up to its bound, and a one-hot vector as a square matrix.
-    bound = getattr(support_of(fn), "upper_bound", 0)
+    bound: Any = getattr(support_of(fn), "upper_bound", 0)
     if (bound.max() if torch.is_tensor(bound) else bound) >= MAX_STATES or fn.event_shape.numel() ** 2 > MAX_SCORES:
         raise ValueError(f"Site {name!r} has too many values to list. Observe it, or give it a coarser grid of values.")
     try:

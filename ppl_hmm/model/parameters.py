@@ -181,8 +181,8 @@ class Parameter(NamedTuple):
                 rows.append(row)
             return pyro.deterministic(self.name, torch.stack(rows).reshape(shape))
         # The fixed entries are drawn too and then ignored, which leaves the others' posterior as it is.
-        drawn = pyro.sample(f"{self.name}_free", dist.Independent(prior, len(prior.batch_shape))).double()
-        return pyro.deterministic(self.name, torch.where(free, drawn, values))
+        drawn = pyro.sample(f"{self.name}_free", dist.Independent(prior, len(prior.batch_shape)), infer={"used": free})
+        return pyro.deterministic(self.name, torch.where(free, drawn.double(), values))
 
     def __str__(self) -> str:
         if self.formula is not None:

@@ -1,11 +1,13 @@
 import copy
 import itertools
+import warnings
 
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from numpy.testing import assert_allclose
 from pyro.nn import PyroModule, PyroParam
 from threadpoolctl import threadpool_info
 
@@ -198,3 +200,25 @@ def test_measuring_curvature_leaves_the_threads_of_blas_as_they_were():
     root = covariance_root(lambda x: (-2 * x @ x, -4 * x), np.ones(50), np.ones(50))
     np.testing.assert_allclose(root @ root.T, np.eye(50) / 4, atol=1e-8)
     assert threadpool_info() == before
+
+
+LEVELS = np.repeat([0.0, 8.0, 4.0, 0.0, 4.0, 8.0], 10) + np.random.default_rng(0).normal(size=60)
+HEAVY = dist.StudentT(4.0, 4.0, 10.0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_symmetric_states_with_a_partly_fixed_A_come_in_order_of_mean(seed):
+    model = ph.HMM(3, A=np.where(np.eye(3), 0.8, None).tolist(), emission=ph.Normal(HEAVY, [1, 1, 1]))
+    fit = ph.fit(model, LEVELS, seed=seed)
+    assert_allclose(fit.params["loc"], [0, 4, 8], atol=0.6)
+    assert ph.log_likelihood(model, LEVELS, fit) == pytest.approx(fit.log_likelihood)
+    with warnings.catch_warnings(action="ignore", category=ph.ConvergenceWarning):
+        drawn = ph.sample_posterior(model, LEVELS, method="laplace", draws=25, seed=seed).posterior
+    assert_allclose(drawn["loc"].mean("draw"), [[0, 4, 8]] * 4, atol=0.7)
+
+
+def test_a_fixed_entry_adds_nothing_to_the_objective():
+    model = ph.HMM(3, [1 / 3] * 3, 0.1 + 0.7 * np.eye(3), ph.Normal(ph.Partial([0, None, None], HEAVY), [1, 1, 1]))
+    fit = ph.fit(model, LEVELS, seed=0)
+    log_prior = HEAVY.log_prob(torch.tensor(fit.params["loc"][1:])).sum().item()
+    assert fit.history[-1] == pytest.approx(fit.log_likelihood + log_prior)

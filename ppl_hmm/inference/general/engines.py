@@ -8,13 +8,14 @@ import numpy as np
 from ppl_hmm.inference.general.approximations import Gaussian, divergence, pareto_k, variational
 from ppl_hmm.inference.general.ascent import Ascent, checked, covariance_root
 from ppl_hmm.inference.general.density import Density
-from ppl_hmm.inference.general.labels import relabelled
+from ppl_hmm.inference.general.labels import relabelled, relabelled_rows
 from ppl_hmm.inference.general.search import Search
 from ppl_hmm.inference.gibbs import MODE_GAP
 from ppl_hmm.inference.nutpie_adapter import sample_nuts
-from ppl_hmm.inference.output import Drawn, Estimate
+from ppl_hmm.inference.output import Drawn, Estimate, StateAxes
 from ppl_hmm.inference.structured.subject import OfStructured
 from ppl_hmm.inference.subject import Subject
+from ppl_hmm.model.family import Values
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.queries.binding import bind
 from ppl_hmm.queries.checks import check_size
@@ -47,13 +48,20 @@ def maximise(
         run = runs[0]
     if run.value == -np.inf:
         _refuse_impossible(density, run.x)
-    is_named = isinstance(subject, OfStructured)  # it knows its sites' dimensions, so they need not be guessed
-    point = run.x if init is not None or is_named else relabelled(density, run.x[None], 0)[0][0]
+    if init is not None or isinstance(subject, OfStructured):  # which puts its own states in order
+        values = subject.from_sites(density.values(run.x))
+    else:
+        values = {name: value[0] for name, value in _in_order(subject, run.x[None], 0)[0].items()}
     history = run.history + [run.value] * (max_iter + 1 - len(run.history) if tol == 0 else 0)
-    values, fallen = subject.from_sites(density.values(point)), search.collapsed(run)
-    return Estimate(
-        values, density.log_likelihood(point), history, run.converged, f"{fallen!r} fell towards zero" if fallen else ""
-    )
+    collapsed = f"{fallen!r} fell towards zero" if (fallen := search.collapsed(run)) else ""
+    return Estimate(values, density.log_likelihood(run.x), history, run.converged, collapsed)
+
+
+def _in_order(subject: Subject, points: np.ndarray, pivot: int, *, align: bool = True) -> tuple[Values, StateAxes]:
+    """The values at points (count, dimension), with their states aligned and in order, and the state axes found."""
+    points, axes = relabelled(subject.density, points, pivot, align=align)
+    values = subject.from_sites(subject.density.values(points))
+    return relabelled_rows(subject, values, pivot) if align else values, axes
 
 
 def _refuse_impossible(density: Density, point: np.ndarray) -> None:
@@ -105,8 +113,9 @@ def _drawn(subject: Subject, points: np.ndarray, stats: dict[str, Any], relabel:
     if isinstance(subject, OfStructured):
         values = subject.from_sites(density.values(flat))
         return Drawn(subject.relabelled(values, pivot, relabel, points.shape[:2]), stats, {}, record)
-    flat, axes = relabelled(density, flat, pivot, align=relabel)
-    return Drawn(subject.from_sites(density.values(flat.reshape(points.shape))), stats, axes, record)
+    values, axes = _in_order(subject, flat, pivot, align=relabel)
+    by_chain = {name: value.reshape(*points.shape[:2], *value.shape[1:]) for name, value in values.items()}
+    return Drawn(by_chain, stats, axes, record)
 
 
 def nuts(

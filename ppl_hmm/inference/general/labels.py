@@ -8,10 +8,15 @@ import numpy as np
 import torch
 
 from ppl_hmm.chain.declaration import as_numpy
+from ppl_hmm.inference import symmetry
 from ppl_hmm.inference.general.density import Density
 from ppl_hmm.inference.general.walk import Walk
 from ppl_hmm.inference.output import StateAxes
+from ppl_hmm.inference.subject import Subject
 from ppl_hmm.inference.symmetry import Symmetry
+from ppl_hmm.model.family import Values
+from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.priors import is_exactly
 
 Axes = dict[str, tuple[int, ...]]
 
@@ -41,6 +46,29 @@ def relabelled(density: Density, points: np.ndarray, pivot: int, *, align: bool 
             found[name] = axes
             points = labels.aligned(points, pivot, axes) if align else points
     return points, found
+
+
+def relabelled_rows(subject: Subject, values: Values, pivot: int) -> Values:
+    """An HMM's draws (count, ...) in order, where rows with fixed entries are separate sites that no axis permutes."""
+    model, density = subject.resolved, subject.density
+    if not isinstance(model, HMM) or model.moves_by_step:
+        return values
+    unknown = [p for p in model.parameters.values() if p.support == "simplex" and not p.is_fixed]
+    if all(p.values is None for p in unknown) or not all(is_exactly(p.prior, "Dirichlet") for p in unknown):
+        return values
+    thetas, evaluate = model.pack(values), density.new_evaluator()
+    own = Symmetry.of(model, subject.conjugate().evidence.labels, with_priors=density.use != "mle")
+    moved = symmetry.relabelled(model, own, thetas, pivot)
+
+    def height(theta: np.ndarray) -> float:
+        return evaluate(density.locate(subject.to_sites(subject.params(model.unpack(theta))))[0])[0]
+
+    # `Symmetry` reads a prior's arguments, and some priors tell the states apart in other ways.
+    changed = np.flatnonzero((moved != thetas).any((1, 2)))
+    is_kept = all(
+        np.isclose(height(moved[n]), height(thetas[n]), 1e-9, 1e-6) for n in changed[:: len(changed) // 8 + 1]
+    )
+    return model.unpack(moved) if is_kept else values
 
 
 class _Labels:
@@ -100,10 +128,10 @@ class _Labels:
         homes: list[int] = []  # for each state, the first that it can be swapped with
         for state in range(self._states):
             homes.append(next((home for home in sorted(set(homes)) if self._is_symmetry(axes, (home, state))), state))
-        symmetry, moved = Symmetry([np.array(homes, float)], []), points
+        shown, moved = Symmetry([np.array(homes, float)], []), points
         if len(points) > 1:
-            moved = self._permuted(points, axes, symmetry.aligning(self._features(points, axes), pivot))
-        order = symmetry.sorting(self._density.walk(np.median(moved, 0), self._keys))
+            moved = self._permuted(points, axes, shown.aligning(self._features(points, axes), pivot))
+        order = shown.sorting(self._density.walk(np.median(moved, 0), self._keys))
         moved = self._permuted(moved, axes, np.broadcast_to(order, (len(points), self._states)))
         changed = np.flatnonzero((moved != points).any(1))
         sample = changed[:: len(changed) // 16 + 1]

@@ -85,6 +85,8 @@ class Walk(Run):
 
     def _log_prior_of(self, site: Site, use: Use) -> Tensor:
         (free, transform), prior, value = self._free[site["name"]], base_of(site["fn"]), site["value"]
+        if use == "map" and "used" in site["infer"]:  # an HMM's parameter, whose fixed entries have no prior
+            site = site | {"fn": prior, "mask": site["infer"]["used"].reshape(*prior.batch_shape, -1).any(-1)}
         sticks = free
         if is_exactly(prior, "Beta"):
             prior, sticks = prior._dirichlet, free[..., None]
@@ -99,7 +101,8 @@ class Walk(Run):
         if (least := _least_concentration(prior)) is None:
             return _total(density, site)
         # Below one the density has no mode, so that row's is taken in the unconstrained coordinates.
-        return _total(density, site) + torch.where(least < 1, transform.log_abs_det_jacobian(free, value), 0.0).sum()
+        has_no_mode = (least < 1) & site["infer"].get("used", True)
+        return _total(density, site) + torch.where(has_no_mode, transform.log_abs_det_jacobian(free, value), 0.0).sum()
 
 
 def _least_concentration(prior: Distribution) -> Tensor | None:
