@@ -1,6 +1,10 @@
 """Lists, arrays, tensors, strings and pandas objects, read as sequences."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
+import operator
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping, Set, ValuesView
+from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,6 +12,7 @@ import pandas as pd
 import torch
 
 from ppl_hmm.data.steps import Steps, offsets_of
+from ppl_hmm.data.symbols import is_blank
 
 _FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".xlsx", ".parquet", ".fa", ".fasta", ".npy")
 _NUMBERS = (int, float, np.number, np.bool_)
@@ -35,9 +40,7 @@ def as_array(values: Any, argument: str = "data") -> np.ndarray:
         values = values.detach().cpu()
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     elif isinstance(values, pd.Series | pd.Index | pd.DataFrame):
-        dtypes = values.dtypes if isinstance(values, pd.DataFrame) else [values.dtype]
-        is_plain = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
-        values = values.to_numpy() if is_plain else values.astype(object).to_numpy()
+        values = _from_pandas(values)
     elif isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         values = np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
     elif isinstance(values, Iterable) and not isinstance(values, Mapping | Set | bytes):
@@ -54,8 +57,27 @@ def as_array(values: Any, argument: str = "data") -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
+def _from_pandas(values: pd.Series | pd.Index | pd.DataFrame) -> np.ndarray:
+    if isinstance(values, pd.DataFrame):
+        if all(isinstance(dtype, np.dtype) and dtype.kind not in "mM" for dtype in set(values.dtypes)):
+            return values.to_numpy()
+        return _joined([_from_pandas(column)[None] for _, column in values.items()]).T
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind not in "mM":
+        return values.to_numpy()
+    if values.dtype.kind == "f":
+        return values.to_numpy(np.float64, na_value=np.nan)
+    # Text, dates, categories and nullable integers: a Python object is made only for each distinct value.
+    codes, found = values.factorize()
+    if found.dtype.kind in "biu" and (codes >= 0).all():
+        return np.asarray(found)[codes]
+    return np.append(found.astype(object).to_numpy(), np.nan)[codes]
+
+
 def _from_list(values: Any, argument: str) -> np.ndarray:
     kinds = set(map(type, values))
+    if kinds in ({float}, {int}):
+        with suppress(OverflowError):
+            return np.fromiter(values, np.float64 if float in kinds else np.int64, len(values))
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
         return np.array(values)
     if any(issubclass(kind, _SEQUENCES) for kind in kinds):
@@ -67,7 +89,15 @@ def _from_list(values: Any, argument: str) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
+def _flattened(lists: Any) -> list[Any]:
+    return reduce(operator.iadd, lists, [])
+
+
 def _from_rows(rows: Any, argument: str) -> np.ndarray:
+    if set(map(type, rows)) <= {list, tuple} and len(set(map(len, rows))) == 1:
+        with suppress(TypeError, ValueError):  # the way below says which row is at fault
+            flat = _from_list(_flattened(rows), argument)
+            return flat.reshape(len(rows), len(rows[0]), *flat.shape[1:])
     arrays = {step: as_array(row, argument) for step, row in enumerate(rows) if _is_row(row) or not pd.isna(row)}
     first = next(iter(arrays))
     for step, array in arrays.items():
@@ -86,6 +116,18 @@ def is_sequence(value: Any) -> bool:
 
 def _is_row(value: Any) -> bool:
     return isinstance(value, tuple) or is_sequence(value)
+
+
+def without_unnamed(frame: pd.DataFrame, taken: Container[Any] = ()) -> pd.DataFrame:
+    """pandas makes up a heading for the empty column after a trailing comma, and for an index that was saved."""
+    unnamed = [name for name in frame.columns if re.fullmatch(r"Unnamed: \d+", str(name)) and name not in taken]
+    for name in unnamed:
+        if not is_blank(as_array(frame[name])).all():
+            raise ValueError(
+                f"data: the column {name!r} has no heading, so it may be row numbers. Read the file with index_col=0, "
+                "or name the observed columns with Sequences(frame, columns=...)."
+            )
+    return frame.drop(columns=unnamed) if unnamed else frame
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:
@@ -142,7 +184,7 @@ def read_values(values: Any, lengths: Any, event_dim: int, argument: str = "data
     if isinstance(values, Iterator | ValuesView):
         values = list(values)
     if lengths is None and _holds_sequences(values, event_dim):
-        return _read_several(list(values), event_dim, argument)
+        return _read_several(values if type(values) is list else list(values), event_dim, argument)
     array = as_array(values, argument)
     is_frame = isinstance(values, pd.DataFrame)
     columns = tuple(values.columns) if is_frame else None
@@ -187,35 +229,46 @@ def check_padded(shape: tuple[int, ...], lengths: np.ndarray) -> None:
 
 
 def _read_several(sequences: list[Any], event_dim: int, argument: str) -> Steps:
-    kinds = set(map(type, sequences))
-    if kinds <= {np.ndarray, list} and (joined := _joined_quickly(sequences, kinds, event_dim)) is not None:
-        return Steps(joined, offsets_of(np.fromiter(map(len, sequences), np.int64, len(sequences))), True)
-    index = columns = None
+    kinds, columns = set(map(type, sequences)), None
     if kinds == {pd.DataFrame}:
         columns = tuple(sequences[0].columns)
-        sequences = [frame[list(columns)] if set(frame.columns) == set(columns) else frame for frame in sequences]
-    if kinds <= {pd.Series, pd.DataFrame}:
-        index = pd.concat(sequences, keys=range(len(sequences)), names=["sequence"]).index
-    arrays = [
-        _shaped(as_array(sequence, name := f"{argument}, sequence {number}"), event_dim, name)
-        for number, sequence in enumerate(sequences)
-    ]
-    if len(shapes := {array.shape[1:] for array in arrays if len(array)}) > 1:
-        raise ValueError(f"{argument}: every sequence needs the same number of values a step, got {sorted(shapes)}.")
-    return Steps(_joined(arrays), offsets_of([len(array) for array in arrays]), True, index=index, columns=columns)
-
-
-def _joined_quickly(sequences: list[Any], kinds: set[type], event_dim: int) -> np.ndarray | None:
-    """Thousands of short sequences, with no Python call for each. None if they need a closer look."""
+        sequences = [_in_order(frame, sequences[0].columns) for frame in sequences]
     try:
-        if kinds == {list}:
-            values: list[Any] = []
-            for sequence in sequences:
-                values += sequence
-            joined = as_array(values)
-        else:
-            joined = np.concatenate(sequences)
-    except (TypeError, ValueError):
-        return None
-    is_clean = kinds == {list} or joined.dtype.kind in "biuf"
-    return joined if is_clean and joined.ndim == event_dim + 1 else None
+        values = _shaped(_joined_at_once(sequences, kinds), event_dim, argument)
+        offsets = offsets_of(np.fromiter(map(len, sequences), np.int64, len(sequences)))
+    except (TypeError, ValueError, RuntimeError):
+        arrays = [
+            _shaped(as_array(sequence, name := f"{argument}, sequence {number}"), event_dim, name)
+            for number, sequence in enumerate(sequences)
+        ]
+        if len(shapes := {array.shape[1:] for array in arrays if len(array)}) > 1:
+            raise ValueError(
+                f"{argument}: every sequence needs the same number of values a step, got {sorted(shapes)}."
+            ) from None
+        values, offsets = _joined(arrays), offsets_of([len(array) for array in arrays])
+    steps = Steps(values, offsets, True, columns=columns)
+    if kinds <= {pd.Series, pd.DataFrame}:
+        rows = sequences[0].index.append([sequence.index for sequence in sequences[1:]])
+        levels = [rows.get_level_values(level) for level in range(rows.nlevels)]
+        steps.index = pd.MultiIndex.from_arrays([steps.positions()[0], *levels], names=["sequence", *rows.names])
+    return steps
+
+
+def _in_order(frame: pd.DataFrame, columns: pd.Index) -> pd.DataFrame:
+    return frame[columns] if not frame.columns.equals(columns) and set(frame.columns) == set(columns) else frame
+
+
+def _joined_at_once(sequences: list[Any], kinds: set[type]) -> np.ndarray:
+    """Thousands of short sequences of one kind, without a look at each. It raises if they need one."""
+    if kinds == {list}:
+        return as_array(_flattened(sequences))
+    if kinds == {torch.Tensor} and len({sequence.dtype for sequence in sequences}) == 1:
+        return as_array(torch.cat(sequences))
+    if kinds == {pd.DataFrame} and all(frame.columns.equals(sequences[0].columns) for frame in sequences):
+        return as_array(pd.concat(sequences))
+    if kinds == {pd.Series}:
+        return _joined([_from_pandas(sequence) for sequence in sequences])
+    if kinds != {np.ndarray}:
+        raise TypeError
+    joined = np.concatenate(sequences)
+    return joined if joined.dtype.kind in "biuf" else _joined(sequences)

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-_TEMPORAL = (pd.DatetimeIndex, pd.PeriodIndex, pd.TimedeltaIndex)
+TEMPORAL = (pd.DatetimeIndex, pd.PeriodIndex, pd.TimedeltaIndex)
 _REMEDY = "Convert the column first, with pd.to_datetime(column, format=...)."
 
 
-def read_times(given: np.ndarray) -> pd.Index:
-    is_text = given.dtype.kind in "OU"
-    times = pd.Index([value.strip() if isinstance(value, str) else value for value in given] if is_text else given)
-    if isinstance(times, _TEMPORAL):
+def read_times(given: np.ndarray | pd.Index) -> pd.Index:
+    is_plain = isinstance(given, TEMPORAL) or (isinstance(given.dtype, np.dtype) and given.dtype.kind not in "OU")
+    times = pd.Index(
+        given if is_plain else [time.strip() if isinstance(time, str) else time for time in given.tolist()]
+    )
+    if isinstance(times, TEMPORAL):
         return times
     try:
         numbers = pd.to_numeric(times)

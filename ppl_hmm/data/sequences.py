@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ppl_hmm.data.containers import AmbiguousShape, as_array, is_sequence, read_values
+from ppl_hmm.data.containers import AmbiguousShape, as_array, is_sequence, read_values, without_unnamed
+from ppl_hmm.data.covariates import distinct_rows
+from ppl_hmm.data.dates import read_times
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.symbols import Alphabet, is_blank, refuse_near_duplicates
@@ -89,11 +91,9 @@ class Sequences:
         steps.frame = self._frame if self._frame is not None and len(self._frame) == len(steps.values) else None
         if labels is not None:
             steps.labels = one_a_step("labels", labels, steps)
-        times = None if time is None else one_a_step("time", time, steps)
+        keys = {role: _key(role, given, steps) for role, given in (("time", time), ("by", by)) if given is not None}
         steps.time_column = getattr(time, "name", None)
-        rows: Any = slice(None)
-        if by is not None or times is not None:
-            steps, rows = _grouped(steps, by, times)
+        steps, rows = _grouped(steps, keys) if keys else (steps, slice(None))
         if self._weight_by_row:
             weights = _weights_from_rows(as_array(weights)[rows], steps)
         elif isinstance(weights, pd.Series | Mapping):
@@ -102,7 +102,10 @@ class Sequences:
             steps.weights = _checked_weights(
                 as_array([weights] if np.ndim(weights) == 0 else weights, "weights"), steps
             )
-        return steps if times is None else in_time_order(steps, times[rows], self._gaps)
+        if time is None:
+            return steps
+        codes, used = pd.factorize(keys["time"].codes[rows])
+        return in_time_order(steps, read_times(keys["time"].found[used])[codes], self._gaps)
 
     def __len__(self) -> int:
         return next(iter(self._read.values())).count
@@ -114,7 +117,7 @@ class Sequences:
 def read(data: Data, event_dim: int, lengths: Any = None) -> Steps:
     """Any data that a verb takes."""
     if not isinstance(data, Sequences):
-        steps = read_values(data, lengths, event_dim)
+        steps = read_values(without_unnamed(data) if isinstance(data, pd.DataFrame) else data, lengths, event_dim)
     elif lengths is None:
         steps = data.read(event_dim)
     else:
@@ -176,40 +179,77 @@ def _split_frame(frame: pd.DataFrame, columns: Any, roles: dict[str, Any]) -> tu
         if isinstance(given, str) or (isinstance(given, int) and role != "weights"):
             taken, values[role] = [*taken, given], column(role, given)
         elif role == "by" and isinstance(given, list) and (len(given) != len(frame) or set(given) <= headings):
-            keys = pd.MultiIndex.from_arrays([column(role, name) for name in given])
-            taken, values[role] = [*taken, *given], np.where((np.array(keys.codes) < 0).any(0), None, keys.to_numpy())
+            taken, values[role] = [*taken, *given], _joint_key([column(role, name) for name in given])
     if columns is None:
-        columns = [name for name in frame.columns if name not in taken]
+        columns = without_unnamed(frame, taken).columns.drop(taken, errors="ignore")
     names = list(columns) if isinstance(columns, list | tuple | pd.Index) else [columns]
     if not names:
         raise ValueError("columns: the frame has no column left to observe. Name one with columns=.")
-    return pd.DataFrame({name: column("columns", name).array for name in names}, index=frame.index), values
+    return pd.DataFrame({name: column("columns", name).array for name in names}, frame.index), values
 
 
-def _grouped(steps: Steps, by: Any, times: np.ndarray | None) -> tuple[Steps, np.ndarray]:
+class _Key(NamedTuple):
+    """A column of names or times, which are then read once each however often they repeat."""
+
+    codes: np.ndarray  # each step's place among those `found`, or -1 where it is blank
+    found: pd.Index
+
+
+def _key(role: str, given: Any, steps: Steps) -> _Key:
+    if isinstance(given, _Key):
+        return given
+    if isinstance(given, pd.Series) and given.dtype != object and len(given) == len(steps.values):
+        return _coded(_aligned(given, steps.index))
+    return _coded(one_a_step(role, given, steps))
+
+
+def _coded(values: pd.Series | np.ndarray) -> _Key:
+    codes, found = pd.factorize(values)
+    if found.dtype.kind in "mM":
+        return _Key(codes, pd.Index(found))
+    is_kept = np.append(~is_blank(found := as_array(found)), False)
+    return _Key(
+        codes if is_kept[:-1].all() else np.where(is_kept[codes], codes, -1), pd.Index(found, tupleize_cols=False)
+    )
+
+
+def _joint_key(columns: list[pd.Series]) -> _Key:
+    keys = [_coded(column) for column in columns]
+    for column, key in zip(columns, keys):
+        _refuse_near_duplicates(f"by, column {column.name!r}", key.found[np.unique(key.codes[key.codes >= 0])])
+    if not len(columns[0]):
+        return keys[0]
+    rows, codes = distinct_rows([key.codes for key in keys], len(columns[0]))
+    names = pd.MultiIndex.from_arrays([column.iloc[rows] for column in columns]).to_flat_index()
+    return _Key(np.where(np.any([key.codes < 0 for key in keys], 0), -1, codes), names)
+
+
+def _refuse_near_duplicates(argument: str, names: pd.Index) -> None:
+    if names.dtype.kind == "O" and not isinstance(next(iter(names), None), tuple):
+        refuse_near_duplicates(argument, names.tolist(), "To keep them apart, give them different names")
+
+
+def _grouped(steps: Steps, keys: dict[str, _Key]) -> tuple[Steps, Any]:
     """Gather each sequence's rows and drop the empty ones. Also return which rows those are, in their new order."""
-    sequence, names = steps.positions()[0], steps.names
-    keys = {"time": times} if times is not None else {}
-    if by is not None:
-        keys["by"] = one_a_step("by", by, steps)
-    is_empty = is_blank(steps.values).all(tuple(range(1, steps.values.ndim)))
-    kept = np.ones(len(sequence), bool)
+    kept = np.ones(len(steps.values), bool)
     for role, key in keys.items():
-        lacking = is_blank(key)
-        if (lacking & ~is_empty).any():
+        lacking = np.flatnonzero(key.codes < 0)
+        for step in lacking[~is_blank(steps.values[lacking]).all(tuple(range(1, steps.values.ndim)))][:1]:
             raise ValueError(
-                f"{role}: {steps.where(int((lacking & ~is_empty).argmax()))} has an observation but no {role!r} "
+                f"{role}: {steps.where(int(step))} has an observation but no {role!r} "
                 "value. Fill it in, or drop the row."
             )
-        kept &= ~lacking
-    rows = np.flatnonzero(kept)
-    sequence = sequence[rows]
-    if by is not None:
-        sequence, found = pd.factorize(keys["by"][rows])
-        refuse_near_duplicates("by", found.tolist(), "To keep them apart, give them different names")
-        rows, names = rows[np.argsort(sequence, kind="stable")], pd.Index(found)
-    offsets = offsets_of(np.bincount(sequence, minlength=steps.count if by is None else 0))
-    return replace(steps.take(rows), offsets=offsets, several=steps.several or by is not None, names=names), rows
+        kept[lacking] = False
+    rows, names = np.flatnonzero(kept), steps.names
+    if "by" in keys:
+        sequence, used = pd.factorize(keys["by"].codes[rows])
+        _refuse_near_duplicates("by", names := keys["by"].found[used].rename(None))
+        rows, lengths = rows[np.argsort(sequence, kind="stable")], np.bincount(sequence)
+    else:
+        lengths = np.bincount(steps.positions()[0][rows], minlength=steps.count)
+    return replace(
+        steps.take(rows), offsets=offsets_of(lengths), several=steps.several or "by" in keys, names=names
+    ), rows
 
 
 def _checked_weights(given: np.ndarray, steps: Steps) -> np.ndarray:

@@ -6,18 +6,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_hmm.data.dates import read_times
+from ppl_hmm.data.dates import TEMPORAL
 from ppl_hmm.data.steps import Steps
 
 MOST_FILLED = 10**8
 
 
-def in_time_order(steps: Steps, given: np.ndarray, gaps: str | None) -> Steps:
-    times, (sequence, _) = read_times(given), steps.positions()
-    order = np.lexsort((times.argsort(kind="stable").argsort(), sequence))
-    steps, times = steps.take(order), times[order]
-    steps.times, clock = times, _Clock(times, sequence)
+def in_time_order(steps: Steps, times: pd.Index, gaps: str | None) -> Steps:
+    sequence = steps.positions()[0]
     follows = np.flatnonzero(sequence[1:] == sequence[:-1]) + 1
+    ticks = _ticks_of(times)
+    if (ticks[follows] < ticks[follows - 1]).any():
+        ranks, found = pd.factorize(ticks, sort=True)
+        order = np.argsort(sequence * len(found) + ranks, kind="stable")
+        steps, times = steps.take(order), times[order]
+    steps.times, clock = times, _Clock(times, sequence)
     spacings = clock.ticks[follows] - clock.ticks[follows - 1]
     for step in follows[spacings == 0]:
         raise ValueError(
@@ -44,7 +47,7 @@ def in_time_order(steps: Steps, given: np.ndarray, gaps: str | None) -> Steps:
         raise ValueError(
             f"time: filling the gaps takes {filled:,.0f} steps, past the limit of {MOST_FILLED:,}. Resample."
         )
-    advances = np.ones(len(order), np.int64)
+    advances = np.ones(len(times), np.int64)
     advances[follows] = whole
     return _with_gaps_filled(steps, clock, advances.cumsum() - 1, spacings.min()) if filled else steps
 
@@ -91,12 +94,7 @@ class _Clock:
             if (self._time_of_day == _least_of_each(self._time_of_day, sequence)).all():
                 self._day = _least_of_each(np.where(wall.is_month_end, 31, wall.day), sequence)
                 self._unit = "M" if (wall.day == np.minimum(self._day, wall.days_in_month)).all() else "D"
-        if self._unit:
-            self.ticks = self._wall.to_period(self._unit).asi8
-        elif isinstance(times, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
-            self.ticks = times.asi8
-        else:
-            self.ticks = times.to_numpy(np.float64 if times.dtype.kind == "f" else np.int64)
+        self.ticks = _ticks_of(self._wall.to_period(self._unit) if self._unit else times)
 
     def later(self, rows: np.ndarray, ticks: np.ndarray) -> pd.Index:
         """The times that many `ticks` after those of `rows`."""
@@ -112,6 +110,14 @@ class _Clock:
             wall += pd.to_timedelta(np.minimum(self._day[rows], periods.days_in_month) - 1, "D")
         dates = wall.tz_localize(times.tz, ambiguous=np.ones(len(wall), bool), nonexistent="shift_forward")
         return times.where(ticks == 0, dates.as_unit(times.unit))
+
+
+def _ticks_of(times: pd.Index) -> np.ndarray:
+    return (
+        times.asi8
+        if isinstance(times, TEMPORAL)
+        else times.to_numpy(np.float64 if times.dtype.kind == "f" else np.int64)
+    )
 
 
 def _least_of_each(values: Any, sequence: np.ndarray) -> np.ndarray:

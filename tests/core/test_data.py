@@ -67,6 +67,11 @@ def test_several_sequences(model):
         [np.array([[0], [2], [1]]), np.array([[2]])],
         [np.array(plain[0], np.uint8), [], [2.0]],
         [[], ["0", "2", "1"], pd.Series([2])],
+        [np.array(plain[0]).astype(str), np.array([2])],
+        [np.array([0, 2, 1]), np.array([[2]])],
+        [torch.tensor(plain[0]), torch.tensor([2.0], requires_grad=True)],
+        [pd.Series(plain[0], dtype="Int8"), pd.Series([], dtype=object), pd.Series(["2"])],
+        [pd.DataFrame({"y": plain[0]}), pd.DataFrame({"y": ["2"]})],
         tuple(plain),
         map(np.array, plain),
         dict(enumerate(plain)).values(),
@@ -98,6 +103,13 @@ def test_rows_of_measurements():
         assert_read_as(PLANE, data, rows)
     for data in ([rows.tolist()] * 2, np.stack([rows, rows]), ph.Sequences([*rows.tolist()] * 2, lengths=[3, 3])):
         assert_read_as(PLANE, data, [rows, rows])
+
+
+def test_several_pandas_objects_keep_their_own_indexes():
+    first, second = pd.Series([0, 2], pd.Index(["x", "y"], name="day")), pd.Series([1], pd.Index(["x"], name="day"))
+    for data in ([first, second], [first.to_frame(), second.to_frame()]):
+        index = ph.smooth(M, data).to_frame().index
+        assert index.tolist() == [(0, "x"), (0, "y"), (1, "x")] and index.names == ["sequence", "day"]
 
 
 def test_columns_are_matched_by_name():
@@ -139,6 +151,8 @@ def test_declared_symbols_forgive_case_and_spaces():
         (["b", 2, "a"], [2, "a", "b"]),
         ([[1, 2], ["a"]], [1, 2, "a"]),
         ([-1, 2**40], [-1, 2**40]),
+        ([1, 2**70], [1, 2**70]),
+        (pd.Series([2**60 + 1, None, 2**60], dtype="Int64"), [2**60, 2**60 + 1]),
     ],
 )
 def test_symbols_come_from_the_data_in_order(data, symbols):
@@ -273,6 +287,8 @@ FRAME = pd.DataFrame({"id": ["a", "a", "b"], "y": [0, 1, 2]})
         (FRAME, {"by": "id", "weights": {"a": 1, "c": 2}}, r"weights: expected the names \['a', 'b'\]"),
         (FRAME.assign(n=[1, 2, 1]), {"by": "id", "weights": "n"}, "whole sequence.*'a'.*1.0 to 2.0"),
         (FRAME.assign(id=["a", None, "b"]), {"by": "id"}, r"by: .*\(row 1\) has an observation but no"),
+        (FRAME.assign(n=["x", " x", "x"]), {"by": ["id", "n"]}, "by, column 'n': 'x' and ' x' differ only"),
+        (FRAME.assign(n=["x", "", "x"]), {"by": ["id", "n"]}, r"\(row 1\) has an observation but no"),
         (FRAME.assign(id=["a", "A ", "b"]), {"by": "id"}, "by: 'a' and 'A ' differ only in case"),
     ],
 )
