@@ -1,6 +1,7 @@
 """A structured HMM's chain at given parameter values, as differentiable tables."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from ppl_hmm.model.structured import StructuredHMM
 
 TRUNCATION_ERROR = 1e-9  # in the log-likelihood, from following stays only so far
+FIRST_LEFT = 1e-3  # the share of stays beyond the ages at which the search for enough begins
 _MOST_ENTRIES = 2**27
 
 
@@ -102,6 +104,31 @@ def chain_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, 
     return chain_of(moves, tables.scores, tables.codes, Observed(None, layout.steps, (), 0, labels))
 
 
+def least_ages(
+    model: "StructuredHMM", sites: Tensors, layout: Layout, longest: int, left: float, error: float
+) -> Tensor:
+    """Ages that leave this share of the stays, and pass every gap in their chances."""
+    assert model.durations is not None
+    values = under("durations", model.values_of(model.moved[1:], sites, layout.matrices[0]))
+    chances = stay_chances(model.durations, values, min(longest, MOST_STATES))
+    places = torch.arange(chances.shape[-1])
+    # Over a gap, more ages would change nothing, and the search would stop short of what lies beyond.
+    in_gaps = (chances <= error) & (places < (places * (chances > error)).amax(-1, keepdim=True))
+    reach = (1 - chances.cumsum(-1).amin((0, 1)) > left).sum()
+    return (2 + reach.maximum((places * in_gaps).max())).clamp(max=longest)
+
+
+def enough_ages(ages: int, longest: int, log_likelihoods: Callable[[int], np.ndarray], error: float) -> int:
+    """From `ages` on, the first at which half as many again move no row of (..., sequences) by `error` in all."""
+    before = log_likelihoods(ages).clip(-1e300) if ages < longest else None
+    while before is not None and (further := min(longest, math.ceil(1.5 * ages))) > ages:
+        after = log_likelihoods(further).clip(-1e300)
+        if (np.abs(after - before).sum(-1) < error + 1e-14 * np.abs(after).sum(-1, where=after > -1e300)).all():
+            break
+        ages, before = further, after
+    return ages
+
+
 @torch.no_grad()
 def ages_for(
     model: "StructuredHMM", sites: Tensors, layout: Layout, error: float = TRUNCATION_ERROR, *, observed: bool = True
@@ -110,26 +137,12 @@ def ages_for(
     as far again moves the log-likelihood by less than `error`. Without observations, until `error` of them are left."""
     if model.durations is None:
         return 0
-    longest = int(layout.steps.lengths.max())
-    values = under("durations", model.values_of(model.moved[1:], sites, layout.matrices[0]))
-    chances = stay_chances(model.durations, values, min(longest, MOST_STATES))
-    left = 1 - chances.cumsum(-1).amin((0, 1))
-    ages = min(longest, 2 + int((left > (1e-3 if observed else error)).sum()))
-    # Over a gap in the chances, more ages would change nothing, and the search would stop short of what lies beyond.
-    in_gaps = (chances[..., ages - 1 :] <= error) & (
-        chances[..., ages - 1 :].flip(-1).cummax(-1).values.flip(-1) > error
-    )
-    ages = min(longest, ages + 1 + int(in_gaps.nonzero()[:, -1].max())) if in_gaps.any() else ages
 
     def log_likelihoods(ages: int) -> np.ndarray:
         chain = chain_at(model, sites, layout, ages)
         plan = layout.steps.plan(chain.moves.states, rows=rows_for(chain.moves))
-        return np.bincount(plan.sequences, forward(chain, plan)).clip(-1e300)
+        return np.bincount(plan.sequences, forward(chain, plan))
 
-    before = log_likelihoods(ages) if observed and ages < longest else None
-    while before is not None and (further := min(longest, math.ceil(1.5 * ages))) > ages:
-        after = log_likelihoods(further)
-        if np.abs(after - before).sum() < error + 1e-14 * np.abs(after[after > -1e300]).sum():
-            break
-        ages, before = further, after
-    return ages
+    longest = int(layout.steps.lengths.max())
+    ages = int(least_ages(model, sites, layout, longest, FIRST_LEFT if observed else error, error))
+    return enough_ages(ages, longest, log_likelihoods, error) if observed else ages

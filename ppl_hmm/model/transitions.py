@@ -119,7 +119,8 @@ class Ages:
 
         every = np.arange(size)
         origins, targets = np.nonzero(self.owners[:, None] != np.arange(self.states))
-        moves = A.new_zeros(max(len(A), len(stay)), size * size)
+        leaving = leave[:, origins] * A[:, self.owners[origins], targets]
+        moves = leaving.new_zeros(len(leaving), size * size)
         moves[:, every * size + every + (every % ages < ages - 1)] = stay
-        moves[:, origins * size + targets * ages] = leave[:, origins] * A[:, self.owners[origins], targets]
+        moves[:, origins * size + targets * ages] = leaving
         return moves.reshape(-1, size, size)

@@ -12,7 +12,8 @@ from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.jit import helper, kernel
 from ppl_hmm.kernels.moves import SAME_MATRIX, make_moves
-from ppl_hmm.queries.binding import Bound, Model, bind
+from ppl_hmm.queries.binding import Model, bind
+from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.checks import check_count, check_size
 from ppl_hmm.queries.results import Path
 from ppl_hmm.queries.verbs import best_of_chain

@@ -1,15 +1,14 @@
 """A model, its data and its parameters, bound into the chains that the kernels run."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from ppl_hmm.chain.capture import Program, Run
-from ppl_hmm.chain.declaration import Declaration, as_numpy, check_leading, matrix_of_each_step, moves_of
+from ppl_hmm.chain.declaration import as_numpy, check_leading, matrix_of_each_step, moves_of
 from ppl_hmm.chain.observed import from_steps
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.chain.summed import chain_of
@@ -17,108 +16,21 @@ from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.graphs.adapter import WithChain
-from ppl_hmm.kernels.forward import forward, log_messages
-from ppl_hmm.kernels.learning import Evidence, chain_at
+from ppl_hmm.kernels.learning import chain_at
 from ppl_hmm.kernels.moves import Moves
-from ppl_hmm.kernels.plan import Plan, rows_for
 from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.model.normal import MultivariateNormal, Normal
+from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.poisson import Poisson
 from ppl_hmm.model.structured import StructuredHMM
+from ppl_hmm.model.tables import ages_for
 from ppl_hmm.model.values import read_parameter
-from ppl_hmm.queries.checks import check_size
-from ppl_hmm.queries.params import Draws, foreign, read_params
-from ppl_hmm.queries.structured import Setting, each_setting
+from ppl_hmm.queries.bound import Bound, Packed
+from ppl_hmm.queries.params import Draws, count_of, first_of, foreign, read_params
+from ppl_hmm.queries.structured import Setting
 
 Model = HMM | Program
-
-
-class Packed(NamedTuple):
-    """An HMM whose parameters the kernels read themselves, at one of its draws."""
-
-    model: HMM
-    evidence: Evidence
-    thetas: np.ndarray
-    draw: int
-
-
-@dataclass(slots=True)
-class Bound:
-    """One chain, at one setting of its parameters.
-
-    With durations, the chain's own states are pairs of state and age. Tables and paths are in those until folded.
-    """
-
-    chain: Chain
-    steps: Steps
-    states: Alphabet
-    rest: Callable[[], float] | None = None  # the log-likelihood of everything else that the program observes
-    origin: Packed | Declaration | Setting | None = (
-        None  # forecasts and residuals take the emission's distribution from it
-    )
-
-    owners: np.ndarray | None = None  # the state that each of the chain's own belongs to, if they differ
-
-    def folded(self, table: np.ndarray, add: Any = np.add) -> np.ndarray:
-        """A table (..., the chain's states), added up into (..., K)."""
-        if self.owners is None:
-            return table
-        return np.stack([add.reduce(table[..., self.owners == state], -1) for state in range(len(self.states))], -1)
-
-    def folded_path(self, path: np.ndarray) -> np.ndarray:
-        return path if self.owners is None else self.owners[path]
-
-    @property
-    def labels(self) -> np.ndarray:
-        known = self.origin.layout.labels if isinstance(self.origin, Setting) else None
-        return self.chain.labels if known is None else known
-
-    def with_labels(self, labels: np.ndarray) -> "Bound":
-        if self.owners is not None and isinstance(self.origin, Setting):
-            return replace(self, chain=self.origin.chain(labels=labels))
-        return replace(self, chain=self.chain._replace(labels=labels))
-
-    def plan(self, in_order: bool = False) -> Plan:
-        return self.steps.plan(self.chain.moves.states, in_order=in_order, rows=rows_for(self.chain.moves))
-
-    def by_sequence(self, totals: np.ndarray) -> np.ndarray:
-        """Add up the pieces' totals."""
-        return np.bincount(self.plan().sequences, totals, self.steps.count)
-
-    def weighted(self, by_sequence: np.ndarray) -> np.ndarray:
-        weights = self.steps.weights
-        return by_sequence if weights is None else np.where(weights > 0, by_sequence, 0.0) * weights
-
-    def log_likelihoods(self) -> np.ndarray:
-        return self.weighted(self.by_sequence(forward(self.chain, self.plan())))
-
-    def table(self) -> np.ndarray:
-        check_size("The table of steps by states", shape := (len(self.steps.values), self.chain.moves.states))
-        return np.empty(shape)
-
-    def messages(self, backward: bool) -> np.ndarray:
-        out = self.table()
-        log_messages(self.chain, self.plan(in_order=True), backward, out)
-        return out
-
-    def refuse_impossible(self) -> NoReturn:
-        step = int((self.messages(backward=False).max(1) == -np.inf).argmax())
-        is_labelled = len(self.labels) and self.labels[step] >= 0
-        found = self.steps.values[step : step + 1].tolist()[0]
-        raise ImpossibleData(
-            f"data, {self.steps.where(step)}: impossible under this model, as "
-            + (
-                f"its label {self.states[self.labels[step]]!r} cannot be reached there or cannot emit"
-                if is_labelled
-                else "no state that can be reached there emits"
-            )
-            + f" {found!r}. Check the zeros in pi, A and the emission, or mark the step as missing."
-        )
-
-
-class ImpossibleData(ValueError):
-    """The data have probability zero."""
 
 
 def check_model(model: Any, chain: str | None = None) -> None:
@@ -129,29 +41,29 @@ def check_model(model: Any, chain: str | None = None) -> None:
         raise TypeError(f"model: expected an HMM or a Pyro program, got {type(model).__name__}.{hint}")
 
 
-def bind_each(
-    model: Model,
-    data: Data,
-    params: Params | Draws,
-    chain: str | None,
-    *,
-    as_logs: bool = False,
-    any_chain: bool = False,
-) -> Iterator[Bound]:
-    """The chain at each of a posterior's draws, or at the one set of values."""
+def binder_for(
+    model: Model, data: Data, params: Params | Draws, chain: str | None, any_chain: bool = False
+) -> "Binder":
+    """It reads the data once. Then `bound(number)` is the chain at each of its `count` draws, or at the one setting."""
     check_model(model, chain)
-    if isinstance(model, HMM) and isinstance(params, Draws):
+    if not isinstance(model, HMM):
+        return ProgramBinder(model, data, params, chain, any_chain)
+    if isinstance(params, Draws):
         params.check_is_of(model)
-    if isinstance(model, StructuredHMM):
-        steps = read(data, model.emission.event_dim)
-        settings = each_setting(model, steps, params)
-        return (Bound(at.chain(as_logs), steps, model.states, origin=at, owners=at.owners) for at in settings)
-    if isinstance(model, HMM):
-        return _bind_hmm(model, data, params, as_logs)
-    each = tqdm(params.each(), total=params.count, unit=" draws", delay=5) if isinstance(params, Draws) else [params]
-    model = WithChain(model, params.values if isinstance(params, Draws) else params, any_chain and chain is None)
-    sampled = params.sampled if isinstance(params, Draws) else set()
-    return (_bind_program(model, data, values, chain, as_logs, any_chain, sampled) for values in each)
+    steps = read(data, model.emission.event_dim)
+    return (
+        StructuredBinder(model, steps, params)
+        if isinstance(model, StructuredHMM)
+        else PlainBinder(model, steps, params)
+    )
+
+
+def bind_each(
+    model: Model, data: Data, params: Params | Draws, chain: str | None, *, any_chain: bool = False
+) -> Iterator[Bound]:
+    """The chain at each draw, worked out on its own. For many draws, `batches_of` is quicker."""
+    binder = binder_for(model, data, params, chain, any_chain)
+    return map(binder.bound, range(binder.count))
 
 
 def bind(verb: str, model: Model, data: Data, params: Any, chain: str | None, *, as_logs: bool = False) -> Bound:
@@ -161,31 +73,36 @@ def bind(verb: str, model: Model, data: Data, params: Any, chain: str | None, *,
             f"{verb} needs one set of parameters, and has no average over a posterior. Pass a Fit or a dict of values; "
             "or carry the uncertainty through with ph.smooth or ph.sample_paths."
         )
-    return next(bind_each(model, data, values, chain, as_logs=as_logs))
+    return binder_for(model, data, values, chain).bound(0, as_logs)
 
 
-def _bind_hmm(model: HMM, data: Data, params: Params | Draws, as_logs: bool) -> Iterator[Bound]:
-    steps = read(data, model.emission.event_dim)
-    model = model.fixed_at(params.one(0) if isinstance(params, Draws) else params, steps)
-    thetas = _thetas_of(model, params) if isinstance(params, Draws) else model.theta[None]
-    evidence = model.evidence(steps)
-    for draw, theta in enumerate(thetas):
-        bound = chain_at(evidence, theta, as_logs)
+class PlainBinder:
+    def __init__(self, model: HMM, steps: Steps, params: Params | Draws) -> None:
+        self.model, self.steps = model.fixed_at(first_of(params), steps), steps
+        self.thetas = _thetas_of(self.model, params) if isinstance(params, Draws) else self.model.theta[None]
+        self.evidence, self.count = self.model.evidence(steps), len(self.thetas)
+
+    def bound(self, number: int, as_logs: bool = False) -> Bound:
+        model, theta = self.model, self.thetas[number]
+        chain = chain_at(self.evidence, theta, as_logs)
         if model.moves_by_step:
-            bound = bound._replace(moves=moves_at(model, steps, theta, as_logs))
-        yield Bound(bound, steps, model.states, origin=Packed(model, evidence, thetas, draw))
+            chain = chain._replace(moves=moves_at(model, self.steps, theta, as_logs))
+        return Bound(chain, self.steps, model.states, origin=Packed(model, self.evidence, theta))
 
 
 def _thetas_of(model: HMM, draws: Draws) -> np.ndarray:
     """Each draw, checked and packed. The model supplies what the posterior lacks."""
     values = {name: np.broadcast_to(v, (draws.count, *v.shape)) for name, v in model.unpack(model.theta).items()}
-    for name, drawn in model.emission.in_own_terms(draws.values).items():
-        if not np.isfinite(drawn).all():
-            raise ValueError(f"{name}: the posterior holds NaN or infinite draws. Drop them, or sample it again.")
-        checked = read_parameter(name, model.parameters[name].support, drawn)[0]
-        is_shared = checked.ndim < values[name].ndim  # one value for all states
-        values[name] = np.broadcast_to(checked[:, None] if is_shared else checked, values[name].shape)
+    values |= {name: _checked(model, name, drawn) for name, drawn in model.emission.in_own_terms(draws.values).items()}
     return np.ascontiguousarray(model.pack(values))
+
+
+def _checked(model: HMM, name: str, drawn: np.ndarray) -> np.ndarray:
+    """A parameter's draws, in its full shape: one value may stand for all the states."""
+    if not np.isfinite(drawn).all():
+        raise ValueError(f"{name}: the posterior holds NaN or infinite draws. Drop them, or sample it again.")
+    checked, shape = read_parameter(name, model.parameters[name].support, drawn)[0], model.shapes[name]
+    return np.broadcast_to(checked[(slice(None), *[None] * (len(shape) + 1 - checked.ndim))], (len(checked), *shape))
 
 
 def moves_at(model: HMM, steps: Steps, theta: np.ndarray, as_logs: bool) -> Moves:
@@ -196,26 +113,72 @@ def moves_at(model: HMM, steps: Steps, theta: np.ndarray, as_logs: bool) -> Move
     return moves_of(theta[None, :, 0], model.A.reshape(-1, *model.shapes["A"]), which, as_logs)
 
 
-def _bind_program(
-    program: Program, data: Data, values: Params, chain: str | None, as_logs: bool, any_chain: bool, sampled: set[str]
-) -> Bound:
-    run = Run(values).of(program, data)
-    for stray in sorted(sampled - run.values.keys()):
-        raise foreign(f"it learned {stray!r}, which this program lacks")
-    for stray in () if values.coords else values.keys() - run.values.keys():
-        raise ValueError(
-            f"params: the program has the unknowns {list(run.values)}, but not {stray!r}. "
-            "Known states go in Sequences(labels=...)."
-        )
-    name = next(iter(run.chains)) if any_chain and chain is None else run.chosen(chain)
-    bound = _bind_declared(run, name, as_logs)
-    bound.origin = run.chains[name]
-    others = [other for other in run.chains if other != name]
-    if chain is None and (others or run.other_evidence):
-        bound.rest = lambda: (
-            run.other_evidence + sum(_bind_declared(run, other, False).log_likelihoods().sum() for other in others)
-        )
-    return bound
+class StructuredBinder:
+    ages: int | None = None  # how far stays are followed, if that is settled for all the draws
+
+    def __init__(self, model: StructuredHMM, steps: Steps, params: Params | Draws) -> None:
+        first = first_of(params)
+        model, self.layout = model.with_coords(first.coords).laid_out(steps)
+        self.model, self.count = model.fixed_at(dict(first)), count_of(params)
+        self.known = self.model.known()
+        self.drawn = {
+            name: _checked(self.model, name, values)
+            for name, values in (params.values.items() if isinstance(params, Draws) else ())
+            if name in self.known
+        }
+
+    def sites(self, numbers: int | np.ndarray) -> Tensors:
+        """At one draw, or with a row for each of several."""
+        drawn = {name: torch.tensor(values[numbers]) for name, values in self.drawn.items()}
+        return self.known | drawn
+
+    def setting(self, number: int) -> Setting:
+        sites = self.sites(number)
+        return Setting(self.model, self.layout, sites, self.ages or ages_for(self.model, sites, self.layout))
+
+    def bound(self, number: int, as_logs: bool = False) -> Bound:
+        at = self.setting(number)
+        return Bound(at.chain(as_logs), self.layout.steps, self.model.states, origin=at, owners=at.owners)
+
+
+class ProgramBinder:
+    def __init__(
+        self, program: Program, data: Data, params: Params | Draws, chain: str | None, any_chain: bool
+    ) -> None:
+        self.drawn = params.values if isinstance(params, Draws) else {}
+        self.program = WithChain(program, first_of(params), any_chain and chain is None)
+        self.data, self.params, self.count = data, params, count_of(params)
+        self.chain, self._any_chain = chain, any_chain
+
+    def chosen(self, run: Run) -> str:
+        return next(iter(run.chains)) if self._any_chain and self.chain is None else run.chosen(self.chain)
+
+    def run(self, number: int) -> Run:
+        params = self.params
+        values, sampled = (params.one(number), params.sampled) if isinstance(params, Draws) else (params, set())
+        run = Run(values).of(self.program, self.data)
+        for stray in sorted(sampled - run.values.keys()):
+            raise foreign(f"it learned {stray!r}, which this program lacks")
+        for stray in () if values.coords else values.keys() - run.values.keys():
+            raise ValueError(
+                f"params: the program has the unknowns {list(run.values)}, but not {stray!r}. "
+                "Known states go in Sequences(labels=...)."
+            )
+        return run
+
+    def bound(self, number: int, as_logs: bool = False) -> Bound:
+        name = self.chosen(run := self.run(number))
+        bound = _bind_declared(run, name, as_logs)
+        bound.origin = run.chains[name]
+        others = [other for other in run.chains if other != name]
+        if self.chain is None and (others or run.other_evidence):
+            bound.rest = lambda: (
+                run.other_evidence + sum(_bind_declared(run, other, False).log_likelihoods().sum() for other in others)
+            )
+        return bound
+
+
+Binder = PlainBinder | StructuredBinder | ProgramBinder
 
 
 def _bind_declared(run: Run, name: str, as_logs: bool) -> Bound:

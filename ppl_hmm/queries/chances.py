@@ -10,7 +10,8 @@ from scipy.special import logsumexp, softmax
 
 from ppl_hmm.data.numbers import as_chances
 from ppl_hmm.data.sequences import Data, Sequences, read
-from ppl_hmm.queries.binding import Bound, Model, bind_each
+from ppl_hmm.queries.batching import batches_of
+from ppl_hmm.queries.binding import Model, binder_for
 from ppl_hmm.queries.params import read_params
 from ppl_hmm.queries.verbs import log_likelihood
 
@@ -29,27 +30,21 @@ def chance_of(
     (0.625, 0.25)
     """
     values = read_params(params)
-    if after is None or (hasattr(after, "__len__") and not len(after)):
-        logs = [_total(bound) for bound in bind_each(model, future, values, chain, any_chain=True)]
-    else:
-        logs, pasts = [], bind_each(model, after, values, chain, any_chain=True)
-        for past in pasts:
-            if past.steps.count > 1:
-                raise ValueError(f"after: expected the one sequence that the future continues, got {past.steps.count}.")
-            if (seen := _total(past)) == -np.inf:
-                past.refuse_impossible()
-            logs.append(-seen)
-        wholes = bind_each(model, _joined(after, future, past.steps.values.ndim - 1), values, chain, any_chain=True)
-        for draw, whole in enumerate(wholes):
-            if whole.steps.count > 1:
-                raise ValueError("future: joined to after, it makes several sequences. Give the steps of one.")
-            logs[draw] += _total(whole)
+    is_from_start = after is None or (hasattr(after, "__len__") and not len(after))
+    before = []
+    for past in () if is_from_start else batches_of(binder_for(model, after, values, chain, any_chain=True)):
+        if (steps := past.first.steps).count > 1:
+            raise ValueError(f"after: expected the one sequence that the future continues, got {steps.count}.")
+        before.append(past.totals())
+        past.check_possible(before[-1])
+    data, each = future if is_from_start else _joined(after, future, steps.values.ndim - 1), []
+    for whole in batches_of(binder_for(model, data, values, chain, any_chain=True)):
+        if before and whole.first.steps.count > 1:
+            raise ValueError("future: joined to after, it makes several sequences. Give the steps of one.")
+        each.append(whole.totals())
+    logs = np.concatenate(each) - (np.concatenate(before) if before else 0.0)
     mean = float(logsumexp(logs) - np.log(len(logs)))
     return mean if log else float(np.exp(mean))
-
-
-def _total(bound: Bound) -> float:
-    return float(bound.log_likelihoods().sum() + (bound.rest() if bound.rest else 0.0))
 
 
 def _joined(after: Data, future: Data, event_dim: int) -> Data:

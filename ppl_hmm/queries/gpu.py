@@ -10,7 +10,7 @@ from torch import Tensor
 from ppl_hmm.chain.gpu import kernels_for, lay_out
 from ppl_hmm.kernels.emitters import Codes, Table
 from ppl_hmm.kernels.gaussian import Gaussians
-from ppl_hmm.queries.binding import Bound
+from ppl_hmm.queries.bound import Bound
 
 Device: TypeAlias = str | torch.device | None
 

@@ -58,6 +58,14 @@ class Draws:
         return self.take(picked), count // self.count + (np.arange(len(picked)) < count % self.count)
 
 
+def first_of(params: Params | Draws) -> Params:
+    return params.one(0) if isinstance(params, Draws) else params
+
+
+def count_of(params: Params | Draws) -> int:
+    return params.count if isinstance(params, Draws) else 1
+
+
 def foreign(cause: str) -> ValueError:
     return ValueError(f"params: this posterior is of another model, as {cause}. Pass the model that it was drawn for.")
 

@@ -1,26 +1,20 @@
 """A structured HMM's chains and simulations."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyro
-import torch
 
 from ppl_hmm.chain.declaration import as_numpy, moves_of
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.covariates import Covariates
-from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import is_blank
 from ppl_hmm.kernels.paths import draw_from_prior
 from ppl_hmm.kernels.sweeps import Chain
-from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.layout import Designs, Layout, designs_at, longest_lag
 from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.tables import ages_for, chain_at, emission_values, moves_at, owners_of, start_at, tables_at
-from ppl_hmm.model.values import read_parameter
-from ppl_hmm.queries.params import Draws
 
 
 class Setting(NamedTuple):
@@ -38,27 +32,6 @@ class Setting(NamedTuple):
     def chain(self, as_logs: bool = False, labels: np.ndarray | None = None) -> Chain:
         layout = self.layout if labels is None else self.layout.with_labels(labels)
         return chain_at(self.model, self.sites, layout, self.ages, as_logs)
-
-    def emit(self, rows: np.ndarray, states: np.ndarray) -> np.ndarray:
-        """What these steps would observe in these of the K states, drawn by torch's generator."""
-        designs = designs_at(self.model, self.model.emitted, self.layout.covariates, rows)
-        return _emitted(self.model, self.sites, designs, states)
-
-
-def each_setting(model: StructuredHMM, steps: Steps, params: Params | Draws) -> Iterator[Setting]:
-    """At each of a posterior's draws, or at the one set of values."""
-    first = params.one(0) if isinstance(params, Draws) else params
-    model, layout = model.with_coords(first.coords).laid_out(steps)
-    model = model.fixed_at(dict(first))
-    known = model.known()
-    drawn = {
-        name: torch.tensor(read_parameter(name, model.parameters[name].support, values)[0])
-        for name, values in (params.values.items() if isinstance(params, Draws) else ())
-        if name in known
-    }
-    for number in range(params.count if isinstance(params, Draws) else 1):
-        sites = known | {name: values[number] for name, values in drawn.items()}
-        yield Setting(model, layout, sites, ages_for(model, sites, layout))
 
 
 def draw(model: StructuredHMM, layout: Layout, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -5,6 +5,7 @@ equally. Labels in the data are evidence: they are part of the likelihood, and e
 `device="cuda"` runs the recursions on a GPU.
 """
 
+import math
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,17 +13,14 @@ import numpy as np
 from scipy.special import logsumexp
 
 from ppl_hmm.data.sequences import Data, one_a_step
-from ppl_hmm.kernels import forward as filtering
 from ppl_hmm.kernels import viterbi as decoding
-from ppl_hmm.kernels.expect import expect
-from ppl_hmm.kernels.paths import draw_paths
-from ppl_hmm.queries.batched import Batch
-from ppl_hmm.queries.binding import Bound, Model, bind, bind_each
+from ppl_hmm.queries.batching import batches_of, each_bound
+from ppl_hmm.queries.binding import Model, StructuredBinder, bind, binder_for
+from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
 from ppl_hmm.queries.gpu import Device, gpu_named
 from ppl_hmm.queries.params import Draws, read_params
 from ppl_hmm.queries.results import Path, Probabilities
-from ppl_hmm.queries.structured import Setting
 
 
 def log_likelihood(
@@ -46,23 +44,21 @@ def log_likelihood(
     """
     if by not in (None, "sequence"):
         raise ValueError(f'by: expected None or "sequence", got {by!r}.')
-    each, gpu = [], gpu_named(device)
-    for bound in bind_each(model, data, read_params(params), chain, any_chain=by is None):
-        if isinstance(bound.origin, Setting):
-            bound.origin.layout.check_scored(only_warn=True)  # zero is right for a prefix, but seldom what was meant
-        if not gpu and (batch := Batch.of(bound)):
-            each = [batch.log_likelihood(by is not None)]
-            break
-        terms = bound.weighted(gpu.log_likelihoods(bound)) if gpu else bound.log_likelihoods()
-        each.append(terms if by else terms.sum() + (bound.rest() if bound.rest else 0.0))
-    mean = each[0] if len(each) == 1 else logsumexp(each, axis=0) - np.log(len(each))
+    binder = binder_for(model, data, read_params(params), chain, any_chain=by is None)
+    if isinstance(binder, StructuredBinder):
+        binder.layout.check_scored(only_warn=True)  # zero is right for a prefix, but seldom what was meant
+    total: Any = None
+    for batch in batches_of(binder, gpu_named(device)):
+        logs = batch.first.weighted(batch.log_likelihoods()) if by else batch.totals()
+        total = np.logaddexp.reduce(logs if total is None else np.concatenate([logs, total]), keepdims=True)
+    mean = total[0] - math.log(binder.count)
     return mean if by else float(mean)
 
 
 def log_joint(model: Model, data: Data, path: Any, params: Any = None, *, chain: str | None = None) -> float:
     """log p(data, path), with the path given as state names or numbers. Missing entries of it are summed over."""
     each = []
-    for bound in bind_each(model, data, read_params(params), chain):
+    for bound in each_bound(binder_for(model, data, read_params(params), chain)):
         if isinstance(path, Path):
             path = bound.states.array[path.path]
         states, labels = (
@@ -112,26 +108,12 @@ def smooth(
 
 
 def _averaged(model: Model, data: Data, params: Any, chain: str | None, device: Device, smooths: bool) -> Probabilities:
-    gpu = gpu_named(device)
-
-    def run(bound: Bound, probs: np.ndarray) -> np.ndarray:
-        if gpu:
-            return gpu.marginals(bound, smooths, probs)
-        plan = bound.plan()
-        return expect(bound.chain, plan, probs, 0).totals if smooths else filtering.forward(bound.chain, plan, probs)
-
-    total: np.ndarray = np.zeros(0)
-    count = 0
-    for count, bound in enumerate(bind_each(model, data, read_params(params), chain), 1):
-        # Where the data are impossible, going on a draw at a time finds the step to name.
-        if count == 1 and not gpu and (batch := Batch.of(bound)) and (mean := batch.probabilities(smooths)) is not None:
-            return Probabilities(bound.steps, bound.states, mean)
-        if count <= 2 or bound.owners is not None:
-            probs = bound.table()
-        if run(bound, probs).min() == -np.inf:
-            bound.refuse_impossible()
-        total = bound.folded(probs) if count == 1 else np.add(total, bound.folded(probs), out=total)
-    return Probabilities(bound.steps, bound.states, total if count == 1 else total / count)
+    binder, total = binder_for(model, data, read_params(params), chain), None
+    for batch in batches_of(binder, gpu_named(device)):
+        probs = batch.first.folded(batch.probabilities(smooths))
+        total = probs if total is None else np.add(total, probs, out=total)
+    assert total is not None
+    return Probabilities(batch.first.steps, batch.first.states, total if binder.count == 1 else total / binder.count)
 
 
 def viterbi(model: Model, data: Data, params: Any = None, *, chain: str | None = None, device: Device = None) -> Path:
@@ -179,22 +161,14 @@ def sample_paths(
     rng, values, copies = generator(seed), read_params(params), np.array([draws])
     if isinstance(values, Draws):
         values, copies = values.shared_among(draws, rng)
-    paths, done, gpu = np.zeros(0), 0, gpu_named(device)
-    for bound, count in zip(bind_each(model, data, values, chain), copies):
-        if not done:
-            check_size("The table of paths", shape := (draws, len(bound.steps.values)))
+    paths, ends = np.zeros(0), np.append(0, copies.cumsum())
+    for batch in batches_of(binder_for(model, data, values, chain), gpu_named(device)):
+        if not len(paths):
+            check_size("The table of paths", shape := (draws, len(batch.first.steps.values)))
             paths = np.empty(shape, np.int64)
-            if not gpu and (batch := Batch.of(bound)) and batch.draw_paths(copies, rng, paths):
-                break
-        if gpu:
-            is_possible = gpu.draw_paths(bound, rng, paths[done : done + count])
-        else:
-            drawn = draw_paths(bound.chain, bound.plan(in_order=True), rng, paths[done : done + count])
-            is_possible = drawn.totals.min() != -np.inf
-        if not is_possible:
-            bound.refuse_impossible()
-        paths[done : done + count] = bound.folded_path(paths[done : done + count])
-        done += count
+        own = ends[batch.numbers.start : batch.numbers.stop + 1]
+        batch.draw_paths(own, rng, paths)
+        paths[own[0] : own[-1]] = batch.first.folded_path(paths[own[0] : own[-1]])
     if len(copies) > 1:
         rng.shuffle(paths)
     return paths

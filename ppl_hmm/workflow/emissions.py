@@ -1,18 +1,16 @@
-"""A bound chain's emission, whether an HMM's family or a program's distribution: what it saw, and draws from it."""
+"""A bound chain's emission, whether an HMM's family or a program's distribution, and what it saw."""
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from ppl_hmm.chain.declaration import Declaration, as_numpy
-from ppl_hmm.chain.running import isolated, support_of
+from ppl_hmm.chain.running import support_of
 from ppl_hmm.data.symbols import Alphabet
-from ppl_hmm.model.family import Values
 from ppl_hmm.model.part import Part, Tensors
 from ppl_hmm.model.tables import emission_values
-from ppl_hmm.queries.binding import Bound, Packed
+from ppl_hmm.queries.bound import Bound, Packed
 from ppl_hmm.queries.structured import Setting
 
 MOST_AT_ONCE = 2**22
@@ -31,16 +29,12 @@ def is_seen(bound: Bound) -> np.ndarray:
     return ~np.isnan(numbers.reshape(len(numbers), -1)).all(1)
 
 
-def _values_of(origin: Packed) -> Values:
-    return origin.model.unpack(origin.thetas[origin.draw])
-
-
 def family_of(bound: Bound) -> tuple[Part, Tensors]:
     """An HMM's emission, and its arguments (1 or steps, K, ...)."""
     if isinstance(origin := bound.origin, Setting):
         return origin.model.emission, emission_values(origin.model, origin.sites, origin.layout.emitting)
     assert isinstance(origin, Packed)
-    family, values = origin.model.emission, _values_of(origin)
+    family, values = origin.model.emission, origin.model.unpack(origin.theta)
     return family, {name: torch.tensor(values[name])[None] for name in family.parameters}
 
 
@@ -96,30 +90,11 @@ def columns_of(bound: Bound) -> tuple[Any, ...] | None:
     return names_in(emission_of(bound)) or bound.steps.columns
 
 
-def _emission_changes(bound: Bound) -> bool:
-    return isinstance(bound.origin, Declaration) and bound.origin.emission.batch_shape[-2:-1] not in ((), (1,))
+def emission_changes(declaration: Declaration) -> bool:
+    return declaration.emission.batch_shape[-2:-1] not in ((), (1,))
 
 
 def changes_by_step(bound: Bound) -> bool:
     """Whether a program's moves or emissions do."""
     assert isinstance(bound.origin, Declaration)
-    return _emission_changes(bound) or bound.origin.A.shape[-3:-2] not in ((), (1,))
-
-
-def draw_at(bound: Bound, rows: np.ndarray, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Observations from the states `paths` (draws, rows.size), as the steps `rows` (sequences, steps) emit them."""
-    if isinstance(origin := bound.origin, Packed):
-        drawn = origin.model.emission.draw(_values_of(origin), paths.reshape(-1), rng)
-        return drawn.reshape(*paths.shape, *drawn.shape[1:])
-    assert isinstance(origin, Declaration)
-    observed, emission, parts = origin.observed, origin.emission, []
-    shape = (*observed.batch, observed.longest if _emission_changes(bound) else rows.shape[1])
-    cells = np.arange(math.prod(shape))
-    cells = cells[observed.places][rows.reshape(-1)] if _emission_changes(bound) else cells
-    size = max(1, MOST_AT_ONCE // math.prod((*shape, origin.states, *emission.event_shape)))
-    with isolated(int(rng.integers(2**63))), torch.no_grad():
-        expanded = emission.expand((*shape, origin.states))
-        for part in np.split(paths, range(size, len(paths), size)):
-            every = expanded.sample((len(part),)).reshape(len(part), -1, origin.states, *emission.event_shape)
-            parts.append(every.cpu().numpy()[np.arange(len(part))[:, None], cells, part])
-    return np.concatenate(parts)
+    return emission_changes(bound.origin) or bound.origin.A.shape[-3:-2] not in ((), (1,))

@@ -2,30 +2,33 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
+from ppl_hmm.chain.declaration import Declaration
+from ppl_hmm.chain.running import isolated
 from ppl_hmm.chain.summed import InvalidChain
 from ppl_hmm.data.angles import about_their_mean, circular_mean
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
-from ppl_hmm.kernels.forward import forward
-from ppl_hmm.kernels.moves import make_moves
-from ppl_hmm.kernels.paths import draw_from_prior
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.model.structured import StructuredHMM
-from ppl_hmm.queries.binding import Bound, Model, bind_each, check_model
+from ppl_hmm.queries.batch import Batch
+from ppl_hmm.queries.batching import batches_of
+from ppl_hmm.queries.binding import Binder, Model, StructuredBinder, bind_each, binder_for, check_model
+from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
-from ppl_hmm.queries.params import Draws, read_params
+from ppl_hmm.queries.params import Draws, first_of, read_params
 from ppl_hmm.queries.results import Probabilities
-from ppl_hmm.queries.structured import Setting
+from ppl_hmm.workflow.drawing import emitted_at, observations_from, paths_from
 from ppl_hmm.workflow.emissions import (
     changes_by_step,
     columns_of,
-    draw_at,
     emission_of,
     is_angle,
     is_seen,
@@ -35,7 +38,7 @@ from ppl_hmm.workflow.emissions import (
 from ppl_hmm.workflow.future import Ready, index_after, joined, lengthened
 from ppl_hmm.workflow.intervals import interval_of
 from ppl_hmm.workflow.lags import is_lagged, observes_residuals
-from ppl_hmm.workflow.replicas import bind_with_full_stays, continued, own_lag
+from ppl_hmm.workflow.replicas import continued, full_ages, own_lag
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,11 +114,11 @@ def one_of(steps: Steps, number: int) -> Steps:
 
 
 class Outlook(NamedTuple):
-    """Where the chains stand, at one setting of the parameters."""
+    """Where the chains stand, at a batch of draws."""
 
-    bound: Bound
-    rows: np.ndarray  # (sequences, steps): the rows of `bound` whose moves and emissions apply at the steps to come
-    first: np.ndarray  # (sequences, K): the states' probabilities at the first of those
+    batch: Batch
+    rows: np.ndarray  # (sequences, steps): the rows whose moves and emissions apply at the steps to come
+    first: np.ndarray  # (draws, sequences, K): the states' probabilities at the first of those
 
 
 def forecast(
@@ -149,11 +152,13 @@ def forecast(
     else:
         first = next(bind_each(model, data, values, chain))
         past = _none_empty(first.steps)
-        _check_program(model, data, values.one(0) if isinstance(values, Draws) else values, chain, first, steps)
+        _check_program(model, data, first_of(values), chain, first, steps)
         is_steady = future is None and past.lengths.max() > 2 and not changes_by_step(first)
         whole = data if is_steady else _checked(model, joined(data, future, steps), values, chain, past, steps)
-    outlooks = _outlooks(bind_with_full_stays(model, whole, values, chain), steps, is_steady)
-    return forecast_from(outlooks, getattr(values, "count", 1), draws, seed, index_after(past, steps), past)
+    if isinstance(binder := binder_for(model, whole, values, chain), StructuredBinder):
+        binder.ages = full_ages(binder, int(binder.layout.steps.lengths.max()))
+    outlooks = (_outlook(batch, steps, is_steady) for batch in batches_of(binder))
+    return forecast_from(binder, outlooks, draws, seed, index_after(past, steps), past)
 
 
 def check_ahead(steps: int, draws: int) -> None:
@@ -192,8 +197,10 @@ def _checked(model: Model, whole: Data, values: Params | Draws, chain: str | Non
     try:
         bound = next(bind_each(model, whole, values, chain))
         later = bound.steps.offsets[1:, None] - np.arange(1, steps + 1)
-        tried = draw_at(bound, later, np.zeros((1, later.size), np.int64), generator(0))
-        if np.isnan(bound.chain.moves.A).any() or np.isnan(tried).any():
+        assert isinstance(bound.origin, Declaration)
+        with isolated(0), torch.no_grad():
+            tried = emitted_at(later, bound.origin, torch.zeros((1, later.size), dtype=torch.int64))
+        if np.isnan(bound.chain.moves.A).any() or tried.isnan().any():
             raise InvalidChain("its moves or emissions hold NaN.")
     except (ValueError, RuntimeError, IndexError) as error:
         raise ValueError(f"future: {advice} The program failed with: {error!s:.200}") from error
@@ -204,55 +211,45 @@ def _checked(model: Model, whole: Data, values: Params | Draws, chain: str | Non
     return whole
 
 
-def _outlooks(bounds: Iterable[Bound], steps: int, is_steady: bool) -> Iterator[Outlook]:
-    for draw, bound in enumerate(bounds):
-        if not draw:
-            probs, last = bound.table(), bound.steps.offsets[1:] - 1 - (0 if is_steady else steps)
-            check_size("The forecast", (len(last), steps))
-            rows = last[:, None] + np.arange(1, steps + 1) * (not is_steady)
-        if forward(bound.chain, bound.plan(), probs).min() == -np.inf:
-            bound.refuse_impossible()
-        yield Outlook(bound, rows, moved_on(bound, probs[last], rows[:, 0]))
+def _outlook(batch: Batch, steps: int, is_steady: bool) -> Outlook:
+    last = batch.first.steps.offsets[1:] - 1 - (0 if is_steady else steps)
+    check_size("The forecast", (len(last), steps))
+    rows = last[:, None] + np.arange(1, steps + 1) * (not is_steady)
+    return Outlook(batch, rows, moved_on(batch, batch.filtered_at(last), rows[:, 0]))
 
 
-def moved_on(bound: Bound, probs: np.ndarray, into: np.ndarray) -> np.ndarray:
-    """Probabilities (sequences, K) after the moves into these rows."""
-    moves = bound.chain.moves
-    return (probs[:, None] @ moves.A[moves.which[into]])[:, 0] if len(moves.which) else probs @ moves.A[0]
+def moved_on(batch: Batch, probs: np.ndarray, into: np.ndarray) -> np.ndarray:
+    """Probabilities (draws, sequences, K) after the moves into these rows."""
+    which, A = batch.first.chain.moves.which, batch.moves()[1]
+    return (probs[:, :, None] @ A[:, which[into]])[:, :, 0] if len(which) else probs @ A[:, 0]
 
 
 def forecast_from(
-    outlooks: Iterable[Outlook], count: int, draws: int, seed: Seed, index: pd.Index, past: Steps | None
+    binder: Binder, outlooks: Iterable[Outlook], draws: int, seed: Seed, index: pd.Index, past: Steps | None
 ) -> Forecast:
-    """The mean of `count` outlooks, which share the `draws` as evenly as they can."""
+    """The mean over the binder's draws, which share the `draws` of the future as evenly as they can."""
     check_size("The forecast", (draws, len(index)))
-    rng, total, drawn, structured = generator(seed), 0.0, [], []
+    rng, count, total, firsts, paths = generator(seed), binder.count, 0.0, [], []
     copies = rng.permutation(draws // count + (np.arange(count) < draws % count))
-    for (bound, rows, first), wanted in zip(outlooks, copies):
-        probs = [first]
+    for batch, rows, first in outlooks:
+        bound, own, probs, sums = batch.first, copies[batch.numbers], first, [first.sum(0)]
         for into in rows.T[1:]:
-            probs.append(moved_on(bound, probs[-1], into))
-        total = total + bound.folded(np.array(probs))
-        if isinstance(bound.origin, Setting):  # these are drawn side by side, as each step may read the last
-            structured += [(bound.origin, first)] * wanted
-        elif wanted:
-            drawn.append((path := _paths(bound, rows, first, wanted, rng), draw_at(bound, rows, path, rng)))
+            sums.append((probs := moved_on(batch, probs, into)).sum(0))
+        total = total + bound.folded(np.array(sums))
+        if isinstance(binder, StructuredBinder):  # each step may read the last, so its paths come with its observations
+            firsts.append(first)
+        elif own.any():
+            paths.append(paths_from(batch, first, rows.reshape(-1), np.full(len(rows), rows.shape[1]), own, rng))
     mean, order = np.swapaxes(total, 0, 1) / count, rng.permutation(draws)
-    if structured:
-        settings, firsts = zip(*structured)
-        drawn = [continued(settings, firsts, rows, rng)]
-        if own_lag(settings[0].model, bound.steps, "moved"):  # the moves depend on what is still to be drawn
-            shares = [(drawn[0][0] == state).mean(0) for state in range(len(bound.states))]
+    if isinstance(binder, StructuredBinder):
+        path, observations = continued(binder, np.concatenate(firsts), copies, rows, rng)
+        if own_lag(binder.model, bound.steps, "moved"):  # the moves depend on what is still to be drawn
+            shares = [(path == state).mean(0) for state in range(len(bound.states))]
             mean[:, 1:] = np.stack(shares, -1).reshape(mean.shape)[:, 1:]
-    path, observations = (np.concatenate(each)[order] for each in zip(*drawn))
+    else:
+        observations = observations_from(binder, partial(emitted_at, rows), path := np.concatenate(paths), copies, rng)
+    path, observations = path[order], observations[order]
     offsets, emission = np.arange(len(rows) + 1) * rows.shape[1], emission_of(bound)
     layout = Steps(observations[0], offsets, bound.steps.several, index=index, columns=columns_of(bound))
     angles = np.array([is_angle(bound, column) for column in range(observations[0, :1].size)])
     return Forecast(layout, bound.states, mean.reshape(len(index), -1), observations, path, past, emission, angles)
-
-
-def _paths(bound: Bound, rows: np.ndarray, first: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    moves = bound.chain.moves
-    which = np.tile(moves.which[rows.reshape(-1)], count) if len(moves.which) else moves.which
-    starting = make_moves(moves.lanes, np.tile(first, (count, 1)) if len(first) > 1 else first, moves.A, which, False)
-    return draw_from_prior(starting, np.arange(count * len(rows) + 1) * rows.shape[1], rng).reshape(count, -1)

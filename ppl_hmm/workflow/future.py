@@ -14,7 +14,7 @@ from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.terms import blocks_of
 from ppl_hmm.data.times import times_after
 from ppl_hmm.model.hmm import HMM, Params
-from ppl_hmm.queries.params import Draws
+from ppl_hmm.queries.params import Draws, first_of
 
 
 class Ready(Sequences):
@@ -28,7 +28,7 @@ def fixed_at_first(model: HMM, values: Params | Draws) -> HMM:
     """With the symbols, columns and codings that the values were learned under."""
     if isinstance(values, Draws):
         values.check_is_of(model)
-    return model.fixed_at(values.one(0) if isinstance(values, Draws) else values)
+    return model.fixed_at(first_of(values))
 
 
 def nothing_for(model: HMM) -> Steps:

@@ -16,7 +16,7 @@ from ppl_hmm.chain.running import bounded_log_prob, isolated, support_of
 from ppl_hmm.model.composite import Independent, Mixture, ZeroInflated
 from ppl_hmm.model.emission import Emission
 from ppl_hmm.model.part import Tensors
-from ppl_hmm.queries.binding import Bound
+from ppl_hmm.queries.bound import Bound
 from ppl_hmm.workflow.emissions import MOST_AT_ONCE, family_of, numbers_of
 
 _MOST_SUMMED = 10**4  # past this count, a discrete distribution is not summed from zero

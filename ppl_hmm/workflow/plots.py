@@ -9,7 +9,8 @@ from ppl_hmm.data.sequences import Data
 from ppl_hmm.graphs.picture import write
 from ppl_hmm.inference.fit import Fit
 from ppl_hmm.model.hmm import HMM
-from ppl_hmm.queries.binding import Bound, Model, bind_each
+from ppl_hmm.queries.binding import Model, bind_each, binder_for
+from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.verbs import smooth
 from ppl_hmm.workflow.axes import INK, axes_for, colours_for, label, legend, name_ticks, place_of, time_axis
 from ppl_hmm.workflow.emissions import columns_of, emission_of, is_discrete, numbers_of, part_at, symbols_in
@@ -147,10 +148,9 @@ def plot_transitions(
         if not isinstance(model, HMM) or reads_of(model) or model.moves_by_step:
             raise ValueError("data: this model's moves can be found only by running it. Pass the data.")
         data = Ready(nothing_for(fixed_at_first(model, thinned(params, 1))))
-    matrices = []
-    for bound in bind_each(model, data, thinned(params, 1000), chain):
-        matrices.append(moves_between_states(bound)[0])
-    mean, (lower, upper) = np.mean(matrices, 0), interval_of(np.array(matrices), prob)
+    bound = (binder := binder_for(model, data, thinned(params, 1000), chain)).bound(0)
+    matrices = moves_between_states(binder)[0]
+    mean, (lower, upper) = matrices.mean(0), interval_of(matrices, prob)
     if isinstance(params, Fit) and isinstance(model, HMM) and (error := params.quick_errors().get("A")) is not None:
         with np.errstate(all="ignore"):
             reach = ndtri((1 + prob) / 2) * error / (mean * (1 - mean))

@@ -7,12 +7,13 @@ import numpy as np
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.subject import subject_of
-from ppl_hmm.kernels.forward import forward
 from ppl_hmm.model.hmm import HMM, Params
-from ppl_hmm.queries.binding import Bound, Model, bind_each
+from ppl_hmm.queries.batching import batches_of
+from ppl_hmm.queries.binding import Model, binder_for
+from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.checks import check_size
 from ppl_hmm.queries.loops.steps import held_out
-from ppl_hmm.queries.params import Draws, read_params
+from ppl_hmm.queries.params import Draws, first_of, read_params
 from ppl_hmm.workflow.emissions import is_seen
 from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of, with_data
 from ppl_hmm.workflow.lags import is_lagged
@@ -53,18 +54,19 @@ def pointwise_log_likelihood(
 def pointwise(model: Model, data: Data, params: Any, by: By, chain: str | None) -> Pointwise:
     values = read_params(params)
     check_by(model, data, values, by, chain, ("step", "next", "sequence"))
-    for draw, bound in enumerate(bind_each(model, data, values, chain)):
-        if not draw:
-            points = _points(bound, by)
-            check_size("The pointwise log-likelihood", shape := (getattr(values, "count", 1), len(points)))
+    binder = binder_for(model, data, values, chain)
+    for batch in batches_of(binder):
+        if not batch.numbers.start:
+            points = _points(batch.first, by)
+            check_size("The pointwise log-likelihood", shape := (binder.count, len(points)))
             logs = np.empty(shape)
+        own = logs[batch.numbers.start : batch.numbers.stop]
         if by == "sequence":
-            logs[draw] = bound.by_sequence(forward(bound.chain, bound.plan()))[points]
-        else:
-            logs[draw] = each_held_out(bound, by)[1][points]
-        if not logs[draw].min() > -np.inf:
-            bound.refuse_impossible()
-    return Pointwise(logs, points, bound.steps)
+            own[:] = batch.log_likelihoods()[:, points]
+        for place in range(0 if by == "sequence" else len(own)):
+            own[place] = each_held_out(batch.bound(place), by)[1][points]
+        batch.check_possible(own)
+    return Pointwise(logs, points, batch.first.steps)
 
 
 def each_held_out(bound: Bound, by: str) -> tuple[np.ndarray, np.ndarray]:
@@ -79,7 +81,7 @@ def check_by(
 ) -> None:
     if by not in allowed:
         raise ValueError(f"by: expected one of {list(allowed)}, got {by!r}.")
-    if by == "step" and is_lagged(model, data, values.one(0) if isinstance(values, Draws) else values, chain):
+    if by == "step" and is_lagged(model, data, first_of(values), chain):
         raise ValueError(
             'by="step": this model has lagged observations as covariates, so leaving one out would not hide it from '
             'the steps that follow. Use by="next", the one-step-ahead score.'

@@ -1,6 +1,6 @@
 """Replicated data, as the groups that ArviZ's own checks read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,16 @@ from ppl_hmm.inference.output import to_arviz
 from ppl_hmm.inference.subject import Subject, subject_of
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.structured import StructuredHMM
-from ppl_hmm.queries.binding import Model, bind_each
+from ppl_hmm.queries.batching import ages_to_draw, batches_of
+from ppl_hmm.queries.binding import Model, PlainBinder, StructuredBinder, bind_each, binder_for
 from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
 from ppl_hmm.queries.params import Draws
 from ppl_hmm.queries.simulate import simulate
+from ppl_hmm.workflow.drawing import emitted_throughout, observations_from, paths_from
 from ppl_hmm.workflow.emissions import holds_angles, part_at, symbols_in
 from ppl_hmm.workflow.future import Ready
 from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of, with_data
-from ppl_hmm.workflow.replicas import own_lag, replicas, with_full_stays
+from ppl_hmm.workflow.replicas import own_lag, replicas
 
 
 def posterior_predictive(
@@ -36,7 +38,9 @@ def posterior_predictive(
     next(bind_each(model, data, draws, chain))  # refuses the posterior of another model
     subject = subject_of(model, data, "draw", draws.one(0))
     observed = observed_by(model, subject)
-    replicated = _group(subject, _simulated(model, data, draws, rng, chain), groups["posterior"], observed, chain)
+    replicated = _group(
+        subject, lambda: _simulated(model, data, draws, rng, chain), groups["posterior"], observed, chain
+    )
     return result_of(with_data(groups, observed) | {"posterior_predictive": replicated})
 
 
@@ -51,14 +55,22 @@ def prior_predictive(model: Model, data: Data, *, draws: int = 500, seed: Seed =
     check_size("The replicated data", (draws, max((each.size for each in observed.values()), default=1)))
     with isolated(int(rng.integers(2**63))), Simulation({}, None):
         sites = [model.sample_parameters() for _ in range(draws)] if isinstance(model, HMM) else []
-    each = sites or [simulate(model, data, seed=rng, chain=chain).params for _ in range(draws)]
+    runs = [] if sites else [simulate(model, data, seed=rng, chain=chain) for _ in range(draws)]
+    each = sites or [run.params for run in runs]
     drawn = Draws({name: np.stack([np.asarray(one[name]) for one in each]) for name in each[0]}, {}, draws)
     values = {name: array[None] for name, array in drawn.values.items()}
     variables, coords = subject.variables(values, {})
     if not variables:
         raise ValueError("model: every parameter is fixed, so it has no prior. Draw data from it with ph.simulate.")
     prior = groups_of(to_arviz(variables, {}, {}, coords, {"priors": subject.priors()}))["posterior"]
-    replicated = _group(subject, _simulated(model, data, drawn, rng, chain), prior, observed, chain)
+
+    def simulated() -> np.ndarray:
+        if not isinstance(model, HMM):
+            return np.stack([run.observations for run in runs])
+        free = {name: array for name, array in drawn.values.items() if not model.parameters[name].is_fixed}
+        return _simulated(model, data, replace(drawn, values=free), rng, chain)
+
+    replicated = _group(subject, simulated, prior, observed, chain)
     return result_of({"prior": prior, "prior_predictive": replicated, "observed_data": observed})
 
 
@@ -71,18 +83,26 @@ def observed_by(model: Model, subject: Subject) -> Any:
     return groups_of(to_arviz(placeholder, {}, subject.observed_data(), coords, {})).get("observed_data", xr.Dataset())
 
 
-def _simulated(model: Model, data: Data, draws: Draws, rng: np.random.Generator, chain: str | None) -> Iterator[Any]:
-    """The observations at each draw."""
+def _simulated(model: Model, data: Data, draws: Draws, rng: np.random.Generator, chain: str | None) -> np.ndarray:
+    """The observations (draws, steps, ...). Labels are left out, as no new path need keep to them."""
     if isinstance(model, HMM):
         data = Ready(steps := replace(read(data, model.emission.event_dim), labels=None))
+    binder = binder_for(model, data, draws, chain)
+    if isinstance(binder, StructuredBinder):
         # Steps that read one another cannot be drawn at once, but the draws can. Short data are quicker so too.
-        if isinstance(model, StructuredHMM) and (own_lag(model, steps) or len(steps.values) < 2 * draws.count):
-            yield from replicas(with_full_stays(model, steps, draws), steps, rng)[1]
-            return
-    yield from (simulate(model, data, values, seed=rng, chain=chain).observations for values in draws.each())
+        if own_lag(binder.model, steps) or len(steps.values) < 2 * draws.count:
+            binder.ages = ages_to_draw(binder, int(steps.lengths.max()))
+            return replicas(binder, np.arange(draws.count), steps, rng)[1]
+    elif isinstance(binder, PlainBinder) or not chain:  # one of several chains may read what another draws
+        copies, paths = np.ones(draws.count, np.int64), []
+        for batch in batches_of(binder):
+            steps, own = batch.first.steps, copies[batch.numbers]
+            paths.append(paths_from(batch, batch.moves()[0], np.arange(len(steps.values)), steps.lengths, own, rng))
+        return observations_from(binder, emitted_throughout, np.concatenate(paths), copies, rng)
+    return np.stack([simulate(model, data, values, seed=rng, chain=chain).observations for values in draws.each()])
 
 
-def _group(subject: Subject, simulated: Iterator[Any], like: Any, observed: Any, chain: str | None) -> Any:
+def _group(subject: Subject, simulated: Callable[[], np.ndarray], like: Any, observed: Any, chain: str | None) -> Any:
     names = [name for name in observed.data_vars if name == f"{chain}_obs" or (not chain and name.endswith("_obs"))]
     if not names:
         raise ValueError(
@@ -91,7 +111,7 @@ def _group(subject: Subject, simulated: Iterator[Any], like: Any, observed: Any,
         )
     seen, model = observed[names[0]], subject.resolved
     check_size("The replicated data", shape := (like.sizes["chain"] * like.sizes["draw"], *seen.shape))
-    values = np.stack(list(simulated)).reshape(shape[0], shape[1], -1)
+    values = simulated().reshape(shape[0], shape[1], -1)
     if isinstance(model, HMM):
         data = seen.to_numpy().reshape(shape[1], -1)
         columns = [_as_observed(model, n, values[..., n], data[:, n]) for n in range(values.shape[-1])]

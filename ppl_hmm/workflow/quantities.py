@@ -11,10 +11,12 @@ from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.model.composite import under
+from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.transitions import recurrent_states, stationary
-from ppl_hmm.queries.binding import Bound, Model, bind_each
+from ppl_hmm.queries.batching import batches_of
+from ppl_hmm.queries.binding import Binder, Model, StructuredBinder, binder_for
 from ppl_hmm.queries.checks import Seed, check_count
-from ppl_hmm.queries.structured import Setting
+from ppl_hmm.queries.vectorised import at_each
 from ppl_hmm.queries.verbs import sample_paths
 from ppl_hmm.workflow.future import times_of
 from ppl_hmm.workflow.groups import thinned
@@ -51,18 +53,15 @@ def derived(
     Without a posterior, only the paths are uncertain.
     """
     check_count("draws", draws)
-    values, moves = thinned(params, draws), []
-    for bound in bind_each(model, data, values, chain):
-        if len(bound.chain.moves.A) > 1:
-            break
-        moves.append(moves_between_states(bound))
+    values = thinned(params, draws)
+    bound = (binder := binder_for(model, data, values, chain)).bound(0)
     steps, states = bound.steps, bound.states
     paths = sample_paths(model, data, values, draws=draws, seed=seed, chain=chain)
     sequence, place = steps.positions()
     weights = np.ones(len(place)) if steps.weights is None else steps.weights[sequence]
     switched = (paths != np.roll(paths, 1, 1)) & (place > 0)
 
-    found = _long_run(*map(np.array, zip(*moves))) if moves else {}
+    found = _long_run(*moves_between_states(binder)) if len(bound.chain.moves.A) == 1 else {}
     found["time_in_state"] = np.stack([(paths == k) @ weights for k in range(len(states))], 1) / weights.sum()
     found["switches"] = switched @ weights
     rows = {}
@@ -76,16 +75,32 @@ def derived(
     return Derived(summary, found, chances, _switches(paths, switched, steps, states, prob))
 
 
-def moves_between_states(bound: Bound) -> tuple[np.ndarray, np.ndarray]:
-    """A (K, K), averaged over the data's moves if it changes; and the mean steps from one move to the next."""
-    moves, origin = bound.chain.moves, bound.origin
-    A, stays = moves.A, np.ones(len(bound.states))
-    if isinstance(origin, Setting) and origin.model.durations is not None:
-        values = origin.model.values_of(origin.model.moved, origin.sites, origin.layout.matrices[0])
-        A = values.pop("A").expand(len(A), -1, -1).numpy()
-        stays = 1 + origin.model.durations.mean(under("durations", values), 1)[0].numpy()
-    used = moves.which[bound.steps.positions()[1] > 0] if len(moves.which) else ()
-    return np.average(A, 0, np.bincount(used, minlength=len(A)) if len(used) else None), stays
+def moves_between_states(binder: Binder) -> tuple[np.ndarray, np.ndarray]:
+    """A (draws, K, K), averaged over the data's moves if it changes; and the mean steps from one move to the next."""
+
+    def shares(steps: Steps, which: np.ndarray, count: int) -> np.ndarray:
+        used = which[steps.positions()[1] > 0] if len(which) else ()
+        return np.bincount(used, minlength=count) / len(used) if len(used) else np.full(count, 1 / count)
+
+    if isinstance(binder, StructuredBinder) and (durations := binder.model.durations) is not None:
+        model, (designs, which) = binder.model, binder.layout.matrices
+
+        def at_draw(drawn: Tensors) -> tuple[torch.Tensor, ...]:
+            values = model.values_of(model.moved, binder.known | drawn, designs)
+            weights = torch.tensor(shares(binder.layout.steps, which, int(which.max(initial=0)) + 1))
+            return (weights[:, None, None] * values.pop("A")).sum(0), 1 + durations.mean(under("durations", values), 1)[
+                0
+            ]
+
+        A, stays = at_each(at_draw, binder.drawn, binder.count)
+        return A, stays
+    means = []
+    for batch in batches_of(binder):
+        matrices = batch.moves()[1]
+        means.append(
+            np.tensordot(matrices, shares(batch.first.steps, batch.first.chain.moves.which, matrices.shape[1]), (1, 0))
+        )
+    return (A := np.concatenate(means)), np.ones(A.shape[:2])
 
 
 def _long_run(A: np.ndarray, stays: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,26 +1,20 @@
 """A structured HMM simulated at many draws side by side, from its start or from where the data end."""
 
-from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyro
-import torch
 
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.covariates import Covariates
-from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.symbols import is_blank
 from ppl_hmm.data.terms import blocks_of
-from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.structured import StructuredHMM
-from ppl_hmm.model.tables import ages_for
-from ppl_hmm.queries.binding import Bound, Model, bind_each
-from ppl_hmm.queries.params import Draws
-from ppl_hmm.queries.structured import Setting, each_setting, step_by_step
+from ppl_hmm.queries.batching import ages_over, ages_to_draw
+from ppl_hmm.queries.binding import StructuredBinder
+from ppl_hmm.queries.structured import step_by_step
 from ppl_hmm.workflow.future import reads_of
 
 _MOST_ENTRIES = 2**21  # of the steps, or of the matrices, that are held at once
@@ -34,47 +28,33 @@ def own_lag(model: StructuredHMM, steps: Steps, role: str = "arguments") -> int:
     return max((lag for name, lag in reads if covariates.observation_named(name, lag) is not None), default=0)
 
 
-def with_full_stays(
-    model: StructuredHMM, steps: Steps, values: Params | Draws, ages: int = 0, longest: int | None = None
-) -> list[Setting]:
-    """Each draw's setting, with stays followed for `ages` steps, or else as far as any draw could need.
-
-    The verbs follow them only as far as the data need, which is not enough for what is still to come.
-    """
-    settings = list(each_setting(model, steps, values))
-    if model.durations is not None and not ages:
-        layout = copy(settings[0].layout)
-        layout.steps = replace(steps, offsets=np.array([0, longest or steps.lengths.max()]))
-        ages = max(max(at.ages, ages_for(at.model, at.sites, layout, observed=False)) for at in settings)
-    return [at._replace(ages=ages) for at in settings]
-
-
-def bound_at(setting: Setting) -> Bound:
-    return Bound(setting.chain(), setting.layout.steps, setting.model.states, origin=setting, owners=setting.owners)
-
-
-def bind_with_full_stays(model: Model, data: Data, values: Params | Draws, chain: str | None) -> Iterator[Bound]:
-    if not isinstance(model, StructuredHMM):
-        return bind_each(model, data, values, chain)
-    return map(bound_at, with_full_stays(model, read(data, model.emission.event_dim), values))
+def full_ages(binder: StructuredBinder, longest: int) -> int:
+    """The verbs follow stays only as far as the data need, which is not enough for what is still to come."""
+    return ages_over(binder, ages_to_draw(binder, longest))
 
 
 def replicas(
-    settings: Sequence[Setting], steps: Steps, rng: np.random.Generator, firsts: Any = None, lag: int | None = None
+    binder: StructuredBinder,
+    numbers: np.ndarray,
+    steps: Steps,
+    rng: np.random.Generator,
+    firsts: Any = None,
+    lag: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A path (settings, steps) and observations at each setting. With `firsts`, they begin at step `lag`."""
-    model, ages, count = settings[0].model, settings[0].ages, len(steps.values)
+    """A path (numbers, steps) and observations at each of these draws. With `firsts`, they begin at step `lag`."""
+    model, ages, count = binder.model, binder.ages or 0, len(steps.values)
     lag, states = own_lag(model, steps) if lag is None else lag, len(model.states) * max(2 * ages, 1)
-    size, parts = max(1, _MOST_ENTRIES // max(count, steps.count * states**2)), []
-    for start in range(0, len(settings), size):
-        some = settings[start : start + size]
+    matrices = steps.count * (binder.count > 1 or model.moves_by_step)
+    size, parts = max(1, _MOST_ENTRIES // max(count, steps.count * states, matrices * states**2)), []
+    for start in range(0, len(numbers), size):
+        some = numbers[start : start + size]
         rows, offsets = np.tile(np.arange(count), len(some)), offsets_of(np.tile(steps.lengths, len(some)))
         tiled = replace(steps.take(rows), offsets=offsets, names=None, weights=None)
         covariates = Covariates(tiled, {k: np.array(v, object) for k, v in model.emission.columns_in(tiled).items()})
         covariates.sequence %= steps.count
         covariates.names, covariates.count = steps.names, steps.count
-        sites = {k: torch.stack([at.sites[k] for at in some]).repeat_interleave(steps.count, 0) for k in some[0].sites}
-        first = None if firsts is None else np.concatenate(firsts[start : start + size])
+        sites = binder.sites(some.repeat(steps.count)) if binder.count > 1 else binder.known
+        first = None if firsts is None else np.concatenate(firsts[some])
         with isolated(int(rng.integers(2**63))), pyro.validation_enabled(False):
             parts.append(step_by_step(model, sites, covariates, ages, lag, rng, first))
     path, observations = map(np.concatenate, zip(*parts))
@@ -82,10 +62,10 @@ def replicas(
 
 
 def continued(
-    settings: Sequence[Setting], firsts: Sequence[np.ndarray], rows: np.ndarray, rng: np.random.Generator
+    binder: StructuredBinder, firsts: np.ndarray, copies: np.ndarray, rows: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Paths and observations at the `rows` (sequences, steps) that end each sequence, from the chances `firsts`."""
-    model, steps = settings[0].model, settings[0].layout.steps
+    """So many `copies` from each draw of the `rows` (sequences, steps) that end each sequence, from its `firsts`."""
+    model, steps = binder.model, binder.layout.steps
     reach, own = max((lag for _, lag in reads_of(model)), default=0), own_lag(model, steps)
     wider = rows[:, :1] + np.arange(-reach, rows.shape[1])
     for number in np.flatnonzero(wider[:, 0] < steps.offsets[:-1]):
@@ -100,5 +80,5 @@ def continued(
             )
     ends = replace(steps.take(wider.reshape(-1)), offsets=np.arange(len(rows) + 1) * wider.shape[1])
     is_later = (wider >= rows[:, :1]).reshape(-1)
-    path, observations = replicas(settings, ends, rng, firsts, reach)
+    path, observations = replicas(binder, np.arange(binder.count).repeat(copies), ends, rng, firsts, reach)
     return path[:, is_later], observations[:, is_later]

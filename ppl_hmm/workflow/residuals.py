@@ -8,7 +8,8 @@ import pandas as pd
 from scipy.special import ndtri
 
 from ppl_hmm.data.sequences import Data
-from ppl_hmm.queries.binding import Model, bind_each
+from ppl_hmm.queries.batching import each_bound
+from ppl_hmm.queries.binding import Model, ProgramBinder, binder_for
 from ppl_hmm.queries.checks import Seed, check_count, generator
 from ppl_hmm.queries.results import _BySequence
 from ppl_hmm.workflow.emissions import columns_of, numbers_of
@@ -61,8 +62,10 @@ def residuals(
     check_count("draws", draws)
     values, rng, total = thinned(params, draws), generator(seed), np.zeros(())
     check_by(model, data, values, by, chain, ("next", "step"))
-    count = getattr(values, "count", 1)
-    for bound in bind_each(model, data, values, chain):
+    binder = binder_for(model, data, values, chain)
+    count = binder.count
+    # Only a run of its own gives a program's emission as a distribution.
+    for bound in map(binder.bound, range(count)) if isinstance(binder, ProgramBinder) else each_bound(binder):
         probs, logs = each_held_out(bound, by)
         if not logs.min() > -np.inf:
             bound.refuse_impossible()

@@ -17,12 +17,14 @@ from ppl_hmm.kernels.moves import MOST_STATES, lanes_for
 from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.model.structured import StructuredHMM
-from ppl_hmm.queries.binding import Bound, Model, Packed, bind_each
-from ppl_hmm.queries.loops.steps import scores_at, scores_of
-from ppl_hmm.queries.params import Draws
+from ppl_hmm.queries.batch import Batch
+from ppl_hmm.queries.batching import batches_of
+from ppl_hmm.queries.binding import Binder, Model, PlainBinder, StructuredBinder, binder_for
+from ppl_hmm.queries.loops.steps import scores_at
+from ppl_hmm.queries.params import Draws, count_of
 from ppl_hmm.workflow.emissions import changes_by_step, names_in, symbols_in
-from ppl_hmm.workflow.future import Ready, covariates_in, fixed_at_first, lengthened, nothing_for, reads_of
-from ppl_hmm.workflow.replicas import bound_at, with_full_stays
+from ppl_hmm.workflow.future import covariates_in, fixed_at_first, lengthened, nothing_for, reads_of
+from ppl_hmm.workflow.replicas import full_ages
 
 _MOST_ENTRIES = 2**20  # of a block's tables; a longer block is taken in parts
 _MOST_REMEMBERED = 2**16  # entries of the scores of symbols and counts
@@ -57,17 +59,16 @@ class _Source:
     def folded(self, probs: np.ndarray) -> np.ndarray:
         return probs if self._folding is None else probs @ self._folding
 
-    def _block_of(self, bounds: list[Bound], skipped: int, context: Any) -> Block:
+    def _block_of(self, batches: list[Batch], skipped: int, context: Any) -> Block:
         """All but the first steps of these chains."""
-        count, moves = len(bounds[0].steps.values), [bound.chain.moves for bound in bounds]
-        self.lanes, owners = moves[0].lanes, bounds[0].owners
-        self._folding = None if owners is None else np.eye(len(bounds[0].states))[owners]
-        return Block(
-            np.concatenate([each.log_pi for each in moves]),
-            np.stack([each.A[each.which[skipped:]] if len(each.which) else each.A for each in moves]),
-            np.stack([scores_of(bound.chain, count)[skipped:] for bound in bounds]),
-            context,
-        )
+        bound, (pi, A) = batches[0].first, map(np.concatenate, zip(*[batch.moves() for batch in batches]))
+        self.lanes, which = bound.chain.moves.lanes, bound.chain.moves.which
+        self._folding = None if bound.owners is None else np.eye(len(bound.states))[bound.owners]
+        scores = np.concatenate([batch.scores()[:, skipped:] for batch in batches])
+        with np.errstate(divide="ignore"):
+            return Block(
+                np.log(pi[:, 0]), np.ascontiguousarray(A[:, which[skipped:]] if len(which) else A), scores, context
+            )
 
 
 def _one_sequence(steps: Steps) -> Steps:
@@ -136,9 +137,8 @@ class _OfPlain(_OfHMM):
             )
         super().__init__(model, values, columns)
         self.lanes = lanes_for(len(model.states))
-        packed = next(self.ahead(1, None)).origin
-        assert isinstance(packed, Packed)
-        self._thetas, known = packed.thetas, model.unpack(packed.thetas)
+        self._thetas = self.ahead(1, None).thetas
+        known = model.unpack(self._thetas)
         with np.errstate(divide="ignore"):
             self._log_pi, self._A = np.log(known["pi"]), known["A"][:, None].copy()
         self._remembered: dict[Any, Block] = {}
@@ -164,9 +164,8 @@ class _OfPlain(_OfHMM):
                 scores[:, (labels >= 0) & (labels != np.arange(scores.shape[-1]))] = -np.inf
             yield Block(self._log_pi, self._A, scores)
 
-    def ahead(self, steps: int, future: Any) -> Iterator[Bound]:
-        nothing = nothing_for(self._model)
-        return bind_each(self._model, Ready(lengthened(self._model, nothing, 1, future)), self.values, None)
+    def ahead(self, steps: int, future: Any) -> PlainBinder:
+        return PlainBinder(self._model, lengthened(self._model, nothing_for(self._model), 1, future), self.values)
 
 
 class _OfStructured(_OfHMM):
@@ -189,9 +188,7 @@ class _OfStructured(_OfHMM):
         steps, start = self._steps(data), 0
         while start < len(steps.values):
             states = len(self._model.states) * max(2 * self.ages, 1) if start else MOST_STATES
-            size = max(
-                1, _MOST_ENTRIES // (getattr(self.values, "count", 1) * states ** (1 + self._model.moves_by_step))
-            )
+            size = max(1, _MOST_ENTRIES // (count_of(self.values) * states ** (1 + self._model.moves_by_step)))
             rows = np.arange(start, start := min(start + size, len(steps.values)))
             yield self._block(replace(steps.take(rows), offsets=len(rows) * _ONE))
 
@@ -200,7 +197,9 @@ class _OfStructured(_OfHMM):
         count = len(whole.values)
         last = np.arange(max(count - self._kept, 0), count)
         context = replace(whole.take(last), offsets=len(last) * _ONE, frame=whole.frame.iloc[last].copy(), rows=None)  # type: ignore[union-attr]
-        return self._block_of(list(self._bounds(whole)), count - len(new.values), context)._replace(steps=new)
+        return self._block_of(list(batches_of(self._binder(whole))), count - len(new.values), context)._replace(
+            steps=new
+        )
 
     @property
     def _most_ages(self) -> int:
@@ -264,13 +263,13 @@ class _OfStructured(_OfHMM):
             columns, frame = before.columns, pd.concat([before.frame, frame], ignore_index=True)
         return Steps(values, len(values) * _ONE, False, labels, columns=columns, frame=frame)
 
-    def _bounds(self, steps: Steps) -> Iterator[Bound]:
-        settings = with_full_stays(self._model, steps, self.values, self.ages, longest=MOST_STATES)
-        self.ages = settings[0].ages
-        return map(bound_at, settings)
+    def _binder(self, steps: Steps) -> StructuredBinder:
+        binder = StructuredBinder(self._model, steps, self.values)
+        self.ages = binder.ages = self.ages or full_ages(binder, MOST_STATES)
+        return binder
 
-    def ahead(self, steps: int, future: Any) -> Iterator[Bound]:
-        return self._bounds(lengthened(self._model, _seen(self.context), steps, future))
+    def ahead(self, steps: int, future: Any) -> StructuredBinder:
+        return self._binder(lengthened(self._model, _seen(self.context), steps, future))
 
 
 def _seen(context: Any) -> Any:
@@ -291,7 +290,7 @@ class _OfProgram(_Source):
         if np.ndim(value) != 1:
             return np.ndim(value) > 1
         try:  # the first row of values is one step, if the program's emission takes it as that
-            return next(self._bounds(_as_tensor(value)[None].repeat(3, 1))).steps.values.ndim == 1
+            return self._binder(_as_tensor(value)[None].repeat(3, 1)).bound(0).steps.values.ndim == 1
         except (ValueError, RuntimeError, IndexError):
             return True
 
@@ -302,21 +301,21 @@ class _OfProgram(_Source):
     def blocks(self, data: Any) -> Iterator[Block]:
         values = _as_tensor(data)
         padded = torch.cat([values[:1], values[:1], values])  # so that even one step shows whether steps differ
-        bounds = list(self._bounds(padded))
-        if changes_by_step(bounds[0]) or len(_one_sequence(bounds[0].steps).values) != len(padded):
+        batches = list(batches_of(self._binder(padded)))
+        if changes_by_step(batches[0].first) or len(_one_sequence(batches[0].first.steps).values) != len(padded):
             raise ValueError(
                 "model: a stream needs a program that takes the observations alone and treats every step alike, but "
                 "this one's moves or emissions change by step. Use an HMM with a Formula, or ph.filter on all the data."
             )
-        yield self._block_of(bounds, 2, values[-1:].clone())
+        yield self._block_of(batches, 2, values[-1:].clone())
 
-    def _bounds(self, values: torch.Tensor) -> Iterator[Bound]:
-        return bind_each(self._program, values, self.values, self._chain)
+    def _binder(self, values: torch.Tensor) -> Binder:
+        return binder_for(self._program, values, self.values, self._chain)
 
-    def ahead(self, steps: int, future: Any) -> Iterator[Bound]:
+    def ahead(self, steps: int, future: Any) -> Binder:
         if future is not None:
             raise ValueError("future: a program in a stream has no covariates. Give only steps.")
-        return self._bounds(torch.cat([_seen(self.context)] * 3))
+        return self._binder(torch.cat([_seen(self.context)] * 3))
 
 
 def _as_tensor(values: Any) -> torch.Tensor:

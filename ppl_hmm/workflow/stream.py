@@ -9,7 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from ppl_hmm.queries.binding import Bound, ImpossibleData, Model, check_model
+from ppl_hmm.queries.batch import Batch
+from ppl_hmm.queries.batching import batches_of
+from ppl_hmm.queries.binding import Model, check_model
+from ppl_hmm.queries.bound import ImpossibleData
 from ppl_hmm.queries.checks import Seed, check_count
 from ppl_hmm.queries.loops.steps import carry_on
 from ppl_hmm.queries.params import read_params
@@ -121,16 +124,15 @@ class Stream:
         """As `ph.forecast`, after all that it has seen."""
         check_ahead(steps, draws)
 
-        def outlook(draw: int, bound: Bound) -> Outlook:
-            last = len(bound.steps.values) - 1
+        def outlook(batch: Batch) -> Outlook:
+            last = len(batch.first.steps.values) - 1
             rows = np.minimum(max(last - steps, 0) + np.arange(1, steps + 1), last)[None]
             if not self.steps:
-                return Outlook(bound, rows, np.exp(bound.chain.moves.log_pi))
-            return Outlook(bound, rows, moved_on(bound, np.exp(self._recent[-1].logs[draw, None]), rows[:, 0]))
+                return Outlook(batch, rows, batch.moves()[0])
+            return Outlook(batch, rows, moved_on(batch, np.exp(self._recent[-1].logs[batch.numbers, None]), rows[:, 0]))
 
-        outlooks = (outlook(*pair) for pair in enumerate(self._source.ahead(steps, future)))
-        index = pd.RangeIndex(self.steps, self.steps + steps, name="step")
-        return forecast_from(outlooks, getattr(self._source.values, "count", 1), draws, seed, index, None)
+        binder, index = self._source.ahead(steps, future), pd.RangeIndex(self.steps, self.steps + steps, name="step")
+        return forecast_from(binder, map(outlook, batches_of(binder)), draws, seed, index, None)
 
     def __repr__(self) -> str:
         return f"Stream({self.steps} steps, log-likelihood {self.log_likelihood:.4f})"

@@ -11,6 +11,7 @@ from ppl_hmm.kernels.moves import Lanes, make_moves, padded, stride_of
 from ppl_hmm.kernels.simd import aligned, at, keep_alive
 from ppl_hmm.kernels.sweeps import Chain, log_sweep, score, softmax_of_sum
 from ppl_hmm.queries.loops import over_kernels
+from ppl_hmm.queries.loops.draws import Chains
 
 
 class _Whole(NamedTuple):
@@ -71,6 +72,17 @@ def scores_of(chain: Chain, count: int) -> np.ndarray:
     scores = aligned(count * stride_of(chain.moves))
     score(chain, _whole(0, count, 1, 0), at(scores, 0))
     return scores.reshape(count, stride_of(chain.moves))
+
+
+@over_kernels
+def scores_of_each(chains: Chains, draws: int, count: int) -> np.ndarray:
+    stride = stride_of(chains.chain_of_draw(draws - 1).moves)
+    scores = aligned(draws * count * stride)
+    for draw in range(draws):
+        chain = chains.chain_of_draw(draw)
+        score(chain, _whole(0, count, 1, 0), at(scores, draw * count * stride))
+        keep_alive(chain)
+    return scores.reshape(draws, count, stride)
 
 
 @over_kernels

@@ -1,0 +1,37 @@
+"""A program's run at a block of draws, whose values cannot become Python's numbers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from pyro.distributions.util import scale_and_mask
+from torch.distributions import Distribution
+
+from ppl_hmm.chain.capture import Run
+from ppl_hmm.chain.running import exact_log_prob
+from ppl_hmm.queries.binding import ProgramBinder
+
+
+class _RunOfMany(Run):
+    other_evidence: Any
+
+    def observe(self, site: dict[str, Any]) -> None:
+        if not site["is_given"]:
+            density = scale_and_mask(exact_log_prob(site["fn"], site["value"]), site["scale"], site["mask"])
+            self.other_evidence = self.other_evidence + density.sum()
+
+    def _pyro_post_sample(self, site: dict[str, Any]) -> None:
+        super()._pyro_post_sample(site)
+        if isinstance(prior := getattr(site["fn"], "base_dist", site["fn"]), torch.distributions.Dirichlet):
+            prior._validate_sample(site["value"])  # as a chain's pi or A, it would be normalised unchecked
+
+
+def run_of_many(binder: ProgramBinder, values: Mapping[str, Any], read: Callable[[Run], Any]) -> Any:
+    """`read` of the program's run, inside `in_blocks`. Pyro's checks read numbers, so only torch's stay on."""
+    validates = Distribution._validate_args
+
+    def program(data: Any) -> None:
+        Distribution.set_default_validate_args(validates)
+        binder.program(data)
+
+    return _RunOfMany(values).then(program, binder.data, read, validate=False)
