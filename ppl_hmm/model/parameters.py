@@ -1,5 +1,6 @@
 """A parameter of an HMM: fixed, unknown, or some of each."""
 
+import math
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -14,6 +15,8 @@ from torch.distributions import Distribution, Independent
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.model.priors import describe, is_exactly
 from ppl_hmm.model.values import Axes, Support, brief, read_parameter
+
+MOST_UNKNOWNS = 2**25  # entries of one parameter
 
 
 class Partial(NamedTuple):
@@ -114,6 +117,11 @@ class Parameter(NamedTuple):
 
     def shaped(self, shape: tuple[int, ...]) -> "Parameter":
         """Checked against its shape, with a single number repeated for every state."""
+        if not self.is_fixed and math.prod(shape) > MOST_UNKNOWNS:
+            raise ValueError(
+                f"{self.name}: its shape {shape}, over {self.dims}, is past the limit of {MOST_UNKNOWNS:,} unknown "
+                "entries. Use fewer states, or merge rare symbols."
+            )
         if self.prior is not None:
             full, event = (*self.prior.batch_shape, *self.prior.event_shape), len(self.prior.event_shape)
             least = {"simplex": 1, "covariance": 2}.get(self.support, 0)

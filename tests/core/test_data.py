@@ -263,6 +263,18 @@ def test_empty_rows_of_a_spreadsheet_are_dropped():
     assert ph.smooth(M, data).to_frame().index.tolist() == [2, 0, 3]
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ph.fit(ph.HMM(4096), np.arange(10**4)),
+        lambda: ph.HMM(100, emission=ph.MultivariateNormal()).resolve(np.eye(1000)),
+    ],
+)
+def test_too_many_unknowns_are_refused(make):
+    with pytest.raises(ValueError, match="past the limit of 33,554,432 unknown entries"):
+        make()
+
+
 FRAME = pd.DataFrame({"id": ["a", "a", "b"], "y": [0, 1, 2]})
 
 
