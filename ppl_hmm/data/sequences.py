@@ -1,20 +1,16 @@
 """Sequences: data with lengths, labels, weights, groups or times."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-import numpy as np
 import pandas as pd
 
-from ppl_hmm.data.containers import AmbiguousShape, as_array, is_sequence, read_values, without_unnamed
-from ppl_hmm.data.covariates import distinct_rows
+from ppl_hmm.data.containers import AmbiguousShape, as_array, read_values, without_unnamed
 from ppl_hmm.data.dates import read_times
-from ppl_hmm.data.numbers import as_numbers
-from ppl_hmm.data.steps import Steps, offsets_of
-from ppl_hmm.data.symbols import Alphabet, is_blank, refuse_near_duplicates
+from ppl_hmm.data.keys import grouped, joint_key, key_of, one_a_step
+from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.times import in_time_order
+from ppl_hmm.data.weights import read_weights, weights_from_rows
 
 Data = Any
 
@@ -91,17 +87,13 @@ class Sequences:
         steps.frame = self._frame if self._frame is not None and len(self._frame) == len(steps.values) else None
         if labels is not None:
             steps.labels = one_a_step("labels", labels, steps)
-        keys = {role: _key(role, given, steps) for role, given in (("time", time), ("by", by)) if given is not None}
+        keys = {role: key_of(role, given, steps) for role, given in (("time", time), ("by", by)) if given is not None}
         steps.time_column = getattr(time, "name", None)
-        steps, rows = _grouped(steps, keys) if keys else (steps, slice(None))
+        steps, rows = grouped(steps, keys) if keys else (steps, slice(None))
         if self._weight_by_row:
-            weights = _weights_from_rows(as_array(weights)[rows], steps)
-        elif isinstance(weights, pd.Series | Mapping):
-            weights = _weights_by_name(weights, steps)
+            weights = weights_from_rows(as_array(weights)[rows], steps)
         if weights is not None:
-            steps.weights = _checked_weights(
-                as_array([weights] if np.ndim(weights) == 0 else weights, "weights"), steps
-            )
+            steps.weights = read_weights(weights, steps)
         if time is None:
             return steps
         codes, used = pd.factorize(keys["time"].codes[rows])
@@ -127,40 +119,6 @@ def read(data: Data, event_dim: int, lengths: Any = None) -> Steps:
     return steps
 
 
-def one_a_step(argument: str, given: Any, steps: Steps) -> np.ndarray:
-    """Read something with an entry for each step: end to end, padded, or a list with None for a whole sequence."""
-    lengths = steps.lengths
-    if isinstance(given, pd.Series):
-        given = _aligned(given, steps.index)
-    is_by_sequence = steps.several and isinstance(given, list | tuple) and len(given) == steps.count
-    if is_by_sequence and (steps.count != len(steps.values) or any(map(is_sequence, given))):
-        given = [
-            [None] * length if part is None else list(part) if isinstance(part, str | tuple) else part
-            for part, length in zip(given, lengths)
-        ]
-    is_padded = getattr(given, "ndim", 1) == 2 and given.shape[1] > 1
-    found = read_values(given, lengths if is_padded else None, 0, argument)
-    if len(found.values) != len(steps.values) or (found.several and not np.array_equal(found.lengths, lengths)):
-        raise ValueError(
-            f"{argument}: expected an entry for each step, in lengths {_brief(lengths)}, got {_brief(found.lengths)}. "
-            "Use None where there is none."
-        )
-    return found.values
-
-
-def _aligned(given: pd.Series, index: pd.Index | None) -> pd.Series:
-    """A Series that has the same rows in another order is matched by its index, as pandas would."""
-    if index is None or len(given) != len(index) or given.index.equals(index):
-        return given
-    if index.is_unique and given.index.is_unique and (places := given.index.get_indexer(index)).min() >= 0:
-        return given.iloc[places]
-    return given
-
-
-def _brief(lengths: np.ndarray) -> str:
-    return np.array2string(lengths, threshold=12, separator=", ")
-
-
 def _split_frame(frame: pd.DataFrame, columns: Any, roles: dict[str, Any]) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The observed columns, and each role's values."""
 
@@ -179,105 +137,10 @@ def _split_frame(frame: pd.DataFrame, columns: Any, roles: dict[str, Any]) -> tu
         if isinstance(given, str) or (isinstance(given, int) and role != "weights"):
             taken, values[role] = [*taken, given], column(role, given)
         elif role == "by" and isinstance(given, list) and (len(given) != len(frame) or set(given) <= headings):
-            taken, values[role] = [*taken, *given], _joint_key([column(role, name) for name in given])
+            taken, values[role] = [*taken, *given], joint_key([column(role, name) for name in given])
     if columns is None:
         columns = without_unnamed(frame, taken).columns.drop(taken, errors="ignore")
     names = list(columns) if isinstance(columns, list | tuple | pd.Index) else [columns]
     if not names:
         raise ValueError("columns: the frame has no column left to observe. Name one with columns=.")
     return pd.DataFrame({name: column("columns", name).array for name in names}, frame.index), values
-
-
-class _Key(NamedTuple):
-    """A column of names or times, which are then read once each however often they repeat."""
-
-    codes: np.ndarray  # each step's place among those `found`, or -1 where it is blank
-    found: pd.Index
-
-
-def _key(role: str, given: Any, steps: Steps) -> _Key:
-    if isinstance(given, _Key):
-        return given
-    if isinstance(given, pd.Series) and given.dtype != object and len(given) == len(steps.values):
-        return _coded(_aligned(given, steps.index))
-    return _coded(one_a_step(role, given, steps))
-
-
-def _coded(values: pd.Series | np.ndarray) -> _Key:
-    codes, found = pd.factorize(values)
-    if found.dtype.kind in "mM":
-        return _Key(codes, pd.Index(found))
-    is_kept = np.append(~is_blank(found := as_array(found)), False)
-    return _Key(
-        codes if is_kept[:-1].all() else np.where(is_kept[codes], codes, -1), pd.Index(found, tupleize_cols=False)
-    )
-
-
-def _joint_key(columns: list[pd.Series]) -> _Key:
-    keys = [_coded(column) for column in columns]
-    for column, key in zip(columns, keys):
-        _refuse_near_duplicates(f"by, column {column.name!r}", key.found[np.unique(key.codes[key.codes >= 0])])
-    if not len(columns[0]):
-        return keys[0]
-    rows, codes = distinct_rows([key.codes for key in keys], len(columns[0]))
-    names = pd.MultiIndex.from_arrays([column.iloc[rows] for column in columns]).to_flat_index()
-    return _Key(np.where(np.any([key.codes < 0 for key in keys], 0), -1, codes), names)
-
-
-def _refuse_near_duplicates(argument: str, names: pd.Index) -> None:
-    if names.dtype.kind == "O" and not isinstance(next(iter(names), None), tuple):
-        refuse_near_duplicates(argument, names.tolist(), "To keep them apart, give them different names")
-
-
-def _grouped(steps: Steps, keys: dict[str, _Key]) -> tuple[Steps, Any]:
-    """Gather each sequence's rows and drop the empty ones. Also return which rows those are, in their new order."""
-    kept = np.ones(len(steps.values), bool)
-    for role, key in keys.items():
-        lacking = np.flatnonzero(key.codes < 0)
-        for step in lacking[~is_blank(steps.values[lacking]).all(tuple(range(1, steps.values.ndim)))][:1]:
-            raise ValueError(
-                f"{role}: {steps.where(int(step))} has an observation but no {role!r} "
-                "value. Fill it in, or drop the row."
-            )
-        kept[lacking] = False
-    rows, names = np.flatnonzero(kept), steps.names
-    if "by" in keys:
-        sequence, used = pd.factorize(keys["by"].codes[rows])
-        _refuse_near_duplicates("by", names := keys["by"].found[used].rename(None))
-        rows, lengths = rows[np.argsort(sequence, kind="stable")], np.bincount(sequence)
-    else:
-        lengths = np.bincount(steps.positions()[0][rows], minlength=steps.count)
-    return replace(
-        steps.take(rows), offsets=offsets_of(lengths), several=steps.several or "by" in keys, names=names
-    ), rows
-
-
-def _checked_weights(given: np.ndarray, steps: Steps) -> np.ndarray:
-    if given.shape != (steps.count,):
-        raise ValueError(f"weights: expected one for each of the {steps.count} sequences, got shape {given.shape}.")
-    weights = as_numbers(given, "weights", lambda number: f"sequence {number}").copy()
-    if not (weights >= 0).all() or not weights.any():
-        number = int(np.argmin(weights >= 0))
-        raise ValueError(
-            f"weights, sequence {number}: expected numbers of 0 or more, not all 0, got {weights[number]}."
-        )
-    return weights
-
-
-def _weights_by_name(given: pd.Series | Mapping[Any, Any], steps: Steps) -> np.ndarray:
-    given = given if isinstance(given, pd.Series) else pd.Series(dict(given))
-    is_unnamed = given.index.equals(pd.RangeIndex(len(given)))
-    if steps.names is None or (is_unnamed and set(steps.names) != set(given.index)):
-        return as_array(given)
-    return as_array(given)[Alphabet(steps.names.tolist()).places_among(given.index.tolist(), "weights")]
-
-
-def _weights_from_rows(given: np.ndarray, steps: Steps) -> np.ndarray:
-    by_sequence = pd.Series(as_numbers(given, "weights", steps.where)).groupby(steps.positions()[0])
-    least, most = by_sequence.min(), by_sequence.max()
-    for number in least.index[least < most]:
-        raise ValueError(
-            f"weights: a weight belongs to a whole sequence, but from {steps.where(steps.offsets[number])} on they "
-            f"run from {least[number]} to {most[number]}. Name the sequences with by=, and give each one weight."
-        )
-    return least.reindex(range(steps.count), fill_value=0.0).to_numpy()
