@@ -62,7 +62,7 @@ class WithChain:
                 else:
                     unrolled = Unrolled(lambda: self.program(data), divider.values, divider.outside)
                     scores = unrolled.tabulate_and_check(divider.values)
-                    if not unrolled.branches:
+                    if not unrolled.branches_on_values:
                         self._known = (data, unrolled, divider.outside)
         except NotOneChain:
             if not self._total_only:

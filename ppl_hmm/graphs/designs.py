@@ -1,7 +1,7 @@
 """Choose a few joint assignments among which every factor meets every assignment of its own variables.
 
 The rows of a design count through a small odometer, and each variable copies one of its digits. Variables that share
-a factor get different digits, so a chain of any length with K states needs two digits: K * K rows.
+a factor get different digits, so any number of factors over neighbouring pairs of K states need two digits: K * K rows.
 """
 
 import math

@@ -8,6 +8,7 @@ written for enumeration. A program that `vmap` cannot run, as when it branches o
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,7 +83,8 @@ class _Element(NamedTuple):
     name: str
     site: str
     position: int  # in the flattened site
-    scope: Scope
+    parents: Scope
+    scope: Scope  # the parents, then the element itself if it is hidden
 
 
 class _Reading:
@@ -96,22 +98,32 @@ class _Reading:
         for name, site in sites.items():
             if site.support is not None:
                 self.numbers[name] = np.arange(site.size).reshape(site.shape) + len(self.variables)
-                self.variables += site.elements(name)
+                self.variables += [label for label, _ in site.elements(name)]
                 self.supports += [site.support] * site.size
+        self.width = sum(site.log_prob.numel() for site in sites.values())  # the scores of one assignment
         self.sizes = [support.shape[0] for support in self.supports]
+        # A site's elements are all alike, so the first of each shows whether there is any point in listing the rest.
+        self.elements = [element for name in sites for element in islice(self._elements(name), 1)]
+        self._check_scores(sum(sites[first.site].size * self._entries(first.scope) for first in self.elements))
         self.elements = [element for name in sites for element in self._elements(name)]
 
     def tabulate(self) -> ProgramFactors:
-        designs = cover(self.sizes, [element.scope for element in self.elements])
-        if (sum(design.rows for design in designs) + PROBES) * len(self.elements) > MAX_SCORES:
-            raise self._too_large(*self._widest(), f"the program would be scored more than {MAX_SCORES:,} times")
-        sizes = np.array(self.sizes, np.int64)
-        probes = np.random.default_rng(0).integers(sizes, size=(PROBES, len(sizes)))
-        scores = self._score(torch.from_numpy(np.concatenate([*(design.states(sizes) for design in designs), probes])))
-        tables = self._cut(designs, probes, scores)
+        probes = np.random.default_rng(0).integers(self.sizes, size=(PROBES, len(self.sizes)))
+        designs, states = self._assignments([element.parents for element in self.elements], probes)
+        widest = max([1, *(site.log_prob.numel() for site in self.sites.values())])
+        try:
+            found = batched(self._score_one, states, chunk_size=max(1, BATCH_ENTRIES // widest))
+        except Exception as unbatchable:  # if it is a true error, it comes back below with a plain traceback
+            # The program may branch on a site's own value too, so each must be seen beside its parents'.
+            designs, states = self._assignments([element.scope for element in self.elements], probes)
+            if len(states) > MAX_REPLAYS:
+                reason = f"the program must be run on one assignment at a time, more than {MAX_REPLAYS:,} times"
+                raise self._too_large(self._widest(), reason) from unbatchable
+            found = torch.stack([self._score_one(row, watch=True) for row in states])
+        tables = self._cut(designs, probes, self._by_site(found.numpy(force=True)))
         # As in Pyro's enumeration, a masked hidden element is left out unless something uses it.
         factors, used = [], set[int]()
-        for index, (name, source, position, scope) in reversed(list(enumerate(self.elements))):
+        for index, (name, source, position, _, scope) in reversed(list(enumerate(self.elements))):
             site = self.sites[source]
             present = site.present[position] if isinstance(site.present, np.ndarray) else site.present
             if present or (site.support is not None and scope[-1] in used):
@@ -131,17 +143,49 @@ class _Reading:
             other = self.sites[parent]
             shared = {other.plates[plate]: site.plates[plate] for plate in other.plates.keys() & site.plates.keys()}
             parents.append((self.numbers[parent], {a: b for a, b in shared.items() if other.shape[a] == site.shape[b]}))
-        for position, (element, index) in enumerate(site.elements(name).items()):
+        for position, (label, index) in enumerate(site.elements(name)):
             scope = []
             for numbers, shared in parents:
                 within = tuple(index[shared[axis]] if axis in shared else slice(None) for axis in range(numbers.ndim))
                 scope += numbers[(*within, ...)].ravel().tolist()
             scope.sort()
-            if site.support is not None:
-                scope.append(int(self.numbers[name][index]))
-            if math.prod([self.sizes[variable] for variable in scope], start=1.0) > MAX_TABLE:
-                raise self._too_large(name, scope, f"its table would have more than {MAX_TABLE:,} entries")
-            yield _Element(element, name, position, tuple(scope))
+            own = [] if site.support is None else [int(self.numbers[name][index])]
+            element = _Element(label, name, position, tuple(scope), tuple(scope + own))
+            if self._entries(element.scope) > MAX_TABLE:
+                raise self._too_large(element, f"its table would have more than {MAX_TABLE:,} entries")
+            yield element
+
+    def _entries(self, scope: Scope) -> float:
+        return math.prod([self.sizes[variable] for variable in scope], start=1.0)
+
+    def _check_scores(self, count: float) -> None:
+        if count > MAX_SCORES:
+            raise self._too_large(self._widest(), f"the program would be scored more than {MAX_SCORES:,} times")
+
+    def _assignments(self, scopes: list[Scope], probes: np.ndarray) -> tuple[list[Design], torch.Tensor]:
+        """Return designs that serve the scopes, and their (rows, variables) assignments followed by the probes."""
+        designs, sizes = cover(self.sizes, scopes), np.array(self.sizes, np.int64)
+        self._check_scores((sum(design.rows for design in designs) + PROBES) * self.width)
+        return designs, torch.from_numpy(np.concatenate([*(design.states(sizes) for design in designs), probes]))
+
+    def _by_site(self, found: np.ndarray) -> dict[str, np.ndarray]:
+        """Split the scores of each row, and check them. A hidden site's are (rows, elements, states)."""
+        scores, start = {}, 0
+        for name, site in self.sites.items():
+            first = site.log_prob.numpy(force=True)  # row 0 repeats the first run
+            scores[name] = own = found[:, start : start + first.size].reshape(len(found), *first.shape)
+            start += first.size
+            if np.isnan(own).any():
+                raise ValueError(
+                    f"Site {name!r} has a log probability of NaN. Hide missing observations with poutine.mask, and "
+                    "check that its parameters are valid for all values of the hidden sites."
+                )
+            if not ((own[0] == first).all() or agree(own[0], first).all()):
+                raise ValueError(
+                    f"Site {name!r} scored the same values differently in two runs. Draw random numbers only with "
+                    "pyro.sample, and do not let the program change its data."
+                )
+        return scores
 
     def _cut(self, designs: list[Design], probes: np.ndarray, scores: dict[str, np.ndarray]) -> dict[int, np.ndarray]:
         """Cut the tables out of the designs' scores, and check that they predict the scores of the probes."""
@@ -150,49 +194,21 @@ class _Reading:
         def rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
             return np.tensordot(np.array(strides, np.int64), np.indices(shape), 1)
 
-        tables, actual, predicted, first_row = {}, [], [], 0
+        tables, first_row = {}, 0
         for design in designs:
             for index in design.factors:
-                _, source, position, scope = self.elements[index]
-                shape, column = tuple([self.sizes[v] for v in scope]), scores[source][first_row:, position]
-                tables[index] = np.asarray(column[rows(shape, tuple(map(design.stride, scope)))])
-                actual.append(column[-PROBES:])
-                predicted.append(tables[index][tuple(probes.T[list(scope)])] if scope else column[:1].repeat(PROBES))
+                name, source, position, parents, scope = self.elements[index]
+                shape, column = tuple([self.sizes[v] for v in parents]), scores[source][first_row:, position]
+                tables[index] = np.asarray(column[rows(shape, tuple(map(design.stride, parents)))])
+                predicted = tables[index][tuple([probes[:, parent] for parent in parents])]
+                if not ((column[-PROBES:] == predicted).all() or agree(column[-PROBES:], predicted).all()):
+                    raise ValueError(
+                        f"Site {name!r} depends on more than {[self.variables[variable] for variable in scope]}. If "
+                        "it reads other elements of its own plate, which declares them independent, use a Python "
+                        "loop in place of the plate. Draw random numbers only with pyro.sample."
+                    )
             first_row += design.rows
-        for index in np.array(list(tables))[~agree(actual, predicted).all(1)] if tables else ():
-            name, _, _, scope = self.elements[index]
-            raise ValueError(
-                f"Site {name!r} depends on more than {[self.variables[variable] for variable in scope]}. If it "
-                "reads other elements of its own plate, which declares them independent, use a Python loop in place "
-                "of the plate. Draw random numbers only with pyro.sample."
-            )
         return tables
-
-    def _score(self, states: torch.Tensor) -> dict[str, np.ndarray]:
-        """Return each site's (rows, elements) log probabilities under the (rows, variables) assignments."""
-        widest = max([1, *self.sizes]) * max([1, *(site.size for site in self.sites.values())])
-        try:
-            found = batched(self._score_one, states, chunk_size=max(1, BATCH_ENTRIES // widest))
-        except Exception as unbatchable:  # if it is a true error, it comes back below with a plain traceback
-            if len(states) > MAX_REPLAYS:
-                reason = f"the program must be run on one assignment at a time, more than {MAX_REPLAYS:,} times"
-                raise self._too_large(*self._widest(), reason) from unbatchable
-            found = torch.stack([self._score_one(row, watch=True) for row in states])
-        ends = np.cumsum([site.size for site in self.sites.values()], dtype=int)
-        scores = dict(zip(self.sites, np.split(found.numpy(force=True), ends, 1)))
-        for name, site in self.sites.items():
-            if np.isnan(scores[name]).any():
-                raise ValueError(
-                    f"Site {name!r} has a log probability of NaN. Hide missing observations with poutine.mask, and "
-                    "check that its parameters are valid for all values of the hidden sites."
-                )
-            first = site.log_prob.numpy(force=True)  # row 0 repeats the first run
-            if not (np.array_equal(scores[name][0], first) or agree(scores[name][0], first).all()):
-                raise ValueError(
-                    f"Site {name!r} scored the same values differently in two runs. Draw random numbers only with "
-                    "pyro.sample, and do not let the program change its data."
-                )
-        return scores
 
     def _score_one(self, states: torch.Tensor, watch: bool = False) -> torch.Tensor:
         parts = states.split([numbers.size for numbers in self.numbers.values()]) if self.numbers else ()
@@ -204,13 +220,13 @@ class _Reading:
             known.parents, known.present = known.parents | site.parents, known.present | site.present
         if learned:
             raise _NewDependence
-        return torch.cat([states.new_zeros(0, dtype=torch.float64), *(sites[name].log_prob for name in self.sites)])
+        return torch.cat([torch.zeros(0), *(sites[name].log_prob.flatten() for name in self.sites)])
 
-    def _widest(self) -> tuple[str, Scope]:
-        widest = max(self.elements, key=lambda element: math.prod([self.sizes[v] for v in element.scope]))
-        return widest.site, widest.scope
+    def _widest(self) -> _Element:
+        return max(self.elements, key=lambda element: self._entries(element.scope))
 
-    def _too_large(self, site: str, scope: Scope | list[int], reason: str) -> ValueError:
+    def _too_large(self, element: _Element, reason: str) -> ValueError:
+        site, scope = element.site, element.scope
         names = ", ".join(self.variables[variable] for variable in scope[:4]) + ", ..." * (len(scope) > 4)
         return ValueError(
             f"Site {site!r} involves {len(scope)} hidden variables ({names}), so {reason}. Once a value reaches "

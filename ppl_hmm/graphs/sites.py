@@ -18,15 +18,15 @@ from torch.distributions import Distribution
 
 from ppl_hmm.chain.declaration import as_tensor
 from ppl_hmm.chain.fixing import ParamSetter
-from ppl_hmm.chain.running import exact_log_prob, support_of
+from ppl_hmm.chain.running import exact_log_prob, exact_logits, support_of
 from ppl_hmm.graphs.dependence import NO_SITES, Dependence, Sites
 from ppl_hmm.graphs.tables import MAX_STATES, suggest
 
 Message = dict[str, Any]
-MAX_SCORES = 10**8  # assignments times site elements in one batched run: what must fit in memory
+MAX_SCORES = 10**8  # log probabilities from one batched run, all of which must fit in memory
 PROBES = 16  # random assignments on which the tables must reproduce the program
 _PLAIN = {torch.Tensor, torch.Size, bool, int, float, type(None)}
-_PARAMS: Sites = frozenset(["<params>"])  # the mark of all the given values, followed as if they were one hidden site
+PARAMS: Sites = frozenset(["<params>"])  # the mark of all the given values, followed as if they were one hidden site
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Site:
     shape: tuple[int, ...]
     plates: dict[str, int]  # the axis of each plate
     support: torch.Tensor | None  # (states, *event) if the site is hidden
-    log_prob: torch.Tensor  # flat, scaled and, if observed, masked
+    log_prob: torch.Tensor  # scaled. (size, states) if hidden, for every state; else (size,) and masked
     is_parameter: bool  # continuous and fixed by `params`
     is_scaled: bool
     value: torch.Tensor
@@ -48,9 +48,9 @@ class Site:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def elements(self, name: str) -> dict[str, tuple[int, ...]]:
-        """The index of each element, by its name: "x", or "x[3]" in a plate."""
-        return {f"{name}{list(index)}" if index else name: index for index in product(*map(range, self.shape))}
+    def elements(self, name: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The name and index of each element: "x", or "x[3]" in a plate."""
+        return ((f"{name}{list(index)}" if index else name, index) for index in product(*map(range, self.shape)))
 
     def is_like(self, other: "Site") -> bool:
         if self.support is None or other.support is None or self.support is other.support:
@@ -63,7 +63,7 @@ class Site:
 
 class Scored(NamedTuple):
     sites: dict[str, Site]
-    branches: bool  # whether a value computed from `params` reached Python, so that others may change the structure
+    escaped: Sites  # the hidden sites, and `PARAMS`, whose values reached Python and so may change the structure
 
 
 def run_sites(
@@ -86,7 +86,7 @@ def run_sites(
     for name in params:
         if name not in scorer.names:
             raise ValueError(f"params: the program has no site {name!r}. {suggest(name, scorer.names)}")
-    return Scored(scorer.sites, dependence is not None and bool(dependence.escaped & _PARAMS))
+    return Scored(scorer.sites, dependence.escaped if dependence else NO_SITES)
 
 
 def check_same_sites(sites: dict[str, Site], first: dict[str, Site]) -> None:
@@ -156,7 +156,7 @@ class _Scorer(ParamSetter):
         if dtype.is_floating_point or torch.equal(value.to(dtype), value):  # a fraction is impossible, not rounded
             value = value.to(dtype)
         if self.dependence is not None:
-            self.dependence.mark(value := value.clone(), _PARAMS)
+            self.dependence.mark(value := value.clone(), PARAMS)
         return value
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -173,9 +173,9 @@ class _Scorer(ParamSetter):
             site = self.sites[name] = self._score(msg, bool(inputs))
         if self.dependence:
             site.parents = self.dependence.sites([*inputs, site.log_prob, msg["mask"]]) | self.dependence.escaped
-            site.parents -= {name, *_PARAMS}
+            site.parents -= {name, *PARAMS}
             # A state that escapes while a distribution scores can affect that site alone.
-            self.dependence.escaped = escaped | (self.dependence.escaped & _PARAMS)
+            self.dependence.escaped = escaped | (self.dependence.escaped & PARAMS)
 
     def _score(self, msg: Message, is_plain: bool) -> Site:
         # A copy, so that the program never sees validation switched off or a tensor cached without its marks.
@@ -196,11 +196,16 @@ class _Scorer(ParamSetter):
                     "observe it with obs=, or replace it by a Categorical over a grid of values."
                 )
             support = _support(name, base)
-            fn._validate_args = False  # the value comes from the support
+            if (count := base.batch_shape.numel()) * support.shape[0] > MAX_SCORES:
+                raise ValueError(
+                    f"Site {name!r} has {count:,} elements of {support.shape[0]:,} states, which is more than "
+                    f"{MAX_SCORES:,} scores. Read the data in parts, or use ph.hidden_chain."
+                )
+            fn._validate_args = False  # the values come from the support
             msg["value"] = self._choose(name, support, base.batch_shape)
             # Each element of a hidden site is a variable, within `.to_event` too.
-            mask, scale = (_widen(part, spread) for part in (mask, scale))
-            log_prob = _log_prob(name, base, msg["value"])
+            mask, scale = _widen(mask, spread), _widen(scale, spread + 1)
+            log_prob = _log_probs_of_states(name, base, support)
         else:
             msg["value"], spread = torch.as_tensor(msg["value"]), 0
             fn._validate_args = vars(fn).get("_validate_args", self.validates)
@@ -213,7 +218,7 @@ class _Scorer(ParamSetter):
             log_prob = log_prob * scale
         msg["done"] = True
 
-        full = log_prob.shape
+        full = log_prob.shape if support is None else log_prob.shape[:-1]
         if support is not None and full != base.batch_shape:
             raise ValueError(f"Site {name!r} has batch shape {base.batch_shape}, but its scale or mask has {full}.")
         plates = {frame.dim - spread: frame.name for frame in msg["cond_indep_stack"] if frame.vectorized}
@@ -222,7 +227,7 @@ class _Scorer(ParamSetter):
             shape=tuple(full[dim] for dim in dims),
             plates={plates[dim]: axis for axis, dim in enumerate(dims) if dim in plates},
             support=support,
-            log_prob=log_prob.reshape(-1).double(),
+            log_prob=(log_prob.reshape(-1) if support is None else log_prob.reshape(full.numel(), -1)).double(),
             is_parameter=name in self.params and not is_discrete,
             is_scaled=is_scaled,
             value=msg["value"],
@@ -289,6 +294,13 @@ def _support(name: str, fn: Any) -> torch.Tensor:
 @functools.cache
 def _numbers(count: int, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.arange(count)).to(device)
+
+
+def _log_probs_of_states(name: str, fn: Any, support: torch.Tensor) -> torch.Tensor:
+    """(*batch, states)."""
+    if type(fn) is dist.Categorical:
+        return exact_logits(fn)
+    return _log_prob(name, fn, support.reshape(-1, *[1] * len(fn.batch_shape), *fn.event_shape)).movedim(0, -1)
 
 
 def _log_prob(name: str, fn: Any, value: torch.Tensor) -> torch.Tensor:

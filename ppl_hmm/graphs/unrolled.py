@@ -1,12 +1,12 @@
 """Find the Markov chains among a program's discrete sites, and tabulate them.
 
-One watched run shows what each site depends on. After that the even steps all take one state and the odd steps
-another, under two nested `torch.vmap`s, so a single run scores every move and every emission.
+One watched run shows what each site depends on. After that all the steps take the same state, under `torch.vmap`, so a
+single run scores every move and every emission.
 """
 
 from collections.abc import Callable, Mapping
-from functools import reduce
-from itertools import pairwise
+from functools import partial, reduce
+from itertools import pairwise, permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ppl_hmm.data.steps import Steps, offsets_of
-from ppl_hmm.graphs.sites import MAX_SCORES, PROBES, Site, agree, batched, check_same_sites, run_sites
+from ppl_hmm.graphs.sites import MAX_SCORES, PARAMS, PROBES, Site, agree, batched, check_same_sites, run_sites
 
 LEAST_LOG_CHANCE = -700.0  # the kernels take moves as probabilities, which end about here
 
@@ -44,7 +44,7 @@ class Unrolled:
 
     def __init__(self, program: Callable[[], Any], values: Mapping[str, Any], outside: set[str]) -> None:
         self._program, self._is_batchable = program, True
-        sites, self.branches = run_sites(program, values, None, True)
+        sites, self._escaped = run_sites(program, values, None, True)
         self._sites = sites
         _refuse_unscorable(sites, outside)
         self._hidden = {name: site for name, site in sites.items() if site.support is not None}
@@ -56,42 +56,47 @@ class Unrolled:
         self._runs = _runs_of(self._hidden)
         self._sizes = [site.size for site in self._hidden.values()]
         self._probes = PROBES if sum(self._sizes) < 1000 else 2  # a long path has many chances to show a fault
-        if sum(self._sizes) * (self.states + self._probes) ** 2 > MAX_SCORES:
+        if (self.states + self._probes) * sum(site.log_prob.numel() for site in sites.values()) > MAX_SCORES:
             raise ValueError(
                 f"model: tabulating {sum(self._sizes):,} steps of {self.states:,} states would take more than "
                 f"{MAX_SCORES:,} scores. Write the loop as ph.hidden_chain, which needs no table of moves by step."
             )
-        is_odd = {name: step % 2 == 1 for run in self._runs for step, name in enumerate(run)}
-        self._is_odd = np.repeat([is_odd[name] for name in self._hidden], self._sizes)
         self._rows = dict(zip(self._hidden, np.split(np.arange(sum(self._sizes)), np.cumsum(self._sizes)[:-1])))
         self.steps, self.places = self._lay_out()
 
+    @property
+    def branches_on_values(self) -> bool:
+        """Whether other `values` could give another structure."""
+        return bool(self._escaped & PARAMS)
+
     def tabulate(self, values: Mapping[str, Any]) -> Scores:
         """Moves (rows, from, to) and emissions (rows, state). A first step has pi for every `from`."""
-        return self._tables_in(self._score_pairs(values, self._paths(0)))
+        return self._tables_in(self._score_each(values, self._steady_paths))
 
     def tabulate_and_check(self, values: Mapping[str, Any]) -> Scores:
-        """As `tabulate`, having settled how the program can be run and tried the tables on random paths."""
+        """As `tabulate`, having settled how the program can be run and tried the tables on other paths."""
+        rows, steady = np.arange(sum(self._sizes)), self._steady_paths
+        paths = np.random.default_rng(0).integers(self.states, size=(self._probes, len(rows)))
         try:
-            found = self._score_pairs(values, paths := self._paths(self._probes))
+            found = self._score_each(values, np.concatenate([steady, paths]))
         except Exception:  # if it is a true error, it comes back with a plain traceback
             self._is_batchable = False
-            found = self._score_pairs(values, paths := self._paths(min(self._probes, 4)))
-        tables = self._tables_in(found)
+            if self._escaped - PARAMS:  # it may branch on its states, so every pair of them is tried side by side
+                is_odd = np.repeat(np.arange(len(self._sizes)) % 2, self._sizes)
+                paths = np.array([*paths, *(np.where(is_odd, *pair) for pair in permutations(range(self.states), 2))])
+            found = self._score_each(values, np.concatenate([steady, paths]))
+        tables, before = self._tables_in(found), rows.copy()
         moves, emitted = tables.moves.detach().numpy(), tables.emitted.detach().numpy()
-        rows, before = np.arange(len(moves)), np.arange(len(moves))
         for run in self._runs:
             for earlier, later in pairwise(run):
                 before[self._rows[later]] = self._rows[earlier]
-        probes = slice(self.states, None)
-        tried = np.where(self._is_odd, paths[probes], paths[probes, None])
-        is_predicted = agree(found.moves[probes, probes].detach().numpy(), moves[rows, tried[..., before], tried])
-        is_predicted &= agree(found.emitted[probes, probes].detach().numpy(), emitted[rows, tried])
+        is_predicted = agree(found.moves[self.states :].detach().numpy(), moves[rows, paths[:, before]]).all(-1)
+        is_predicted &= agree(found.emitted[self.states :].detach().numpy(), emitted[rows, paths])
         faults = {
             "or what it emits has a log probability of NaN. Hide missing observations with poutine.mask, and check "
             "that the parameters are valid": np.isnan(moves).any((1, 2)) | np.isnan(emitted).any(1),
             "or what it emits reads other elements of its plate, or random numbers of its own. Use a Python loop in "
-            "place of the plate, and draw only with pyro.sample": ~is_predicted.all((0, 1)),
+            "place of the plate, and draw only with pyro.sample": ~is_predicted.all(0),
             "has probabilities that do not sum to one. Mask a hidden site with poutine.mask, not with .mask()": (
                 np.abs(np.exp(moves).sum(-1) - 1).max(-1) > 1e-5
             ),
@@ -108,34 +113,24 @@ class Unrolled:
         rows = np.intersect1d(np.flatnonzero(is_found), self.places)
         return [name for name, own in self._rows.items() if own[0] <= rows[0] <= own[-1]] if len(rows) else []
 
-    def _paths(self, probes: int) -> np.ndarray:
-        """A path that stays in each state, and then some random ones."""
-        steady = np.arange(self.states)[:, None].repeat(len(self._is_odd), 1)
-        return np.concatenate([steady, np.random.default_rng(0).integers(self.states, size=(probes, steady.shape[1]))])
+    @property
+    def _steady_paths(self) -> np.ndarray:
+        return np.arange(self.states)[:, None].repeat(sum(self._sizes), 1)
 
-    def _score_pairs(self, values: Mapping[str, Any], paths: np.ndarray) -> Scores:
-        """Scores (paths, paths, rows), with the even steps from one path and the odd steps from another."""
+    def _score_each(self, values: Mapping[str, Any], paths: np.ndarray) -> Scores:
+        """Along each path: the moves (paths, rows, to), and what is emitted (paths, rows)."""
+        if self._is_batchable:
+            return batched(partial(self._score, values), torch.from_numpy(paths))
+        return Scores(*map(torch.stack, zip(*(self._score(values, path) for path in torch.from_numpy(paths)))))
 
-        def at_pair(even: Tensor, odd: Tensor) -> Scores:
-            parts = zip(self._rows.items(), even.split(self._sizes), odd.split(self._sizes))
-            return self._score(values, {name: b if self._is_odd[rows[0]] else a for (name, rows), a, b in parts})
+    def _tables_in(self, found: Scores) -> Scores:
+        return Scores(found.moves[: self.states].transpose(0, 1), found.emitted[: self.states].T, found.rest[0])
 
-        def over_paths(function: Callable[[Tensor], Scores]) -> Scores:
-            if self._is_batchable:
-                return batched(function, torch.from_numpy(paths))
-            return Scores(*map(torch.stack, zip(*map(function, torch.from_numpy(paths)))))
-
-        return over_paths(lambda even: over_paths(lambda odd: at_pair(even, odd)))
-
-    def _tables_in(self, pairs: Scores) -> Scores:
-        moves, emitted, rest = (part[: self.states, : self.states] for part in pairs)
-        moves = torch.where(torch.from_numpy(self._is_odd), moves, moves.transpose(0, 1))
-        return Scores(moves.permute(2, 0, 1), emitted.diagonal(), rest[0, 0])
-
-    def _score(self, values: Mapping[str, Any], states: dict[str, Tensor]) -> Scores:
+    def _score(self, values: Mapping[str, Any], path: Tensor) -> Scores:
+        states = dict(zip(self._hidden, path.split(self._sizes)))
         # A program that cannot be batched may branch on a state, and so use more sites than it did at first.
-        sites, branches = run_sites(self._program, values, states, not self._is_batchable)
-        self.branches |= branches
+        sites, escaped = run_sites(self._program, values, states, not self._is_batchable)
+        self._escaped |= escaped
         check_same_sites(sites, self._sites)
         for name, site in sites.items():
             if not site.parents <= self._sites[name].parents:
@@ -165,7 +160,7 @@ class Unrolled:
         if not sequences:
             raise ValueError("data: expected at least one step, but the program masks them all.")
         lengths, rows = list(map(len, sequences)), np.concatenate(sequences)
-        names = pd.Index([each for name, site in self._hidden.items() for each in site.elements(name)], name="site")
+        names = pd.Index([each for name, site in self._hidden.items() for each, _ in site.elements(name)], name="site")
         several = len(sequences) > 1 or any(site.shape for site in self._hidden.values())
         places = np.stack([np.pad(rows, (0, max(lengths) - len(rows)), "edge") for rows in sequences])
         return Steps(seen[rows], offsets_of(lengths), several, index=names[rows]), places

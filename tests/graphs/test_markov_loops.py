@@ -16,6 +16,7 @@ import ppl_hmm as ph
 from ppl_hmm.graphs.adapter import WithChain
 from tests.graphs import markov_programs as programs
 from tests.graphs.markov_programs import PI, ROLLS, SONGS, A, B, tensor
+from tests.graphs.test_refused_programs import site_at_one_pair_of_states
 
 CHAINS = [
     (programs.plain, ROLLS),
@@ -222,3 +223,8 @@ def test_what_cannot_be_handled_is_refused_with_its_cause(program, params, cause
 def test_a_discrete_site_in_params_is_a_parameter():
     expected = ph.log_likelihood(ph.HMM(3, A[2], A, ph.Categorical(B)), ROLLS)
     assert ph.log_likelihood(beside_a_chain, ROLLS, {"regime": 2}) == pytest.approx(expected)
+
+
+def test_a_site_that_only_one_move_declares_is_noticed():
+    with pytest.raises(ValueError, match="'rare' exists"):
+        ph.smooth(lambda _: site_at_one_pair_of_states(), None)

@@ -53,6 +53,12 @@ def wide_factors_in_a_plate():
         pyro.sample("y", dist.Poisson(1.0 + sum(pyro.sample(f"x{n}", dist.Bernoulli(0.5)) for n in range(19))), obs=0.0)
 
 
+def site_at_one_pair_of_states():
+    first = pyro.sample("a", dist.Categorical(torch.ones(9)))
+    if pyro.sample("b", dist.Categorical(logits=first * torch.arange(9.0))) + 9 * first == 67:
+        pyro.factor("rare", torch.tensor(1.0))
+
+
 def subsamples():
     with pyro.plate("items", 10, subsample_size=2):
         pyro.sample("x", dist.Bernoulli(0.5))
@@ -73,6 +79,7 @@ def subsamples():
         (wide_factors_in_a_plate, "'y' involves 19 hidden variables.*more than 100,000,000 times"),
         (lambda: pyro.sample("n", dist.Binomial(10**12, 0.5)), "'n' has too many values"),
         (lambda: pyro.sample("n", dist.OneHotCategorical(torch.ones(10**6))), "'n' has too many values"),
+        (site_at_one_pair_of_states, "'rare' exists"),
         (subsamples, "'items' draws a random subsample"),
         (lambda: [pyro.sample("x", dist.Bernoulli(0.5)) for _ in range(2)], "two sites named 'x'"),
         (lambda: pyro.sample("y", dist.Categorical(A[0]), obs=torch.tensor(3)), "Site 'y'.*support"),
