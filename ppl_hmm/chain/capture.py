@@ -18,7 +18,7 @@ from ppl_hmm.chain.fixing import ParamSetter
 from ppl_hmm.chain.gpu import gpu_of
 from ppl_hmm.chain.handlers import ChainHandler, is_conditioned
 from ppl_hmm.chain.observed import unobserved
-from ppl_hmm.chain.running import exact_log_prob, isolated
+from ppl_hmm.chain.running import Message, base_of, exact_log_prob, isolated
 
 Program = Callable[[Any], Any]
 
@@ -38,19 +38,19 @@ class Run(ChainHandler, ParamSetter):
         self._record(name, declaration, _inspect())
         return declaration.observed.values
 
-    def unknown(self, site: dict[str, Any]) -> None:
+    def unknown(self, site: Message) -> None:
         raise ValueError(
             f"params: the program's site {site['name']!r} has no value. Pass params= as a dict of values, "
             "a result of ph.fit, or a posterior from ph.sample_posterior."
         )
 
-    def _record(self, name: str, declaration: Declaration, context: dict[str, Any]) -> None:
+    def _record(self, name: str, declaration: Declaration, context: Message) -> None:
         if name in self.chains:
             raise ValueError(f"hidden_chain: two chains are named {name!r}. Give each its own name.")
         ones = torch.ones(declaration.observed.batch)
         self.chains[name], self.scales[name] = declaration, scale_and_mask(ones, context["scale"], context["mask"])
 
-    def _pyro_sample(self, site: dict[str, Any]) -> None:
+    def _pyro_sample(self, site: Message) -> None:
         name, distribution = site["name"], site["fn"]
         if site_is_subsample(site):
             return
@@ -59,14 +59,14 @@ class Run(ChainHandler, ParamSetter):
         elif site["value"] is None:
             self.unknown(site)
 
-    def _pyro_param(self, site: dict[str, Any]) -> None:
+    def _pyro_param(self, site: Message) -> None:
         if site["name"] in self._given:
             self.set_param(site, as_tensor(self._given[site["name"]]).double())
 
-    def _pyro_post_param(self, site: dict[str, Any]) -> None:
+    def _pyro_post_param(self, site: Message) -> None:
         self.values[site["name"]] = self.value_of(site["value"])
 
-    def _pyro_post_sample(self, site: dict[str, Any]) -> None:
+    def _pyro_post_sample(self, site: Message) -> None:
         name, distribution = site["name"], site["fn"]
         if site_is_subsample(site):
             return
@@ -79,7 +79,7 @@ class Run(ChainHandler, ParamSetter):
             site["is_given"] = not self.chains and is_conditioned(name)
             self.observe(site)
 
-    def observe(self, site: dict[str, Any]) -> None:
+    def observe(self, site: Message) -> None:
         if site["is_given"]:
             return
         density = exact_log_prob(site["fn"], site["value"])
@@ -163,7 +163,7 @@ class Simulation(Run):
         self._length = length
         self.draws: dict[str, tuple[torch.Tensor, np.ndarray]] = {}
 
-    def unknown(self, site: dict[str, Any]) -> None:
+    def unknown(self, site: Message) -> None:
         site["value"] = draw_from(site["fn"])
 
     def handle(self, name: str, declaration: Declaration) -> Any:
@@ -171,22 +171,19 @@ class Simulation(Run):
         values, _ = self.draws[name] = declaration.draw()
         return declaration.observed.pad(values, values[0])
 
-    def _pyro_post_sample(self, site: dict[str, Any]) -> None:
+    def _pyro_post_sample(self, site: Message) -> None:
         super()._pyro_post_sample(site)
         if site["name"] in self.chains:
             self.draws[site["name"]] = self.chains[site["name"]].draw()
 
-    def _pyro_chain_length(self, message: dict[str, Any]) -> None:
+    def _pyro_chain_length(self, message: Message) -> None:
         if self._length is not None:
             message["value"], message["done"] = unobserved(self._length), True
 
 
 def draw_from(prior: torch.distributions.Distribution) -> torch.Tensor:
     """A draw, from torch's generator. Its own Dirichlet sampler is wrong at small concentrations."""
-    base = prior
-    while isinstance(base, torch.distributions.Independent):
-        base = base.base_dist
-    if not isinstance(base, torch.distributions.Dirichlet):
+    if not isinstance(base := base_of(prior), torch.distributions.Dirichlet):
         return prior.sample()
     shape = base.concentration.double()
     return (torch.distributions.Gamma(shape + 1, 1).sample().log() + torch.rand_like(shape).log() / shape).softmax(-1)

@@ -150,8 +150,10 @@ class Declaration:
         """The values with a legal one in place of each that is missing, and which are present if not all are."""
         values, where = self.observed.values, self.observed.steps.where
         assert values is not None
+        if not values.is_floating_point():
+            return values, None
         with untraced():
-            if not (values.is_floating_point() and values.sum().isnan()):  # one pass, and no table of flags
+            if not math.isnan(values.detach().sum()):  # one pass, and no table of flags
                 return values, None
             missing = values.isnan().reshape(len(values), -1)
         if not missing.any():

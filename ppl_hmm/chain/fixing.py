@@ -11,11 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ppl_hmm.chain.declaration import as_tensor
+from ppl_hmm.chain.running import Message
 
-Site = dict[str, Any]
 
-
-def is_parameter_of_module(site: Site) -> bool:
+def is_parameter_of_module(site: Message) -> bool:
     return len(site["args"]) > 1 and isinstance(site["args"][1], torch.nn.Parameter)
 
 
@@ -39,7 +38,7 @@ class ParamSetter(Messenger):
 
     _stand_ins: _StandIns | None = None
 
-    def set_param(self, site: Site, value: Tensor) -> None:
+    def set_param(self, site: Message, value: Tensor) -> None:
         site["value"] = value
         if is_parameter_of_module(site):
             site["value"] = parameter = site["args"][1]
@@ -65,14 +64,14 @@ class _Fixing(ParamSetter):
         super().__init__()
         self._values = values
 
-    def _value(self, site: Site) -> Tensor:
+    def _value(self, site: Message) -> Tensor:
         return as_tensor(self._values[site["name"]]).to(torch.get_default_dtype())
 
-    def _pyro_param(self, site: Site) -> None:
+    def _pyro_param(self, site: Message) -> None:
         if site["name"] in self._values:
             self.set_param(site, self._value(site))
 
-    def _pyro_sample(self, site: Site) -> None:
+    def _pyro_sample(self, site: Message) -> None:
         if site["name"] in self._values and not site["is_observed"]:
             value = self._value(site)
             if value.shape != site["fn"].shape():

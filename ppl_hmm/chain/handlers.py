@@ -15,6 +15,7 @@ from pyro.poutine.runtime import _PYRO_STACK
 
 from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.chain.distribution import HiddenMarkov
+from ppl_hmm.chain.running import Message
 from ppl_hmm.chain.sites import sequence_plate
 
 
@@ -25,7 +26,7 @@ class ChainHandler(Messenger):
         """Return the chain's observations, padded."""
         raise NotImplementedError
 
-    def _pyro_hidden_chain(self, message: dict[str, Any]) -> None:
+    def _pyro_hidden_chain(self, message: Message) -> None:
         declaration, name = message["args"]
         message["value"] = self.handle(name, _with_conditions(name, declaration))
         message["done"] = message["stop"] = True

@@ -82,14 +82,15 @@ def observe(obs: Any, lengths: Any, event_dim: int, states: int) -> Observed:
             if lengths is not None:
                 check_padded(obs.shape, read_lengths(lengths))
             return from_padded(obs, lengths, event_dim, (len(obs),))
-    with untraced():
-        steps = read(obs, event_dim, lengths)
     given = getattr(obs, "_values", None) if isinstance(obs, Sequences) else obs
     parts: Any = given if isinstance(given, list | tuple) else [given]
     kinds = {kind for kind in set(map(type, parts)) if issubclass(kind, Tensor)}  # isinstance is slow for a Tensor
     tensors = [part for part in parts if type(part) in kinds] if kinds else []
-    if given is obs and sum(part.numel() for part in tensors) == steps.values.size:
-        values = torch.cat([part.reshape(-1) for part in tensors]).reshape(steps.values.shape)
+    with untraced():
+        steps, shapes = read(obs, event_dim, lengths), [part.shape for part in tensors]
+    if given is obs and sum(map(math.prod, shapes)) == steps.values.size:
+        are_alike = all(shapes) and len(set(map(len, shapes))) == 1  # then many sequences need no call for each
+        values = torch.cat(tensors if are_alike else [part.reshape(-1) for part in tensors]).reshape(steps.values.shape)
     elif any(part.requires_grad for part in tensors):
         raise ValueError(
             "obs: these values depend on the parameters, and would lose their gradient here. "
@@ -97,9 +98,8 @@ def observe(obs: Any, lengths: Any, event_dim: int, states: int) -> Observed:
         )
     else:
         numbers = steps.values if steps.values.dtype.kind in "biu" else as_numbers(steps.values, "obs", steps.where)
-        values = torch.from_numpy(
-            np.require(numbers, np.float64 if numbers.dtype.kind == "f" else np.int64, ["C", "W"])
-        )
+        dtype = np.float64 if numbers.dtype.kind == "f" else np.int64
+        values = torch.from_numpy(np.require(numbers, dtype, ["C", "W"]))
     return from_steps(values, steps, Alphabet(range(states)))
 
 

@@ -13,6 +13,8 @@ from torch import distributions as dist
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+Message = dict[str, Any]  # what Pyro hands to a handler
+
 # Pyro's handler stack, its parameter store and torch's default dtype and generator are all global.
 _LOCK = threading.RLock()
 
@@ -103,6 +105,13 @@ def exact_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
         counts = torch.stack(torch.broadcast_tensors(value.to(trials.dtype), trials - value), -1)
         return _counts_log_prob(safe_log(torch.stack([distribution.probs, 1 - distribution.probs], -1)), counts)
     return distribution.log_prob(value)
+
+
+def base_of(distribution: dist.Distribution) -> Any:
+    """The distribution within any `.to_event`."""
+    while isinstance(distribution, dist.Independent):
+        distribution = distribution.base_dist
+    return distribution
 
 
 def support_of(distribution: dist.Distribution) -> Any:

@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ppl_hmm.chain.observed import from_steps
+from ppl_hmm.chain.running import Message
 from ppl_hmm.chain.sites import hidden_chain
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.graphs.factor_graph import FactorGraph, ImpossibleEvidence
 from ppl_hmm.graphs.program import read_program
-from ppl_hmm.graphs.sites import Message, first_state, is_whole_plate
+from ppl_hmm.graphs.sites import first_state, is_whole_plate
 from ppl_hmm.graphs.unrolled import NotOneChain, Scores, Unrolled
 
 CHAIN = "markov_chain"

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl_hmm.data.steps import offsets_of
 from ppl_hmm.graphs import passing
 from ppl_hmm.graphs.clustering import Clusters, Scope
 from ppl_hmm.graphs.passing import Mail, Wiring
-from ppl_hmm.graphs.tables import Tables, row_starts
+from ppl_hmm.graphs.tables import Tables
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,14 @@ def connect(tables: Tables, clusters: Clusters | None = None) -> Network:
     lengths = np.array([math.prod([sizes[variable] for variable in scope]) for scope in separators], np.int64)
     wiring = Wiring(
         sizes=np.array(sizes, np.int64),
-        scope_start=row_starts([len(scope) for scope in scopes]),
+        scope_start=offsets_of([len(scope) for scope in scopes]),
         scopes=_flatten(scopes),
-        separator_start=row_starts([len(scope) for scope in separators]),
+        separator_start=offsets_of([len(scope) for scope in separators]),
         separators=_flatten(separators),
-        port_start=row_starts(np.bincount(sources, minlength=len(names))),
+        port_start=offsets_of(np.bincount(sources, minlength=len(names))),
         ports=sources.argsort(kind="stable"),
         sources=sources,
-        message_start=row_starts(lengths.repeat(2)),
+        message_start=offsets_of(lengths.repeat(2)),
         table_start=tables.start[(np.arange(len(names) + 1) - factors.start).clip(0, len(factors))],
         tables=tables.log_values,
     )
@@ -102,7 +103,7 @@ class Propagation:
     def log_beliefs(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the unnormalised log beliefs of the first `count` nodes as flat rows, and where each row starts."""
         wiring = self.network.wiring
-        start = row_starts(np.append(wiring.sizes, np.diff(self.network.tables.start))[:count])
+        start = offsets_of(np.append(wiring.sizes, np.diff(self.network.tables.start))[:count])
         return passing.beliefs(wiring, self.mail, start), start
 
     def log_total(self) -> float:
@@ -120,7 +121,7 @@ class Propagation:
         at_nodes = np.logaddexp.reduceat(scores, start[:-1]).sum()
         lengths = np.diff(wiring.message_start)
         forth = (np.arange(len(lengths)) % 2 == 0).repeat(lengths)
-        at_edges = np.logaddexp.reduceat(mail.values[forth] + mail.values[~forth], row_starts(lengths[::2])[:-1]).sum()
+        at_edges = np.logaddexp.reduceat(mail.values[forth] + mail.values[~forth], offsets_of(lengths[::2])[:-1]).sum()
         return -math.inf if min(at_nodes, at_edges) == -math.inf else float(at_nodes - at_edges)
 
 

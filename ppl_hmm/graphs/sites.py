@@ -18,11 +18,10 @@ from torch.distributions import Distribution
 
 from ppl_hmm.chain.declaration import as_tensor
 from ppl_hmm.chain.fixing import ParamSetter
-from ppl_hmm.chain.running import exact_log_prob, exact_logits, support_of
+from ppl_hmm.chain.running import Message, base_of, exact_log_prob, exact_logits, support_of
 from ppl_hmm.graphs.dependence import NO_SITES, Dependence, Sites
 from ppl_hmm.graphs.tables import MAX_STATES, suggest
 
-Message = dict[str, Any]
 MAX_SCORES = 10**8  # log probabilities from one batched run, all of which must fit in memory
 PROBES = 16  # random assignments on which the tables must reproduce the program
 _PLAIN = {torch.Tensor, torch.Size, bool, int, float, type(None)}
@@ -122,7 +121,7 @@ def is_whole_plate(site: Message) -> bool:
 
 def first_state(site: Message) -> torch.Tensor | None:
     """Return a site's value with every element at state 0, or None if its values cannot be listed."""
-    base, _ = _elementwise(site["fn"])
+    base = base_of(site["fn"])
     if not getattr(base, "has_enumerate_support", False):
         return None
     return _support(site["name"], base)[0].expand(base.batch_shape + base.event_shape).clone()
@@ -180,7 +179,8 @@ class _Scorer(ParamSetter):
     def _score(self, msg: Message, is_plain: bool) -> Site:
         # A copy, so that the program never sees validation switched off or a tensor cached without its marks.
         name, fn, mask, scale = msg["name"], copy.copy(msg["fn"]), msg["mask"], msg["scale"]
-        base, spread = _elementwise(fn)
+        base = base_of(fn)
+        spread = len(base.batch_shape) - len(fn.batch_shape)  # the axes that `.to_event` took
         is_discrete = getattr(base, "has_enumerate_support", False)
         if name in self.params:
             msg["value"] = self._given(name, _support(name, base).dtype if is_discrete else torch.float64)
@@ -257,14 +257,6 @@ def _plain_inputs(msg: Message) -> list[Any]:
             if type(part) not in _PLAIN or getattr(part, "dtype", None) is torch.float32:
                 return []
     return inputs
-
-
-def _elementwise(fn: Any) -> tuple[Any, int]:
-    """Undo `.to_event`: return the distribution within, and how many axes that frees."""
-    spread = 0
-    while isinstance(fn, torch.distributions.Independent):
-        fn, spread = fn.base_dist, spread + fn.reinterpreted_batch_ndims
-    return fn, spread
 
 
 def agree(first: Any, second: Any) -> np.ndarray:

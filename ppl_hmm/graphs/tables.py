@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ppl_hmm.data.steps import offsets_of
 from ppl_hmm.data.symbols import Alphabet
 
 Variables = Mapping[str, int | Iterable[Hashable]]
@@ -41,7 +42,7 @@ def read_tables(variables: Variables, factors: Factors, log: bool) -> Tables:
         scopes.append(tuple([numbers[variable] for variable in scope]))
         arrays.append(array.ravel())
 
-    start, values = row_starts([len(array) for array in arrays]), np.concatenate([np.empty(0), *arrays])
+    start, values = offsets_of([len(array) for array in arrays]), np.concatenate([np.empty(0), *arrays])
     legal = values < np.inf if log else (values >= 0) & (values < np.inf)
     if not legal.all():
         position = int(legal.argmin())
@@ -76,7 +77,7 @@ def with_evidence(tables: Tables, evidence: Mapping[str, Hashable]) -> Tables:
         tables.states,
         tables.names + _distinct(names, {*tables.states, *tables.names}),
         tables.scopes + scopes,
-        np.append(tables.start[:-1], tables.start[-1] + row_starts([len(row) for row in rows])),
+        np.append(tables.start[:-1], tables.start[-1] + offsets_of([len(row) for row in rows])),
         np.concatenate([tables.log_values, *rows]),
     )
 
@@ -85,13 +86,6 @@ def as_state(value: Any) -> Hashable:
     """Return a number, array or tensor as plain Python that can be compared and hashed."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return tuple(map(as_state, value)) if isinstance(value, list) else value
-
-
-def row_starts(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
-    """Return where each of these rows starts when they are laid end to end, and where the last one ends."""
-    start = np.zeros(len(lengths) + 1, np.int64)
-    start[1:] = lengths
-    return start.cumsum()
 
 
 def suggest(wrong: object, options: Iterable[object]) -> str:

@@ -2,7 +2,6 @@
 
 import ctypes
 import inspect
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from tqdm.auto import tqdm
+
+from ppl_hmm.kernels.threads import THREADS
 
 Floats = NDArray[np.float64]
 Density = Callable[[Floats], tuple[float, Floats]]
@@ -72,23 +73,22 @@ def sample_nuts(
         delay=0 if progress else 1,
     )
     # One sampler for each chain: nutpie does not say which chain is asking for a start or a density.
-    with bar, ThreadPoolExecutor(threads or _core_count(), "nuts") as pool:
+    submitted = threading.Event()  # The pool cannot join a thread whose start was interrupted, so none works yet.
+    with bar, ThreadPoolExecutor(threads or THREADS, "nuts", submitted.wait) as pool:
         try:
             futures = [pool.submit(chain.run, chain_seed, settings) for chain, chain_seed in zip(chains, seeds)]
+            submitted.set()
             while not stop.is_set() and wait(futures, _POLL_SECONDS).not_done:
                 bar.update(sum(len(chain.positions) for chain in chains) - bar.n)
         finally:
             stop.set()  # After Ctrl-C, this is what lets the pool close.
+            submitted.set()
         for chain in chains:
             if chain.error is not None:
                 raise chain.error
         bar.update(bar.total - bar.n)
     stats = {name: np.stack([chain.stats[name][warmup:] for chain in chains]) for name in _NUTPIE_NAMES}
     return NutsResult(np.array([chain.positions[warmup:] for chain in chains]), stats)
-
-
-def _core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _ThreadState(threading.local):

@@ -129,8 +129,8 @@ class _Assembler:
 
     def _add_call(self, foreign: Foreign, out: int, values: Addresses, time: int) -> None:
         self.routines.append(foreign)
-        start, scratch = self._gather(values, time)[0], self._borrow(foreign.scratch_size, time)
-        self._emit(Op.FOREIGN, len(values), out, foreign.routine.address, start, scratch, foreign.integers.ctypes.data)
+        start = self._gather(values, time)[0]
+        self._emit(Op.FOREIGN, len(values), out, foreign.routine.address, start, 0, foreign.integers.ctypes.data)
 
     def _gather(self, addresses: Addresses, time: int) -> Addresses:
         start = self._borrow(len(addresses), time)

@@ -11,8 +11,8 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import handle_torch_function, has_torch_function
 
 _DOUBLES = types.CPointer(types.float64)
-FOREIGN_SIGNATURE = types.float64(_DOUBLES, _DOUBLES, types.CPointer(types.int64), _DOUBLES)
-_C_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 4)
+FOREIGN_SIGNATURE = types.float64(_DOUBLES, _DOUBLES, types.CPointer(types.int64))
+_C_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 3)
 
 
 class Foreign:
@@ -20,20 +20,19 @@ class Foreign:
 
     `routine` is a `numba.cfunc` of `FOREIGN_SIGNATURE`, or any object whose `address` is that of a C function
 
-        double routine(const double *values, double *gradient, const int64_t *integers, double *scratch)
+        double routine(const double *values, double *gradient, const int64_t *integers)
 
     - `values`: the tensors of the call, each flattened in C order, one after another. Do not write to it.
     - `gradient`: the same length and layout, zero on entry. Write or add the result's derivatives here.
       Those for a constant tensor (weights, say) are ignored and may be left at zero.
     - `integers`: the array given here (sizes, offsets, symbols). Threads share it, so do not write to it.
-    - `scratch`: `scratch_size` doubles that only this call uses. They hold rubbish on entry.
 
     The routine must not raise. At a bad point (`values` may hold anything, NaN included) it returns -inf
     or NaN. A `Foreign` is cheap: make one for each call, with the sizes of that call.
 
     >>> import numba
     >>> @numba.cfunc(FOREIGN_SIGNATURE)
-    ... def dot(values, gradient, integers, scratch):
+    ... def dot(values, gradient, integers):
     ...     n, total = integers[0], 0.0
     ...     for i in range(n):
     ...         total += values[i] * values[n + i]
@@ -43,10 +42,9 @@ class Foreign:
     11.0
     """
 
-    def __init__(self, routine: Any, integers: ArrayLike = (), scratch_size: int = 0):
+    def __init__(self, routine: Any, integers: ArrayLike = ()):
         self.routine = routine
         self.integers = np.array(integers, dtype=np.int64, order="C")
-        self.scratch_size = scratch_size
         self.owned: Any = None  # Whatever `integers` holds addresses of, so that it lives as long.
 
     def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
@@ -60,8 +58,8 @@ class _EagerCall(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, foreign: Foreign, flat: torch.Tensor) -> torch.Tensor:
         values = flat.detach().numpy()
-        gradient, scratch = np.zeros_like(values), np.empty(foreign.scratch_size)
-        pointers = (array.ctypes.data for array in (values, gradient, foreign.integers, scratch))
+        gradient = np.zeros_like(values)
+        pointers = (array.ctypes.data for array in (values, gradient, foreign.integers))
         result = _C_FUNCTION(foreign.routine.address)(*pointers)
         context.save_for_backward(torch.from_numpy(gradient))
         return flat.new_tensor(result)

@@ -5,7 +5,7 @@ An instruction is a row (op, count, out, detail, a, b, c), where `out` and the o
     elementwise   bit k of `detail` says whether operand k advances with the output or stays on one value
     SUM           adds `count` values from `a`, onto what `out` holds if `detail` is set
     GATHER        copies from the places listed in `indices`, starting at entry `detail`
-    FOREIGN       calls the address `detail` on values `a`, scratch `b` and the integers at the address `c`
+    FOREIGN       calls the address `detail` on values `a` and the integers at the address `c`
 
 No address depends on a value, so no input can lead outside the memory.
 """
@@ -33,13 +33,13 @@ OVERRUN = _WIDTH - 1
 
 
 @intrinsic
-def _call_foreign(_: Any, address: Any, values: Any, gradient: Any, integers: Any, scratch: Any) -> Any:
+def _call_foreign(_: Any, address: Any, values: Any, gradient: Any, integers: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = [args[1], args[2], builder.inttoptr(args[3], args[1].type), args[4]]
+        pointers = [args[1], args[2], builder.inttoptr(args[3], args[1].type)]
         kind = ir.FunctionType(ir.DoubleType(), [pointer.type for pointer in pointers])
         return builder.call(builder.inttoptr(args[0], kind.as_pointer()), pointers)
 
-    return types.float64(address, values, gradient, integers, scratch), emit
+    return types.float64(address, values, gradient, integers), emit
 
 
 @inlined
@@ -149,7 +149,7 @@ def _execute(row: Pointer, indices: Pointer, memory: Pointer) -> None:
     elif op == Op.FOREIGN:
         for i in range(count):
             out[1 + i] = 0.0
-        out[0] = _call_foreign(detail, a, at(out, 1), row[6], b)
+        out[0] = _call_foreign(detail, a, at(out, 1), row[6])
     else:
         if op <= Op.POW:
             _vector_function(op, count, out, detail, a, b, at(memory, row[6]))

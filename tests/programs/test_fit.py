@@ -222,3 +222,13 @@ def test_a_fixed_entry_adds_nothing_to_the_objective():
     fit = ph.fit(model, LEVELS, seed=0)
     log_prior = HEAVY.log_prob(torch.tensor(fit.params["loc"][1:])).sum().item()
     assert fit.history[-1] == pytest.approx(fit.log_likelihood + log_prior)
+
+
+def test_observations_that_lose_their_gradient_are_not_taken_for_constants():
+    def program(levels):
+        loc = pyro.sample("loc", dist.Normal(torch.zeros(2), 10.0).to_event(1))
+        moves = torch.full((2, 2), 0.5)
+        ph.hidden_chain("z", moves[0], moves, dist.Normal(loc, 1.0), obs=ph.Sequences(levels - loc[0]))
+
+    with pytest.raises(ValueError, match="would lose their gradient"):
+        ph.fit(program, torch.tensor(LEVELS))

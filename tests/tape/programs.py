@@ -61,16 +61,15 @@ def assert_matches_torch(function, dimension, points=None):
 
 
 @numba.cfunc(FOREIGN_SIGNATURE, error_model="numpy")
-def mixture_likelihood(values, gradient, integers, scratch):
-    """sum_t log sum_k weights[k] exp(scores[t, k]), for weights (K,) and scores (T, K). Needs K of scratch."""
+def mixture_likelihood(values, gradient, integers):
+    """sum_t log sum_k weights[k] exp(scores[t, k]), for weights (K,) and scores (T, K)."""
     steps, states, total = integers[0], integers[1], 0.0
     for t in range(steps):
         row, evidence = states * (t + 1), 0.0
         for k in range(states):
-            scratch[k] = np.exp(values[row + k])
-            evidence += values[k] * scratch[k]
+            evidence += values[k] * np.exp(values[row + k])
         for k in range(states):
-            gradient[k] += scratch[k] / evidence
-            gradient[row + k] += values[k] * scratch[k] / evidence
+            gradient[k] += np.exp(values[row + k]) / evidence
+            gradient[row + k] += values[k] * np.exp(values[row + k]) / evidence
         total += np.log(evidence)
     return total

@@ -153,7 +153,7 @@ def mixture_function(call):
 
 
 def call_foreign(weights, scores):
-    return Foreign(mixture_likelihood, scores.shape, scratch_size=len(weights))(weights, scores)
+    return Foreign(mixture_likelihood, scores.shape)(weights, scores)
 
 
 def test_foreign_routine_agrees_eagerly_compiled_and_with_plain_torch():

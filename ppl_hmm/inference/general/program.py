@@ -11,13 +11,14 @@ import torch
 from ppl_hmm.chain.capture import Program
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.chain.fixing import Fixed
+from ppl_hmm.chain.running import base_of
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.graphs.adapter import WithChain
 from ppl_hmm.inference.general.coordinates import coordinates_for
 from ppl_hmm.inference.general.density import Density
 from ppl_hmm.inference.general.labels import evident_axes
 from ppl_hmm.inference.general.recognition import Recognised, recognise
-from ppl_hmm.inference.general.walk import Walk, base_of
+from ppl_hmm.inference.general.walk import Walk
 from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, layout_of
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.subject import steps_seen

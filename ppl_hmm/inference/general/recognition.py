@@ -6,6 +6,7 @@ variable cell is a constant. A Python branch on an unknown stops the trace, so t
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ import torch
 from torch import Tensor
 
 from ppl_hmm.chain.declaration import Declaration, as_numpy
+from ppl_hmm.chain.running import Message, base_of
 from ppl_hmm.data.sequences import Sequences
 from ppl_hmm.inference.general.coordinates import Unknown, coordinates_for
 from ppl_hmm.inference.general.density import Density
-from ppl_hmm.inference.general.walk import Site, Walk, base_of
+from ppl_hmm.inference.general.walk import Walk
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.subject import NoClosedForm
 from ppl_hmm.model.categorical import Categorical
@@ -54,7 +56,7 @@ class _AtValues(Walk):
         }
         super().__init__(placed, x, {})
 
-    def _value(self, site: Site, shape: tuple[int, ...], support: Any) -> Tensor:
+    def _value(self, site: Message, shape: tuple[int, ...], support: Any) -> Tensor:
         return self.free(site, tuple(shape), *coordinates_for(site["name"], support))
 
 
@@ -83,7 +85,9 @@ def recognise(density: Density) -> Recognised:
 
     def run(x: Tensor) -> Any:
         walk = _AtValues(survey.unknowns, x)
-        return walk.then(density.program, density.data, lambda _: _read(walk, name, kind), seed=0, validate=False)
+        return walk.then(
+            density.program, density.data, partial(_read, name, kind), seed=0, gradients=True, validate=False
+        )
 
     try:
         with torch.inference_mode(False):
@@ -111,7 +115,7 @@ def recognise(density: Density) -> Recognised:
     return Recognised(_problem(chain, _FAMILIES[kind][0], given), sites)
 
 
-def _read(walk: Walk, name: str, kind: str) -> tuple[Walk, dict[str, Tensor], list[tuple[str, str, Tensor]], list[Any]]:
+def _read(name: str, kind: str, walk: Walk) -> tuple[Walk, dict[str, Tensor], list[tuple[str, str, Tensor]], list[Any]]:
     """What the chain received, each form in which a site could have reached it, and what must be constant."""
     chain, forms, constants = walk.chains[name], [], []
     received = {parameter: getattr(chain.emission, held) for parameter, held in _FAMILIES[kind][1].items()}

@@ -103,7 +103,7 @@ def _is_valid(values: Pointer, chances: int, scores: int) -> bool:
 
 @cache
 def _routine(lanes: Lanes) -> Any:
-    def summed(values: Pointer, gradient: Pointer, words: Pointer, scratch: Pointer) -> float:
+    def summed(values: Pointer, gradient: Pointer, words: Pointer) -> float:
         layout = _layout_at(words, lanes)
         states, rows, plan = layout.states, layout.rows, layout.plan
         first, scored = layout.starts + layout.matrices * states, rows.limit + 1  # rows of chances, then of scores

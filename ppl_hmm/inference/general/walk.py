@@ -9,51 +9,43 @@ import pyro
 import torch
 from pyro.distributions.util import scale_and_mask
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Transform
+from torch.distributions import Distribution, Transform
 
 from ppl_hmm.chain.capture import Run, value_for
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.chain.fixing import is_parameter_of_module
-from ppl_hmm.chain.running import bounded_log_prob, exact_log_prob
+from ppl_hmm.chain.running import Message, base_of, bounded_log_prob, exact_log_prob
 from ppl_hmm.inference.general.coordinates import Kind, Sticks, Unknown, coordinates_for
 from ppl_hmm.model.priors import Use, is_exactly
-
-Site = dict[str, Any]
-
-
-def base_of(distribution: Distribution) -> Distribution:
-    while isinstance(distribution, Independent):
-        distribution = distribution.base_dist
-    return distribution
 
 
 class Walk(Run):
     def __init__(self, unknowns: dict[str, Unknown], x: Tensor, held: Mapping[str, Any]) -> None:
         super().__init__(held)
         self.unknowns, self._x = unknowns, x
-        self.priors: dict[str, Site] = {}
-        self.observed: dict[str, Site] = {}  # outside the chains, factors included
+        self.priors: dict[str, Message] = {}
+        self.observed: dict[str, Message] = {}  # outside the chains, factors included
         self._free: dict[str, tuple[Tensor, Transform]] = {}
 
-    def free(self, site: Site, shape: tuple[int, ...], transform: Transform, kind: Kind) -> Tensor:
+    def free(self, site: Message, shape: tuple[int, ...], transform: Transform, kind: Kind) -> Tensor:
         if (unknown := self.unknowns.get(site["name"])) is None or unknown.shape != shape:
             raise _unsteady(site["name"])
         return self._x[unknown.place].reshape(unknown.free_shape)
 
-    def _value(self, site: Site, shape: tuple[int, ...], support: Any) -> Tensor:
+    def _value(self, site: Message, shape: tuple[int, ...], support: Any) -> Tensor:
         transform, kind = coordinates_for(site["name"], support)
         self._free[site["name"]] = self.free(site, tuple(shape), transform, kind), transform
         return transform(self._free[site["name"]][0])
 
-    def unknown(self, site: Site) -> None:
+    def unknown(self, site: Message) -> None:
         if site["name"] in self.priors:
             raise ValueError(f"model: two sites are named {site['name']!r}. Give each its own name.")
         site["value"], self.priors[site["name"]] = self._value(site, site["fn"].shape(), site["fn"].support), site
 
-    def observe(self, site: Site) -> None:
+    def observe(self, site: Message) -> None:
         self.observed[site["name"]] = site
 
-    def _pyro_param(self, site: Site) -> None:
+    def _pyro_param(self, site: Message) -> None:
         name = site["name"]
         if name in self._given or site["value"] is not None:
             super()._pyro_param(site)
@@ -63,7 +55,7 @@ class Walk(Run):
             declared = self.declared(site)
             self.set_param(site, self._value(site, declared[0].shape, declared[1]))
 
-    def declared(self, site: Site) -> tuple[Tensor, Any]:
+    def declared(self, site: Message) -> tuple[Tensor, Any]:
         """A `pyro.param`'s present value and its constraint."""
         name, store = site["name"], pyro.get_param_store()
         if is_parameter_of_module(site):
@@ -83,7 +75,7 @@ class Walk(Run):
         priors = () if use == "mle" else self.priors.values()
         return self.log_evidence(given=True) + sum(self._log_prior_of(site, use) for site in priors)
 
-    def _log_prior_of(self, site: Site, use: Use) -> Tensor:
+    def _log_prior_of(self, site: Message, use: Use) -> Tensor:
         (free, transform), prior, value = self._free[site["name"]], base_of(site["fn"]), site["value"]
         if use == "map" and "used" in site["infer"]:  # an HMM's parameter, whose fixed entries have no prior
             site = site | {"fn": prior, "mask": site["infer"]["used"].reshape(*prior.batch_shape, -1).any(-1)}
@@ -111,7 +103,7 @@ def _least_concentration(prior: Distribution) -> Tensor | None:
     return prior.concentration if is_exactly(prior, "Gamma") or is_exactly(prior, "Chi2") else None
 
 
-def _total(density: Tensor, site: Site) -> Tensor:
+def _total(density: Tensor, site: Message) -> Tensor:
     return scale_and_mask(density, site["scale"], site["mask"]).sum()
 
 
@@ -132,12 +124,12 @@ class Survey(Walk):
         self.centre, self.spread = np.zeros(0), np.zeros(0)
         self.module_size = 0
 
-    def _pyro_param(self, site: Site) -> None:
+    def _pyro_param(self, site: Message) -> None:
         if self._holds_params and site["value"] is None and site["name"] not in self.held:
             self._given = self.held = self.held | {site["name"]: self.declared(site)[0].detach()}
         super()._pyro_param(site)
 
-    def free(self, site: Site, shape: tuple[int, ...], transform: Transform, kind: Kind) -> Tensor:
+    def free(self, site: Message, shape: tuple[int, ...], transform: Transform, kind: Kind) -> Tensor:
         name, free_shape = site["name"], tuple(transform.inverse_shape(shape))
         if site["type"] == "param":
             centre = transform.inv(self.declared(site)[0].detach().double())
