@@ -1,12 +1,17 @@
-"""Smoothing over a posterior against dynamax under vmap, and a stream's update against hmmlearn's score of one step.
+"""Smoothing over a posterior against dynamax under vmap, structured models and programs over one against a plain HMM,
+and a stream's update against hmmlearn's score of one step.
 
 python benchmarks/workflow.py
 """
 
 import tracemalloc
+from functools import partial
 
 import jax
 import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
 import xarray as xr
 from dynamax.hidden_markov_model import hmm_smoother
 from peers import _scores, hmmlearn_jobs
@@ -84,6 +89,44 @@ def smoothing(family, states):
     )
 
 
+def program(values):
+    pi = pyro.sample("pi", dist.Dirichlet(torch.ones(3)))
+    A = pyro.sample("A", dist.Dirichlet(torch.ones(3, 3)).to_event(1))
+    with pyro.plate("state", 3):
+        loc, scale = pyro.sample("loc", dist.Normal(0.0, 10.0)), pyro.sample("scale", dist.HalfNormal(5.0))
+    ph.hidden_chain("z", pi, A, dist.Normal(loc, scale), obs=values)
+
+
+def structures():
+    draws = draws_of("Normal", 3, DRAWS)
+    moves, loc, scale = {name: draws[name] for name in ("pi", "A")}, draws["loc"], draws["scale"]
+    pairs = {"loc": loc[..., None] + [-1, 1], "scale": scale[..., None] * [1, 1]}
+    models = {
+        "plain Normal": (ph.HMM(3, emission=ph.Normal()), draws),
+        "autoregression": (
+            ph.HMM(3, emission=ph.Normal(ph.Formula("lag(y)"))),
+            moves | {"loc_coef": loc[..., None] * [0.7, 0.05], "scale": scale},
+        ),
+        "mixture of two Normals": (
+            ph.HMM(3, emission=ph.Mixture(ph.Normal())),
+            moves | pairs | {"mixture_weights": rng.dirichlet([9, 9], loc.shape)},
+        ),
+        "Gamma": (ph.HMM(3, emission=ph.Emission(dist.Gamma)), moves | {"concentration": loc**2, "rate": loc}),
+        "program": (program, draws),
+    }
+    for name, (model, values) in models.items():
+        posterior, jobs = as_posterior(values), {}
+        for steps in (100, STEPS):
+            data = np.abs(ph.simulate(known("Normal", draws)[0], steps, seed=0).observations)
+            jobs["smooth", steps] = partial(ph.smooth, model, data, posterior)
+            jobs["forecast", steps] = partial(ph.forecast, model, data, posterior, steps=12, seed=0)
+        best = best_times(jobs, rounds=3)
+        print(
+            f"| {name} | " + " | ".join(f"{best[job] / DRAWS * 1e6:.0f} us" for job in sorted(jobs)[::-1]) + " |",
+            flush=True,
+        )
+
+
 def streaming(family, states):
     model, params = known(family, draws_of(family, states, 1))
     values, stream = ph.simulate(model, 200, seed=0).observations, ph.Stream(model)
@@ -99,6 +142,9 @@ print(f"Smoothing over {DRAWS:,} draws of {STEPS:,} steps. The target is 2x.\n")
 print("| emission | states | ppl_hmm | dynamax | ratio | peak memory, 400 draws | 4,000 draws |\n" + "|---" * 7 + "|")
 for family, states in (("symbols", 2), ("Poisson", 3), ("Normal", 3), ("Normal", 8)):
     smoothing(family, states)
+print(f"\nThe time of each of {DRAWS:,} draws, with three states.\n")
+print(f"| model | smooth, {STEPS:,} steps | 100 steps | forecast, {STEPS:,} steps | 100 steps |\n" + "|---" * 5 + "|")
+structures()
 print("\nOne step of a stream. The target is a share below 0.2.\n")
 print("| emission | states | Stream.update | hmmlearn's score | share |\n|---|---|---|---|---|")
 for family, states in (("symbols", 2), ("Poisson", 3), ("Normal", 3), ("Normal", 8), ("multivariate", 3)):

@@ -162,6 +162,9 @@ class _Wrapper(Part):
     def shown(self, numbers: np.ndarray) -> np.ndarray:
         return self.family.shown(numbers)
 
+    def kept_from(self, columns: list[np.ndarray]) -> Tensors:
+        return self.family.kept_from(columns)
+
     def _split(self, values: Tensors) -> tuple[Tensor, Tensors]:
         name = self.parameter.name
         return values[name], {other: value for other, value in values.items() if other != name}

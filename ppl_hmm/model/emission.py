@@ -15,7 +15,7 @@ from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.model.family import Family
 from ppl_hmm.model.parameters import Parameter
-from ppl_hmm.model.part import Coords, Values
+from ppl_hmm.model.part import Coords, Tensors, Values
 from ppl_hmm.model.priors import FlatInLogs, default_dirichlet
 from ppl_hmm.model.scoring import WeightedFit, evenly_spaced
 from ppl_hmm.model.values import Support
@@ -101,6 +101,23 @@ class Emission(Family):
 
     def distribution(self, **values: Tensor) -> Distribution:
         return self.kind(**values, **self.settings, validate_args=False)
+
+    def kept_from(self, columns: list[np.ndarray]) -> Tensors:
+        """A Multinomial is scored given each step's own total. A missing step has `total_count`."""
+        if not issubclass(self.kind, torch.distributions.Multinomial):
+            return {}
+        totals = as_numbers(np.stack(columns, 1), "data", str).sum(1)
+        return {"totals": torch.tensor(np.nan_to_num(totals, nan=self.settings.get("total_count", 1)))}
+
+    def sample(self, values: Tensors) -> Tensor:
+        if (totals := values.get("totals")) is None:
+            return super().sample(values)
+        probs = self.distribution(**{name: values[name] for name in self.parameters}).probs
+        left, counts = totals.reshape(-1, *[1] * (probs.dim() - 2)).expand(probs.shape[:-1]), []
+        for share in (probs / probs.flip(-1).cumsum(-1).flip(-1)).nan_to_num().unbind(-1):  # of what is left
+            counts.append(torch.binomial(left, share))
+            left = left - counts[-1]
+        return torch.stack(counts, -1)
 
     def _example(self) -> Distribution:
         """At values under which any legal observation has a finite density."""

@@ -125,25 +125,29 @@ class Regressed(Direct):
         return found
 
     def value(self, values: Tensors, designs: list[Design]) -> Tensor:
-        total = 0
+        total = 0  # with the rows last, along which torch's inner loops are then long
         for block, design in zip(self.blocks, designs):
             name, scale, _ = self._names(block.group)
-            coefficients = values[name]
+            coefficients, matrix = values[name], torch.tensor(design.matrix)
             if design.groups is not None:
-                rows = (np.arange(len(design.groups)),) if coefficients.dim() > len(self.own) + 2 else ()
-                coefficients = coefficients[(*rows, design.groups)] * values[scale]
-            matrix = torch.tensor(design.matrix).reshape(len(design.matrix), *[1] * len(self.own), -1)
-            total = total + (matrix * coefficients).sum(-1)
-        return self._linked(total)[(slice(None), *[None] * self.argument.shared)]
+                rows = (torch.arange(len(design.groups)),) if coefficients.dim() > len(self.own) + 2 else ()
+                coefficients = coefficients[(*rows, torch.tensor(design.groups))] * values[scale]
+            if coefficients.dim() == len(self.own) + 1:
+                total = total + coefficients @ matrix.T
+            else:  # each row has its own
+                total = total + (matrix.reshape(len(matrix), *[1] * len(self.own), -1) * coefficients).sum(-1).movedim(
+                    0, -1
+                )
+        return self._linked(total).movedim(-1, 0)[(slice(None), *[None] * self.argument.shared)]
 
     def _linked(self, linear: Tensor) -> Tensor:
         if self.argument.support != "simplex":
             return LINKS[self.argument.support](linear)
-        logits = pad(linear, (1, 0))
+        logits = pad(linear, (0, 0, 1, 0))
         if self.own != ("move",):
-            return logits.softmax(-1)
+            return logits.softmax(-2)
         places = self.is_free.cumsum().reshape(self.is_free.shape) * self.is_free
-        return torch.where(torch.tensor(self.allowed), logits[:, places], -torch.inf).softmax(-1)
+        return torch.where(torch.tensor(self.allowed[..., None]), logits[places], -torch.inf).softmax(-2)
 
     def _unlinked(self, guess: np.ndarray) -> np.ndarray:
         guess = super().start(guess, None)[self.name]

@@ -1,6 +1,7 @@
 """A structured HMM's data, laid out once for all the parameter values that will be tried."""
 
 import warnings
+from collections.abc import Iterable
 from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -40,11 +41,23 @@ def designs_at(model: "StructuredHMM", names: Any, covariates: Covariates, rows:
     }
 
 
-def longest_lag(model: "StructuredHMM", layout: "Layout") -> int:
-    """How far back the model reads its own observations."""
-    formulas = [argument.formula for argument in model.arguments.values() if argument.formula]
-    reads = [read for formula in formulas for block in blocks_of(formula.text) for read in block.reads.values()]
-    return max((lag for name, lag in reads if layout.covariates.observation_named(name, lag) is not None), default=0)
+def reads_of(model: Any, names: Iterable[str] | None = None, *, groups: bool = True) -> list[tuple[str, int]]:
+    """The columns that an HMM's formulas read, or those of some arguments, each with its lag."""
+    arguments = getattr(model, "arguments", {})
+    formulas = [arguments[name].formula for name in (arguments if names is None else names)]
+    blocks = [block for formula in formulas if formula for block in blocks_of(formula.text)]
+    grouping = [(block.group, 0) for block in blocks if groups and block.group]
+    return [*(read for block in blocks for read in block.reads.values()), *grouping]
+
+
+def own_lag(model: "StructuredHMM", steps: Steps, names: Iterable[str] | None = None) -> int:
+    """How far back the model, or only these arguments, read its own observations."""
+    return longest_lag(model, Covariates(steps, model.emission.columns_in(steps)), names)
+
+
+def longest_lag(model: "StructuredHMM", covariates: Covariates, names: Iterable[str] | None = None) -> int:
+    reads = reads_of(model, names)
+    return max((lag for name, lag in reads if covariates.observation_named(name, lag) is not None), default=0)
 
 
 class Layout:

@@ -1,72 +1,88 @@
 """Normals and their mixtures scored in one compiled pass, for when no gradient is wanted."""
 
-import numba
+from typing import TYPE_CHECKING
+
 import numpy as np
 
+from ppl_hmm.kernels.jit import inlined, kernel
+from ppl_hmm.kernels.simd import exp, load, log, maximum, splat, store
 from ppl_hmm.model.composite import Mixture
 from ppl_hmm.model.gaussian import Gaussian
-from ppl_hmm.model.part import Part, Tensors
+from ppl_hmm.model.part import Values
+
+if TYPE_CHECKING:
+    from ppl_hmm.model.structured import StructuredHMM
 
 _BLOCK = 256
+_LANES = (0,) * 8
 
 
-def normal_scores(emission: Part, values: Tensors, numbers: np.ndarray) -> np.ndarray | None:
-    """(steps, K); or None for another family, for one that changes by step, or if a step is partly missing."""
-    family = emission.family if isinstance(emission, Mixture) else emission
-    if not isinstance(family, Gaussian) or any(len(value) > 1 for value in values.values()):
-        return None
-    rows, arrays = numbers.reshape(len(numbers), -1), {name: value[0].numpy() for name, value in values.items()}
-    if np.isnan(rows.sum()) and (np.isnan(rows) != np.isnan(rows[:, :1])).any():
-        return None
-    weights = arrays.get("mixture_weights", np.ones((len(arrays["loc"]), 1)))
-    shape = (*weights.shape, size := rows.shape[1])
-    if "covariance" in arrays:
-        whiteners = np.linalg.inv(np.linalg.cholesky(arrays["covariance"])).reshape(*shape, size)
-    else:
-        scales = arrays["scale"] if "scale" in arrays else np.sqrt(arrays["variance"])
-        whiteners = np.eye(size) / scales.reshape(*shape, 1)
-    with np.errstate(divide="ignore"):
-        heights = np.log(weights) + np.log(whiteners.diagonal(0, -2, -1) / np.sqrt(2 * np.pi)).sum(-1)
-    return _scored(
-        *(np.require(a, float, ["C", "W"]) for a in (rows, arrays["loc"].reshape(shape), whiteners, heights))
+def has_normal_scores(model: "StructuredHMM", numbers: np.ndarray) -> bool:
+    """Only the means may change by step, and no step may be partly missing."""
+    emission, rows = model.emission, numbers.reshape(len(numbers), -1)
+    return (
+        isinstance(emission.family if isinstance(emission, Mixture) else emission, Gaussian)
+        and not any(model.arguments[name].formula for name in model.emitted if name != "loc")
+        and not (np.isnan(rows.sum()) and (np.isnan(rows) != np.isnan(rows[:, :1])).any())
     )
 
 
-@numba.njit(cache=True, error_model="numpy", _nrt=False, forceinline=True)
-def _log_sum(logs: np.ndarray, step: int) -> float:
-    peak, total = logs[0, step], 1.0
-    for part in range(1, len(logs)):
-        log = logs[part, step]
-        if log > peak:
-            total = 1 + total * np.exp(peak - log)
-            peak = log
-        elif log > -np.inf:
-            total += np.exp(log - peak)
-    return peak + np.log(total) if total > 1 else peak
+def normal_scores(values: Values, numbers: np.ndarray) -> np.ndarray:
+    """(draws, steps, K), from the emission's arguments (draws, 1 or steps, K, ...)."""
+    rows, means = numbers.reshape(len(numbers), -1), np.moveaxis(values["loc"], 1, -1)
+    steady = {name: value[:, 0] for name, value in values.items()}
+    weights = steady.get("mixture_weights", np.ones((*means.shape[:2], 1)))
+    shape = (*weights.shape, size := rows.shape[1])
+    if "covariance" in steady:
+        whiteners = np.linalg.inv(np.linalg.cholesky(steady["covariance"])).reshape(*shape, size)
+    else:
+        scales = steady["scale"] if "scale" in steady else np.sqrt(steady["variance"])
+        whiteners = np.eye(size) / scales.reshape(*shape, 1)
+    with np.errstate(divide="ignore"):
+        heights = np.log(weights) + np.log(whiteners.diagonal(0, -2, -1) / np.sqrt(2 * np.pi)).sum(-1)
+    return _scored(*(np.require(a, float, ["C", "W"]) for a in (rows, means.reshape(*shape, -1), whiteners, heights)))
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@inlined
+def _sum_into_first(logs: np.ndarray) -> None:
+    for step in range(0, _BLOCK, len(_LANES)):
+        peak, total = splat(_LANES, -1e300), splat(_LANES, 0.0)
+        for part in range(len(logs)):
+            peak = maximum(peak, load(_LANES, logs, part * _BLOCK + step))
+        for part in range(len(logs)):
+            total += exp(load(_LANES, logs, part * _BLOCK + step) - peak)
+        store(logs, step, peak + log(total))
+
+
+@kernel
 def _scored(rows: np.ndarray, means: np.ndarray, whiteners: np.ndarray, heights: np.ndarray) -> np.ndarray:
     """The innermost loops run along a block of steps, so that they fill vectors however few the dimensions."""
-    states, components, size = means.shape
-    scores, columns = np.empty((len(rows), states)), np.zeros((size, _BLOCK))
-    logs, whitened = np.empty((components, _BLOCK)), np.empty(_BLOCK)
+    draws, states, components, size, varying = means.shape
+    scores, columns, centred = np.empty((draws, len(rows), states)), np.zeros((size, _BLOCK)), np.zeros((size, _BLOCK))
+    logs, whitened = np.zeros((components, _BLOCK)), np.empty(_BLOCK)
     for start in range(0, len(rows), _BLOCK):
         count = min(_BLOCK, len(rows) - start)
         for step in range(count):
             for a in range(size):
                 columns[a, step] = rows[start + step, a]
-        for state in range(states):
+        for both in range(draws * states):
+            draw, state = divmod(both, states)
             for part in range(components):
-                logs[part] = heights[state, part]
+                logs[part] = heights[draw, state, part]
                 for a in range(size):
+                    mean = means[draw, state, part, a, start if varying > 1 else 0 :]
+                    for step in range(count):
+                        centred[a, step] = columns[a, step] - (mean[step] if varying > 1 else mean[0])
                     whitened[:] = 0.0
                     for b in range(a + 1):
-                        factor, mean = whiteners[state, part, a, b], means[state, part, b]
+                        factor = whiteners[draw, state, part, a, b]
                         for step in range(count if factor else 0):
-                            whitened[step] += factor * (columns[b, step] - mean)
+                            whitened[step] += factor * centred[b, step]
                     for step in range(count):
                         logs[part, step] -= 0.5 * whitened[step] * whitened[step]
+            if components > 1:
+                _sum_into_first(logs)
+            own = scores[draw, start:]
             for step in range(count):
-                scores[start + step, state] = 0.0 if np.isnan(columns[0, step]) else _log_sum(logs, step)
+                own[step, state] = 0.0 if np.isnan(columns[0, step]) else logs[0, step]
     return scores

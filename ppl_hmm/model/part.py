@@ -75,6 +75,10 @@ class Part(Immutable):
         """Log densities (steps, *lead), zero where nothing was seen. `depth` counts the lead dimensions."""
         raise NotImplementedError
 
+    def kept_from(self, columns: list[np.ndarray]) -> Tensors:
+        """Further `values` for `sample`: what a replicate keeps of the observed columns that it stands for."""
+        return {}
+
     def sample(self, values: Tensors) -> Tensor:
         """Numbers (rows, *lead, ...), drawn by torch's generator."""
         raise NotImplementedError

@@ -235,7 +235,7 @@ class StructuredHMM(HMM):
         with untraced():
             if data is None:
                 model, layout = self.to_draw(to_draw(lengths).steps, has_data=False)
-                if longest_lag(model, layout):
+                if longest_lag(model, layout.covariates):
                     raise ValueError("model: each step reads those before it, so draw from it with ph.simulate.")
             else:
                 model, layout = self.laid_out(read(data, self.emission.event_dim, lengths))

@@ -17,7 +17,7 @@ from ppl_hmm.kernels.plan import rows_for
 from ppl_hmm.kernels.sweeps import Chain
 from ppl_hmm.model.composite import under
 from ppl_hmm.model.layout import Designs, Layout
-from ppl_hmm.model.normal_scores import normal_scores
+from ppl_hmm.model.normal_scores import has_normal_scores, normal_scores
 from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.transitions import Ages, recurrent_states, stationary, stay_chances
 
@@ -88,13 +88,21 @@ def tables_at(
         return Tables(pi, A, which, torch.zeros(0), None, owners)
     rows, designs, codes = layout.scored
     numbers, values = layout.numbers[rows], emission_values(model, sites, designs)
-    quick = None if gradients else normal_scores(model.emission, values, numbers)
-    scores = model.emission.scores(values, numbers, 1) if quick is None else torch.from_numpy(quick)
-    scores = scores.expand(len(numbers), len(model.states))
-    if owners is not None and layout.labels is not None:
-        labels = layout.labels[rows, None]
-        scores = torch.where(torch.tensor((labels < 0) | (labels == np.arange(len(model.states)))), scores, -torch.inf)
-    return Tables(pi, A, which, scores if owners is None else scores[:, owners], codes, owners)
+    if not gradients and has_normal_scores(model, numbers):
+        scores = torch.from_numpy(normal_scores({name: v.numpy()[None] for name, v in values.items()}, numbers)[0])
+    else:
+        scores = model.emission.scores(values, numbers, 1).expand(len(numbers), len(model.states))
+    return Tables(pi, A, which, by_pair(scores, layout, owners), codes, owners)
+
+
+def by_pair(scores: Tensor, layout: Layout, owners: np.ndarray | None) -> Tensor:
+    """Scores (..., rows, K) as the chain takes them: with durations, by state and age and with the labels in them."""
+    if owners is None:
+        return scores
+    if layout.labels is not None:
+        labels = layout.labels[layout.scored[0], None]
+        scores = torch.where(torch.tensor((labels < 0) | (labels == np.arange(scores.shape[-1]))), scores, -torch.inf)
+    return scores[..., owners]
 
 
 def chain_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, as_logs: bool = False) -> Chain:

@@ -13,10 +13,21 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ppl_hmm.chain.capture import Run
+from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.emitters import table_of_scores
+from ppl_hmm.model.normal_scores import has_normal_scores, normal_scores
 from ppl_hmm.model.part import Tensors
-from ppl_hmm.model.tables import FIRST_LEFT, TRUNCATION_ERROR, enough_ages, least_ages, tables_at
+from ppl_hmm.model.priors import is_exactly
+from ppl_hmm.model.tables import (
+    FIRST_LEFT,
+    TRUNCATION_ERROR,
+    by_pair,
+    emission_values,
+    enough_ages,
+    least_ages,
+    tables_at,
+)
 from ppl_hmm.queries.batch import SHARES, Batch, Many
 from ppl_hmm.queries.binding import Binder, PlainBinder, ProgramBinder, StructuredBinder, binder_for
 from ppl_hmm.queries.block_runs import run_of_many
@@ -74,7 +85,7 @@ def _of_plain(binder: PlainBinder, first: Bound) -> Iterator[tuple[range, Batch 
 
 def _stacked(first: Bound, found: list[np.ndarray], codes: np.ndarray | None) -> Stacked | None:
     """None if some draw is invalid, so that running it alone names the fault."""
-    moves, (pi, A, scores) = first.chain.moves, (np.require(table, float, ["C", "W"]) for table in found[:3])
+    moves, (pi, A, scores) = first.chain.moves, (as_numpy(torch.from_numpy(table).contiguous()) for table in found[:3])
     is_alike = pi.shape[1:] == moves.log_pi.shape and A.shape[1:] == moves.A.shape
     if not (is_alike and pi.min() >= 0 and A.min() >= 0 and scores.max() < np.inf):
         return None
@@ -83,15 +94,19 @@ def _stacked(first: Bound, found: list[np.ndarray], codes: np.ndarray | None) ->
 
 
 def _of_structured(binder: StructuredBinder, first: Bound) -> Iterator[tuple[range, Batch | None]]:
-    model, layout = binder.model, binder.layout
+    model, layout, (rows, designs, codes) = binder.model, binder.layout, binder.layout.scored
+    is_normal = has_normal_scores(model, seen := layout.numbers[rows])
 
     def tabulate(drawn: Tensors) -> tuple[Tensor, ...]:
         with pyro.validation_enabled(False):  # the draws were checked as they were read
-            tables = tables_at(model, binder.known | drawn, layout, binder.ages or 0)
-        return tables.pi, tables.A, tables.scores
+            tables = tables_at(model, sites := binder.known | drawn, layout, binder.ages or 0, scored=not is_normal)
+        return tables.pi, tables.A, *(emission_values(model, sites, designs).values() if is_normal else [tables.scores])
 
-    for numbers, found in in_blocks(tabulate, binder.drawn, binder.count):
-        chains = found and _stacked(first, found, layout.scored[2])
+    for numbers, found in in_blocks(tabulate, binder.drawn, binder.count, entries=len(seen) * first.chain.moves.states):
+        if found and is_normal:
+            scores = torch.from_numpy(normal_scores(dict(zip(model.emitted, found[2:])), seen))
+            found[2] = by_pair(scores, layout, first.owners).numpy()
+        chains = found and _stacked(first, found, codes)
         yield numbers, Many(first, numbers, chains, binder.setting) if chains else None
 
 
@@ -127,14 +142,22 @@ def _weights_of(steps: Steps) -> np.ndarray:
 
 
 def _of_program(binder: ProgramBinder, first: Bound) -> Iterator[tuple[range, Batch | None]]:
+    seen = torch.tensor(first.steps.values)
     found_in_run: dict[str, Any] = {}  # what is not a tensor
+
+    def is_seen_at_first(values: Any) -> bool:
+        """Residuals differ from draw to draw."""
+        return bool(torch._is_all_true((values == seen) | (values.isnan() & seen.isnan())))
 
     def tabulate(run: Run) -> tuple[Tensor, ...]:
         declaration = run.chains[name := binder.chosen(run)]
-        (pi, A, _), (scores, codes) = declaration.transitions(), declaration.scores()
-        found_in_run.update(codes=codes, others=[other for other in run.chains if other != name])
-        weights = run.scales[name].reshape(-1) * torch.tensor(_weights_of(declaration.observed.steps))
-        return pi, A, scores, torch.as_tensor(run.other_evidence), weights
+        emission, observed, (pi, A, _) = declaration.emission, declaration.observed, declaration.transitions()
+        weights = run.scales[name].reshape(-1) * torch.tensor(_weights_of(observed.steps))
+        found_in_run.update(codes=None, others=[other for other in run.chains if other != name])
+        if is_exactly(emission, "Normal") and len(emission.batch_shape) == 1 and is_seen_at_first(observed.values):
+            return pi, A, torch.as_tensor(run.other_evidence), weights, emission.loc[None], emission.scale[None]
+        scores, found_in_run["codes"] = declaration.scores()
+        return pi, A, torch.as_tensor(run.other_evidence), weights, scores
 
     def rest(numbers: range, evidence: np.ndarray, others: list[str]) -> np.ndarray:
         assert isinstance(binder.params, Draws)
@@ -143,15 +166,22 @@ def _of_program(binder: ProgramBinder, first: Bound) -> Iterator[tuple[range, Ba
             evidence = evidence + np.concatenate([batch.totals() for batch in _batches(own)])
         return evidence
 
-    for numbers, found in in_blocks(lambda drawn: run_of_many(binder, drawn, tabulate), binder.drawn, binder.count):
-        chains = found and _stacked(first, found, found_in_run["codes"])
-        if not (found and chains) or np.isnan(found[3]).any() or (found[4] != _weights_of(first.steps)).any():
+    of_draw, entries = partial(run_of_many, binder, read=tabulate), len(seen) * len(first.states)
+    for numbers, found in in_blocks(of_draw, binder.drawn, binder.count, entries=entries):
+        if not found:
+            yield numbers, None
+            continue
+        pi, A, evidence, weights, *emitted = found
+        if len(emitted) > 1:
+            emitted = [normal_scores(dict(zip(("loc", "scale"), emitted)), first.steps.values)]
+        chains = _stacked(first, [pi, A, *emitted], found_in_run["codes"])
+        if not chains or np.isnan(evidence).any() or (weights != _weights_of(first.steps)).any():
             yield numbers, None
         elif not numbers.start and not _agree(first, chains):
             yield range(binder.count), None  # it tells a block from a draw, as by catching the error that vmap raises
             return
         else:
-            others = partial(rest, numbers, found[3], found_in_run["others"]) if binder.chain is None else None
+            others = partial(rest, numbers, evidence, found_in_run["others"]) if binder.chain is None else None
             yield numbers, Many(first, numbers, chains, rest=others)
 
 

@@ -43,12 +43,16 @@ def _seeded(rng: np.random.Generator | None) -> AbstractContextManager[None]:
 
 
 def in_blocks(
-    function: OfDraw, draws: Mapping[str, np.ndarray], count: int, rng: np.random.Generator | None = None
+    function: OfDraw,
+    draws: Mapping[str, np.ndarray],
+    count: int,
+    rng: np.random.Generator | None = None,
+    entries: int = 1,
 ) -> Iterator[tuple[range, list[np.ndarray] | None]]:
     """Each block's numbers and results (draws, ...); or None, and the caller must run those draws one at a time.
 
     `torch.vmap` refuses what it cannot do exactly, such as `.item()`, NumPy, and without `rng` random numbers. A true
-    error gives None too, and comes back with a plain traceback.
+    error gives None too, and comes back with a plain traceback. The caller makes so many `entries` more from each draw.
     """
 
     def run(numbers: range) -> tuple[list[np.ndarray] | None, int]:
@@ -68,12 +72,10 @@ def in_blocks(
                 results = mapped(block)
         except (Exception, _Diverged):
             return None, 0
-        return [part.contiguous().cpu().numpy() for part in results], max(
-            watch.largest, *(v[0].size for v in draws.values())
-        )
+        return [part.cpu().numpy() for part in results], max(watch.largest, *(v[0].size for v in draws.values()))
 
     first, largest = run(range(1)) if count > 1 else (None, 0)
-    if first is None or (size := MOST_ENTRIES // largest) < 2:
+    if first is None or (size := MOST_ENTRIES // max(largest, entries)) < 2:
         yield range(count), None
         return
     for start in range(0, count, size):

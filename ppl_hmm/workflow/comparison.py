@@ -14,9 +14,9 @@ from ppl_hmm.inference.diagnostics import GOOD_PARETO_K, warn
 from ppl_hmm.inference.fit import Fit, fit
 from ppl_hmm.inference.posterior import sample_posterior
 from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.layout import reads_of
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, recordable
-from ppl_hmm.workflow.future import reads_of
 from ppl_hmm.workflow.groups import arviz, by_draw, draws_in, groups_of, result_of
 from ppl_hmm.workflow.lags import is_lagged
 from ppl_hmm.workflow.pointwise import By, Pointwise, pointwise

@@ -10,6 +10,8 @@ from scipy.spatial.distance import cdist
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.symbols import Alphabet, plain
 from ppl_hmm.graphs.picture import write
+from ppl_hmm.inference.fit import Fit
+from ppl_hmm.model.formula import Formula
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.queries.best_paths import trellis_of
 from ppl_hmm.queries.binding import Model, bind
@@ -25,7 +27,7 @@ RADIUS = 0.42  # of a state's circle, in units of about an inch
 
 
 def plot_state_diagram(
-    model: Model,
+    model: Model | Fit,
     data: Data = None,
     params: Any = None,
     *,
@@ -35,14 +37,14 @@ def plot_state_diagram(
 ) -> "Axes":
     """Draw each state with its chance to start, and an arrow for each move likelier than `least`. Returns the axes.
 
-    Only a program needs `data`, to be run on.
+    `model` may be a Fit. Only a program needs `data`, to be run on.
 
     >>> import ppl_hmm as ph
     >>> ax = ph.plot_state_diagram(ph.HMM(["rain", "sun"], pi=[0.6, 0.4], A=[[0.7, 0.3], [0.4, 0.6]]))
     """
     from matplotlib.patches import Circle
 
-    states, pi, A = _moves(model, data, params, chain)
+    states, pi, A = _moves(model.model if isinstance(model, Fit) else model, data, params, chain)
     _check_readable("states", len(states), MOST_STATES)
     angles = np.pi - 2 * np.pi * np.arange(len(states)) / len(states)
     outward = np.stack([np.cos(angles), np.sin(angles)], 1)
@@ -73,6 +75,10 @@ def plot_state_diagram(
 def _moves(model: Model, data: Data, params: Any, chain: str | None) -> tuple[Alphabet, np.ndarray, np.ndarray]:
     if isinstance(model, HMM) and not isinstance(values := read_params(params), Draws):
         model = model.fixed_at({name: values[name] for name in ("pi", "A") if name in values})
+        if any(isinstance(given, Formula) for given in (model.pi, model.A)):
+            raise ValueError(
+                "model: its pi or A has a Formula, so it has no one state diagram. Use ph.plot_transitions."
+            )
         if not all(isinstance(given, np.ndarray) and not np.isnan(given).any() for given in (model.pi, model.A)):
             raise ValueError("params: a state diagram needs values for pi and A. Pass params= as a dict or a Fit.")
         states, pi = model.states, model.pi[None]

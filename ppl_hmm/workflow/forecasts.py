@@ -17,6 +17,7 @@ from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.layout import own_lag
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.queries.batch import Batch
 from ppl_hmm.queries.batching import batches_of
@@ -38,7 +39,7 @@ from ppl_hmm.workflow.emissions import (
 from ppl_hmm.workflow.future import Ready, index_after, joined, lengthened
 from ppl_hmm.workflow.intervals import interval_of
 from ppl_hmm.workflow.lags import is_lagged, observes_residuals
-from ppl_hmm.workflow.replicas import continued, full_ages, own_lag
+from ppl_hmm.workflow.replicas import continued, full_ages
 
 
 @dataclass(frozen=True, eq=False)
@@ -243,7 +244,7 @@ def forecast_from(
     mean, order = np.swapaxes(total, 0, 1) / count, rng.permutation(draws)
     if isinstance(binder, StructuredBinder):
         path, observations = continued(binder, np.concatenate(firsts), copies, rows, rng)
-        if own_lag(binder.model, bound.steps, "moved"):  # the moves depend on what is still to be drawn
+        if own_lag(binder.model, bound.steps, binder.model.moved):  # the moves depend on what is still to be drawn
             shares = [(path == state).mean(0) for state in range(len(bound.states))]
             mean[:, 1:] = np.stack(shares, -1).reshape(mean.shape)[:, 1:]
     else:

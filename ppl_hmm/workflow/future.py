@@ -11,9 +11,9 @@ from ppl_hmm.data.containers import as_array
 from ppl_hmm.data.dates import read_times
 from ppl_hmm.data.sequences import Sequences
 from ppl_hmm.data.steps import Steps, offsets_of
-from ppl_hmm.data.terms import blocks_of
 from ppl_hmm.data.times import times_after
 from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.layout import reads_of
 from ppl_hmm.queries.params import Draws, first_of
 
 
@@ -38,17 +38,22 @@ def nothing_for(model: HMM) -> Steps:
     return Steps(np.full((1, width)[: 1 + emission.event_dim], np.nan), np.array([0, 1]), False)
 
 
-def lengthened(model: HMM, steps: Steps, count: int, future: Any) -> Steps:
-    """Each sequence with `count` steps more, whose observations are missing and whose covariates are `future`."""
+def lengthened(model: HMM, steps: Steps, count: int, future: Any, timed: Steps | None = None) -> Steps:
+    """Each sequence with `count` steps more, whose observations are missing and whose covariates are `future`.
+
+    That follows the times of `timed`, if the steps do not hold their own.
+    """
     rows = np.insert(np.arange(len(steps.values)), np.repeat(steps.offsets[1:], count), -1)
     longer = replace(steps.take(rows), offsets=offsets_of(steps.lengths + count), index=None, times=None)
     known = covariates_in(model, steps)
     if future is not None and known.columns.empty:
         raise ValueError("future: this model has no covariates, so it has no use for them. Give only steps=.")
     later = _in_order(pd.DataFrame(index=range(count)) if future is None else future, steps, count)
+    later = later.iloc[_time_order(later, timed or steps, count)].reset_index(drop=True)
     lasts = known.iloc[np.repeat(steps.offsets[1:] - 1, count)].reset_index(drop=True)
+    later_on = getattr(model, "arguments", {}).keys() - {"pi"}
     for name in known.columns.difference(later.columns):
-        if any(read == name and lag < count for read, lag in reads_of(model, groups=False, start=False)):
+        if any(read == name and lag < count for read, lag in reads_of(model, later_on, groups=False)):
             raise ValueError(
                 f"future: the model reads the covariate {name!r}, so it needs its next {count} values. "
                 f"Pass future=pd.DataFrame({{{name!r}: [...]}})."
@@ -56,14 +61,6 @@ def lengthened(model: HMM, steps: Steps, count: int, future: Any) -> Steps:
         later[name] = lasts[name]  # a sequence stays in its group. Of any other column, these rows are never read
     places = np.where(rows < 0, len(known) + (rows < 0).cumsum() - 1, rows)
     return replace(longer, frame=pd.concat([known, later[known.columns]], ignore_index=True), rows=places)
-
-
-def reads_of(model: Any, *, groups: bool = True, start: bool = True) -> list[tuple[str, int]]:
-    """The columns that its formulas read, each with its lag."""
-    arguments = getattr(model, "arguments", {}).items()
-    blocks = [b for name, p in arguments if p.formula and (start or name != "pi") for b in blocks_of(p.formula.text)]
-    grouping = [(block.group, 0) for block in blocks if groups and block.group]
-    return [*(read for block in blocks for read in block.reads.values()), *grouping]
 
 
 def covariates_in(model: HMM, steps: Steps) -> pd.DataFrame:
@@ -90,20 +87,20 @@ def _in_order(future: Any, steps: Steps, count: int) -> pd.DataFrame:
     if len(future) not in (count, count * steps.count):
         each = f", or that many for each of the {steps.count} sequences" * (steps.count > 1)
         raise ValueError(f"future: expected a row for each of the {count} steps{each}, got {len(future)}.")
-    future = future.iloc[np.arange(count * steps.count) % len(future)]
-    return future.iloc[_time_order(future, steps, count)].reset_index(drop=True)
+    return future.iloc[np.arange(count * steps.count) % len(future)]
 
 
 def _time_order(future: pd.DataFrame, steps: Steps, count: int) -> np.ndarray:
-    """Its rows by time within each sequence, where it has times as the data do. They must be the next ones."""
+    """Its rows by time within each sequence, where it has times. If the data have them too, they must be the next."""
     order, times = np.arange(len(future)), times_of(steps)
     name = getattr(times, "name", None) if steps.times is None else steps.time_column
-    is_dated = isinstance(future.index, pd.DatetimeIndex | pd.PeriodIndex) and type(future.index) is type(times)
-    if times is None or not (name in future.columns or is_dated):
+    is_dated = isinstance(future.index, pd.DatetimeIndex | pd.PeriodIndex)
+    if not (is_named := name in future.columns and times is not None) and not is_dated:
         return order
-    given = future[name] if name in future.columns else future.index
+    given, is_alike = future[name] if is_named else future.index, is_named or type(future.index) is type(times)
     for number, rows in enumerate(order.reshape(-1, count)):
-        expected = times_after(times[slice(*steps.offsets[number : number + 2])], count)
+        own = times[slice(*steps.offsets[number : number + 2])] if times is not None and is_alike else None
+        expected = None if own is None else times_after(own, count)
         if expected is None and steps.times is None and not is_dated:
             continue  # the data's index only names its rows
         found = read_times(as_array(given.take(rows)))

@@ -13,11 +13,11 @@ from ppl_hmm.chain.declaration import Declaration, as_numpy
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.layout import own_lag
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.queries.binding import Model, bind_each
 from ppl_hmm.queries.bound import Bound
 from ppl_hmm.workflow.emissions import changes_by_step, numbers_of
-from ppl_hmm.workflow.replicas import own_lag
 
 _MOST_PARTS = 64
 

@@ -9,12 +9,13 @@ from ppl_hmm.data.sequences import Data
 from ppl_hmm.graphs.picture import write
 from ppl_hmm.inference.fit import Fit
 from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.layout import reads_of
 from ppl_hmm.queries.binding import Model, bind_each, binder_for
 from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.verbs import smooth
 from ppl_hmm.workflow.axes import INK, axes_for, colours_for, label, legend, name_ticks, place_of, time_axis
 from ppl_hmm.workflow.emissions import columns_of, emission_of, is_discrete, numbers_of, part_at, symbols_in
-from ppl_hmm.workflow.future import Ready, fixed_at_first, nothing_for, reads_of, times_of
+from ppl_hmm.workflow.future import Ready, fixed_at_first, nothing_for, times_of
 from ppl_hmm.workflow.groups import thinned
 from ppl_hmm.workflow.intervals import interval_of
 from ppl_hmm.workflow.margins import densities
@@ -132,7 +133,7 @@ def plot_emissions(
 
 
 def plot_transitions(
-    model: Model,
+    model: Model | Fit,
     data: Data = None,
     params: Any = None,
     *,
@@ -144,6 +145,8 @@ def plot_transitions(
 
     Only a program, or a model with covariates, needs `data`. A matrix that changes is averaged over their steps.
     """
+    if isinstance(model, Fit):
+        model, params = model.resolved, model
     if data is None:
         if not isinstance(model, HMM) or reads_of(model) or model.moves_by_step:
             raise ValueError("data: this model's moves can be found only by running it. Pass the data.")

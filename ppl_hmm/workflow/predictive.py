@@ -13,6 +13,7 @@ from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.inference.output import to_arviz
 from ppl_hmm.inference.subject import Subject, subject_of
 from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.layout import own_lag
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.queries.batching import ages_to_draw, batches_of
 from ppl_hmm.queries.binding import Model, PlainBinder, StructuredBinder, bind_each, binder_for
@@ -23,7 +24,7 @@ from ppl_hmm.workflow.drawing import emitted_throughout, observations_from, path
 from ppl_hmm.workflow.emissions import holds_angles, part_at, symbols_in
 from ppl_hmm.workflow.future import Ready
 from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of, with_data
-from ppl_hmm.workflow.replicas import own_lag, replicas
+from ppl_hmm.workflow.replicas import replicas
 
 
 def posterior_predictive(

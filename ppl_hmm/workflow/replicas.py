@@ -10,22 +10,12 @@ from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.symbols import is_blank
-from ppl_hmm.data.terms import blocks_of
-from ppl_hmm.model.structured import StructuredHMM
+from ppl_hmm.model.layout import own_lag, reads_of
 from ppl_hmm.queries.batching import ages_over, ages_to_draw
 from ppl_hmm.queries.binding import StructuredBinder
 from ppl_hmm.queries.structured import step_by_step
-from ppl_hmm.workflow.future import reads_of
 
 _MOST_ENTRIES = 2**21  # of the steps, or of the matrices, that are held at once
-
-
-def own_lag(model: StructuredHMM, steps: Steps, role: str = "arguments") -> int:
-    """How far back its arguments, or only those that are "moved", read its own observations."""
-    covariates = Covariates(steps, model.emission.columns_in(steps))
-    formulas = [formula for name in getattr(model, role) if (formula := model.arguments[name].formula)]
-    reads = [read for formula in formulas for block in blocks_of(formula.text) for read in block.reads.values()]
-    return max((lag for name, lag in reads if covariates.observation_named(name, lag) is not None), default=0)
 
 
 def full_ages(binder: StructuredBinder, longest: int) -> int:

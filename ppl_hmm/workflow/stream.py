@@ -17,7 +17,8 @@ from ppl_hmm.queries.checks import Seed, check_count
 from ppl_hmm.queries.loops.steps import carry_on
 from ppl_hmm.queries.params import read_params
 from ppl_hmm.workflow.forecasts import Forecast, Outlook, check_ahead, forecast_from, moved_on
-from ppl_hmm.workflow.sources import Block, source_for
+from ppl_hmm.workflow.sources import source_for
+from ppl_hmm.workflow.sources.base import Block
 
 
 class _Step(NamedTuple):

@@ -134,10 +134,11 @@ def with_uneven_weights(values):
         ph.hidden_chain("z", PI, A, dist.Normal(loc, 1.0), obs=values)
 
 
-BATCHED = [program, with_more_evidence, with_a_covariance, with_residuals, as_a_loop]
+BATCHED = [program, with_more_evidence, with_a_covariance, as_a_loop]
+OTHERS = [with_residuals, with_a_branch, with_numpy, that_catches_errors, with_uneven_weights]
 
 
-@pytest.mark.parametrize("model", [*BATCHED, with_a_branch, with_numpy, that_catches_errors, with_uneven_weights])
+@pytest.mark.parametrize("model", BATCHED + OTHERS)
 def test_a_program_equals_its_draws_whether_or_not_it_can_be_batched(model):
     assert sizes_of(model, VALUES, LOCS) == ([COUNT] if model in BATCHED else [1] * COUNT)
     assert_as_each_draw(model, VALUES, LOCS, **{"chain": "w"} if model is with_more_evidence else {})
@@ -181,6 +182,24 @@ def test_new_observations_come_from_their_own_draw(model):
         noise = ahead.observations - 1000 * owners - 100 * ahead.paths
         assert (owners == owners[:, :1]).all() and np.abs(noise).max() < 10 and len(np.unique(noise)) == noise.size
         assert set(np.unique(owners[:, 0], return_counts=True)[1]) <= {draws // 40, draws // 40 + 1}
+
+
+def test_results_do_not_depend_on_the_threads(monkeypatch):
+    case, found, before = CASES["gamma"], [], torch.get_num_threads()
+    data = case.read(case.simulated([700, 300], seed=0))
+    jobs = [(case.model, data, posterior_of(*scattered(case.model, case.values, 50)))]
+    jobs += [(program, VALUES.repeat(125), posterior_of(*LOCS * 7))]
+    try:
+        for count in (1, 3):
+            monkeypatch.setattr("ppl_hmm.kernels.threads.THREADS", count)
+            torch.set_num_threads(count)
+            found.append([ph.smooth(*job).probs for job in jobs])
+            found[-1] += [ph.sample_paths(*job, draws=60, seed=0) for job in jobs]
+            found[-1] += [ph.forecast(*job, steps=3, draws=60, seed=0).observations for job in jobs]
+    finally:
+        torch.set_num_threads(before)
+    for alone, together in zip(*found):
+        assert_array_equal(alone, together)
 
 
 def test_memory_does_not_grow_with_the_draws():

@@ -188,3 +188,40 @@ def test_replicated_streams_are_named_and_count_angles_as_the_data_do():
         assert np.size(az.plot_ppc(found, flatten=["step"])) == 2
         assert np.size(az.plot_ppc(found, flatten=["step"], coords={"column": ["angle"]})) == 1
         plt.close("all")
+
+
+@pytest.mark.parametrize("wrap", [lambda family: family, ph.Mixture])
+def test_multinomial_replicates_keep_each_rows_own_total(wrap):
+    counts, probs = np.array([[1, 0, 1], [30, 5, 5], [np.nan] * 3, [0, 0, 0], [2, 3, 4]]), np.array([0.2, 0.0, 0.8])
+    model = ph.HMM(2, [0.5, 0.5], [[0.5, 0.5]] * 2, wrap(ph.Emission(dist.Multinomial)))
+    shapes = model.resolve(counts).shapes
+    draw = {
+        name: np.broadcast_to(probs if name == "probs" else 0.5, shapes[name]) for name in shapes.keys() - {"pi", "A"}
+    }
+    drawn = ph.posterior_predictive(model, counts, cases.posterior_of(*[draw] * 500), seed=0).posterior_predictive[
+        "z_obs"
+    ][0]
+    assert (drawn.sum(axis=-1) == [2, 40, 40, 0, 9]).all()
+    assert_allclose(drawn[:, 1].mean(axis=0), 40 * probs, atol=4 * (40 * 0.16 / 500) ** 0.5)
+    assert ph.simulate(model, counts, draw, seed=0).observations.sum(1).tolist() == [2, 40, 40, 0, 9]
+
+
+@pytest.mark.parametrize(
+    "emission",
+    [
+        ph.Poisson(ph.Formula("lag(y)")),
+        ph.Normal(scale=ph.Formula("lag(y)")),
+        ph.Emission(dist.Gamma, rate=ph.Formula("lag(y)")),
+        ph.Normal(ph.Formula("lag(y)", dist.Normal(1e3, 1.0))),
+    ],
+)
+def test_a_simulation_that_explodes_is_an_error(emission):
+    values = 1.0 + np.random.default_rng(0).poisson(3, 120)
+    with pytest.raises(ValueError, match=r"exploded at step \d+.*log1p"):
+        ph.prior_predictive(ph.HMM(2, emission=emission), values, draws=100, seed=0)
+
+
+def test_the_remedy_for_an_explosion_works():
+    values, lagged = np.random.default_rng(0).poisson(3, 120), ph.Formula("log1p(lag(y))", dist.Normal(0.0, 0.3))
+    drawn = ph.prior_predictive(ph.HMM(2, emission=ph.Poisson(lagged)), values, draws=100, seed=0).prior_predictive
+    assert (drawn["z_obs"] >= 0).all()

@@ -83,3 +83,11 @@ def test_residuals_and_history():
     assert_allclose(first, found.to_frame()["residual"].autocorr(), atol=0.02)
     fit = ph.fit(cases.NORMAL, SERIES, seed=0)
     assert_array_equal(drawn(ph.plot_history, fit).lines[0].get_ydata(), fit.history)
+
+
+@pytest.mark.parametrize("pi", [None, "stationary"])
+@pytest.mark.parametrize("plot", [ph.plot_state_diagram, ph.plot_transitions])
+def test_a_fit_alone_shows_its_moves(plot, pi):
+    fit = ph.fit(model := ph.HMM(2, pi, emission=ph.Normal()), data_of("normal", 60), restarts=1, seed=0)
+    texts = [[text.get_text() for text in ax.texts] for ax in (plot(fit), plot(model, params=fit))]
+    assert texts[0] == texts[1] and any(f"{fit.params['A'][0, 0]:.3f}".rstrip("0") in text for text in texts[0])

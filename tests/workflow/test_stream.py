@@ -92,7 +92,7 @@ def test_a_geometric_stay_may_last_for_ever():
 
 
 def test_a_stay_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("ppl_hmm.workflow.sources.MOST_STATES", 100)
+    monkeypatch.setattr("ppl_hmm.workflow.sources.structured.MOST_STATES", 100)
     stream = ph.Stream(model := spells(ph.Poisson([3, 5])))
     stream.update([0] * 5)
     with pytest.raises(ValueError, match="more than 50 steps"):
@@ -166,3 +166,20 @@ def test_bare_rows_are_the_columns_that_were_fitted(emission):
     stream, rows = ph.Stream(model, fit), frame[["y", "w"]].to_numpy()
     found = [stream.update(list(rows[0])), stream.update(frame.iloc[1, ::-1]), *stream.update(rows[2:4])]
     assert_allclose(found, ph.filter(model, frame[["y", "w"]][:4], fit).probs, atol=1e-10)
+
+
+@pytest.mark.parametrize("time", [None, "day"])
+def test_a_streams_future_is_read_by_time(time):
+    model, frame, _ = case("covariates")
+    frame = frame[:23].assign(day=pd.date_range("2024-01-01", periods=23))
+    frame = frame if time else frame.set_index("day").rename_axis(None)
+    past, future = frame[:20], frame[20:].drop(columns="y")
+    expected = ph.forecast(model, ph.Sequences(past, columns="y", time=time), steps=3, future=future).probs
+    stream = ph.Stream(model, columns="y")
+    for part in (past[:19], past[19:]):
+        stream.update(ph.Sequences(part, columns="y", time=time))
+    assert_allclose(stream.forecast(3, future=future[::-1]).probs, expected)
+    with pytest.raises(ValueError, match="expected the times 2024-01-21"):
+        stream.forecast(2, future=future[1:])
+    stream.update({"y": 1, "x": 0.0})  # with no time, so the next ones are not known, but still have their order
+    assert_allclose(stream.forecast(2, future=future[:0:-1]).probs, stream.forecast(2, future=future[["x"]][1:]).probs)

@@ -1,0 +1,111 @@
+"""What all of a stream's sources share, and how an HMM's reads what arrives."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppl_hmm.data.containers import as_array, is_sequence
+from ppl_hmm.data.sequences import Sequences, read
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.model.hmm import Params
+from ppl_hmm.model.layout import reads_of
+from ppl_hmm.queries.batch import Batch
+from ppl_hmm.queries.params import Draws
+from ppl_hmm.workflow.emissions import names_in, symbols_in
+from ppl_hmm.workflow.future import nothing_for
+
+MOST_ENTRIES = 2**20  # of a block's tables; a longer block is taken in parts
+ONE = np.array([0, 1])
+
+
+class Block(NamedTuple):
+    log_pi: np.ndarray  # (draws, K)
+    A: np.ndarray  # (draws, 1 or steps, K, K)
+    scores: np.ndarray  # (draws, steps, stride)
+    context: Any = None  # what the next block needs of this one
+    steps: Any = None  # with durations, the data, which may have to be scored again
+
+
+class Source:
+    """Each kind has `is_block(value)`, `one(value)`, `blocks(data)`, and `ahead(steps, future)`: a binder of
+    chains whose last `steps` steps are those to come, or else whose last step is like them all."""
+
+    lanes: Any = ()
+    context: Any = None
+    ages = 0  # how far stays are followed
+    _folding: np.ndarray | None = None
+
+    def folded(self, probs: np.ndarray) -> np.ndarray:
+        return probs if self._folding is None else probs @ self._folding
+
+    def _block_of(self, batches: list[Batch], skipped: int, context: Any) -> Block:
+        """All but the first steps of these chains."""
+        bound, (pi, A) = batches[0].first, map(np.concatenate, zip(*[batch.moves() for batch in batches]))
+        self.lanes, which = bound.chain.moves.lanes, bound.chain.moves.which
+        self._folding = None if bound.owners is None else np.eye(len(bound.states))[bound.owners]
+        scores = np.concatenate([batch.scores()[:, skipped:] for batch in batches])
+        with np.errstate(divide="ignore"):
+            return Block(
+                np.log(pi[:, 0]), np.ascontiguousarray(A[:, which[skipped:]] if len(which) else A), scores, context
+            )
+
+
+def one_sequence(steps: Steps) -> Steps:
+    if steps.count > 1:
+        raise ValueError(f"value: a stream follows one sequence, got {steps.count}. Give each a Stream of its own.")
+    return steps
+
+
+def seen(context: Any) -> Any:
+    if context is None:
+        raise ValueError("The stream has seen nothing yet, and this model needs a step to go on from. Call update.")
+    return context
+
+
+class OfHMM(Source):
+    def __init__(self, model: Any, values: Params | Draws, columns: Any) -> None:
+        self._model, self.values, self._columns = model, values, columns
+        self._event_dim, self._symbols = model.emission.event_dim, symbols_in(model.emission)
+        codings = [coding for each in getattr(model, "codings", {}).values() for coding in each]
+        self._learned = names_in(model.emission) or tuple(c["observed"] for c in codings[:1] if "observed" in c)
+
+    def is_block(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return self._symbols is not None and self._symbols._is_spelt_out(value)
+        if isinstance(value, pd.Series) and (self._event_dim or self._columns or reads_of(self._model)):
+            return not self._event_dim and not all(isinstance(name, str) for name in value.index)  # else it is a row
+        if self._event_dim and isinstance(value, list | tuple):
+            return any(is_sequence(row) or isinstance(row, tuple) for row in value)
+        return isinstance(value, Sequences) or (is_sequence(value) and getattr(value, "ndim", 1) > self._event_dim)
+
+    def _step(self, value: Any) -> Steps:
+        if isinstance(value, float) and not self._event_dim:
+            return Steps(np.array([value]), ONE, False)
+        if isinstance(value, dict | pd.Series):
+            return self._steps(pd.DataFrame([dict(value)]))
+        if not self._event_dim:
+            return Steps(as_array([value], "value"), ONE, False)
+        return nothing_for(self._model) if pd.isna(value) is True else Steps(as_array(value, "value")[None], ONE, False)
+
+    def _steps(self, data: Any) -> Steps:
+        if isinstance(data, pd.DataFrame):
+            data = Sequences(data, columns=self._columns or self._observed_among(list(data.columns)))
+        return one_sequence(read(data, self._event_dim))
+
+    def _observed_among(self, given: list[Any]) -> list[Any]:
+        learned = [name for name in given if str(name) in map(str, self._learned)]
+        if learned and len(learned) == len(self._learned):
+            return learned
+        covariates = {name for name, lag in reads_of(self._model) if not lag}
+        others = [name for name in given if name not in covariates]
+        if self._event_dim:
+            return others  # the emission checks them itself
+        if self._learned:
+            raise ValueError(
+                f"value: the model was learned on the column {self._learned[0]!r}, got {given}. Give it, as None "
+                "if it is missing, or name another with Stream(columns=...)."
+            )
+        if len(others) != 1:
+            raise ValueError(f"value: any of {others} could be the observation. Name it with Stream(columns=...).")
+        return others
