@@ -120,7 +120,7 @@ def structures():
             data = np.abs(ph.simulate(known("Normal", draws)[0], steps, seed=0).observations)
             jobs["smooth", steps] = partial(ph.smooth, model, data, posterior)
             jobs["forecast", steps] = partial(ph.forecast, model, data, posterior, steps=12, seed=0)
-        best = best_times(jobs, rounds=3)
+        best = best_times(jobs, rounds=2)
         print(
             f"| {name} | " + " | ".join(f"{best[job] / DRAWS * 1e6:.0f} us" for job in sorted(jobs)[::-1]) + " |",
             flush=True,
