@@ -191,10 +191,10 @@ def read_values(values: Any, lengths: Any, event_dim: int, argument: str = "data
     index = values.index if is_frame or isinstance(values, pd.Series) else None
     if lengths is None and event_dim and array.ndim == event_dim + 2:
         lengths = np.full(len(array), array.shape[1])
+    headings = {"data": values.name} if isinstance(values, pd.Series) else {}
     if lengths is None:
-        return Steps(
-            _shaped(array, event_dim, argument, columns), np.array([0, len(array)]), False, index=index, columns=columns
-        )
+        array, offsets = _shaped(array, event_dim, argument, columns), np.array([0, len(array)])
+        return Steps(array, offsets, False, index=index, columns=columns, headings=headings)
     lengths = read_lengths(lengths)
     offsets = offsets_of(lengths)
     is_column = event_dim == 0 and array.shape[1:] == (1,) and offsets[-1] == len(array)
@@ -206,7 +206,8 @@ def read_values(values: Any, lengths: Any, event_dim: int, argument: str = "data
             f"lengths: they sum to {offsets[-1]}, but {argument} has {len(array)} steps. Give the length of each "
             "sequence, with the sequences end to end or as the rows of a padded array."
         )
-    return Steps(_shaped(array, event_dim, argument, columns), offsets, True, index=index, columns=columns)
+    array = _shaped(array, event_dim, argument, columns)
+    return Steps(array, offsets, True, index=index, columns=columns, headings=headings)
 
 
 def read_lengths(lengths: Any) -> np.ndarray:

@@ -23,6 +23,9 @@ class Covariates:
         """How many sequences are known only by their position."""
         return self.count if self.names is None and self.steps.column("sequence") is None else 0
 
+    def where(self, step: Any) -> str:
+        return self.steps.where(int(step), "covariate")
+
     def _sequence_names(self) -> pd.Series:
         if self.names is None:
             return pd.Series(self.sequence)
@@ -64,7 +67,7 @@ class Covariates:
         values = column.array[sources]
         for source in sources[exists & is_blank(np.asarray(values))][:1]:
             raise ValueError(
-                f"{argument}, {self.steps.where(int(source))}: the covariate {name!r} is missing. Only observations "
+                f"{argument}, {self.where(source)}: the covariate {name!r} is missing. Only observations "
                 "may be missing: fill it in, or end the sequence there."
             )
         return values, exists

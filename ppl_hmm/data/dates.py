@@ -12,7 +12,7 @@ TEMPORAL = (pd.DatetimeIndex, pd.PeriodIndex, pd.TimedeltaIndex)
 _REMEDY = "Convert the column first, with pd.to_datetime(column, format=...)."
 
 
-def read_times(given: np.ndarray | pd.Index) -> pd.Index:
+def read_times(given: np.ndarray | pd.Index, argument: str = "time") -> pd.Index:
     is_plain = isinstance(given, TEMPORAL) or (isinstance(given.dtype, np.dtype) and given.dtype.kind not in "OU")
     times = pd.Index(
         given if is_plain else [time.strip() if isinstance(time, str) else time for time in given.tolist()]
@@ -23,9 +23,9 @@ def read_times(given: np.ndarray | pd.Index) -> pd.Index:
         numbers = pd.to_numeric(times)
     except (TypeError, ValueError):
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # pandas remarks on its guesses
-            return _dates(times)
+            return _dates(times, argument)
     for number in numbers[~np.isfinite(numbers)]:
-        raise ValueError(f"time: expected finite numbers or dates, got {number}. Correct it, or drop the row.")
+        raise ValueError(f"{argument}: expected finite numbers or dates, got {number}. Correct it, or drop the row.")
     return _unless_digits_of_dates(numbers)
 
 
@@ -38,7 +38,7 @@ def _unless_digits_of_dates(numbers: pd.Index) -> pd.Index:
     return numbers
 
 
-def _dates(times: pd.Index) -> pd.Index:
+def _dates(times: pd.Index, argument: str) -> pd.Index:
     if all(isinstance(time, str) and re.fullmatch(r"\d{4}-?Q[1-4]", time) for time in times):
         return pd.PeriodIndex(times, freq="Q")
     if (dates := _attempt(times, format="ISO8601")) is not None:
@@ -53,12 +53,12 @@ def _dates(times: pd.Index) -> pd.Index:
             year_first = times.astype(str).str.match(r"\d{4}")  # which is always followed by the month
             for row in np.flatnonzero((readings[0] != readings[-1]) & ~year_first):
                 raise ValueError(
-                    f"time: {times[row]!r} could be {readings[0][row]:%d %B %Y} or {readings[1][row]:%d %B %Y}. "
+                    f"{argument}: {times[row]!r} could be {readings[0][row]:%d %B %Y} or {readings[1][row]:%d %B %Y}. "
                     + _REMEDY
                 )
             return readings[0]
     unread = times[pd.to_datetime(times, format="mixed", errors="coerce", utc=True).isna().argmax()]
-    raise ValueError(f"time: expected numbers or dates, got {unread!r}. {_REMEDY}")
+    raise ValueError(f"{argument}: expected numbers or dates, got {unread!r}. {_REMEDY}")
 
 
 def _attempt(times: pd.Index, **options: Any) -> pd.DatetimeIndex | None:

@@ -94,14 +94,14 @@ def grouped(steps: Steps, keys: dict[str, Key]) -> tuple[Steps, Any]:
         lacking = np.flatnonzero(key.codes < 0)
         for step in lacking[~is_blank(steps.values[lacking]).all(tuple(range(1, steps.values.ndim)))][:1]:
             raise ValueError(
-                f"{role}: {steps.where(int(step))} has an observation but no {role!r} "
+                f"{role}: {steps.where(int(step), role)} has an observation but no {role!r} "
                 "value. Fill it in, or drop the row."
             )
         kept[lacking] = False
     rows, names = np.flatnonzero(kept), steps.names
     if "by" in keys:
         sequence, used = pd.factorize(keys["by"].codes[rows])
-        _refuse_near_duplicates("by", names := keys["by"].found[used].rename(None))
+        _refuse_near_duplicates(steps.title("by"), names := keys["by"].found[used].rename(None))
         rows, lengths = rows[np.argsort(sequence, kind="stable")], np.bincount(sequence)
     else:
         lengths = np.bincount(steps.positions()[0][rows], minlength=steps.count)

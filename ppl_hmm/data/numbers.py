@@ -8,7 +8,7 @@ import pandas as pd
 
 from ppl_hmm.data.scans import any_outside, normalise
 
-Where = Callable[[int], str]
+Where = Callable[..., str]  # as Steps.where
 
 # Wide enough for float32 and for five typed digits; too narrow for .33 three times.
 SUM_TOLERANCE = 2e-5
@@ -49,7 +49,7 @@ def _number(value: Any, argument: str, where: Where, step: int) -> float:
         elif isinstance(value, tuple):
             remedy = "Give several sequences as lists, not tuples."
         else:
-            remedy = "Use NaN or None for a missing value, and a Categorical emission for symbols."
+            remedy = "Use NaN or None for a missing value (read_csv's na_values=), and a Categorical for symbols."
         shown = str(value) if isinstance(value, str) else value
         raise ValueError(f"{argument}, {where(step)}: expected a number, got {shown!r}. {remedy}") from None
 

@@ -88,7 +88,8 @@ class Sequences:
         if labels is not None:
             steps.labels = one_a_step("labels", labels, steps)
         keys = {role: key_of(role, given, steps) for role, given in (("time", time), ("by", by)) if given is not None}
-        steps.time_column = getattr(time, "name", None)
+        steps.headings |= {role: getattr(given, "name", None) for role, given in self._roles.items()}
+        steps.time_column = steps.headings["time"]
         steps, rows = grouped(steps, keys) if keys else (steps, slice(None))
         if self._weight_by_row:
             weights = weights_from_rows(as_array(weights)[rows], steps)
@@ -97,7 +98,7 @@ class Sequences:
         if time is None:
             return steps
         codes, used = pd.factorize(keys["time"].codes[rows])
-        return in_time_order(steps, read_times(keys["time"].found[used])[codes], self._gaps)
+        return in_time_order(steps, read_times(keys["time"].found[used], steps.title("time"))[codes], self._gaps)
 
     def __len__(self) -> int:
         return next(iter(self._read.values())).count

@@ -25,6 +25,7 @@ class Steps:
     rows: np.ndarray | None = None  # each step's row of `frame`, or -1, unless they are in order
     stream: str | None = None  # the one column of several that these values are
     time_column: Any = None  # the name of the one that gave the `times`
+    headings: dict[str, Any] = field(default_factory=dict)  # of each Series, by its role, for error messages
     _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -68,12 +69,23 @@ class Steps:
         by_sequence = column.groupby(self.positions()[0])
         return column.mask(is_gap, by_sequence.ffill()) if by_sequence.nunique().max() <= 1 else column
 
-    def where(self, step: int) -> str:
-        """A step's place, in words for an error message."""
+    def title(self, role: str) -> str:
+        """An argument and its column, in words for an error message."""
+        return f"{role}, {self._column_of(role)}".removesuffix(", ")
+
+    def _column_of(self, role: str | int) -> str:
+        columns, name = self.columns or (), self.headings.get(str(role))
+        if isinstance(role, int) and len(columns) > 1:
+            name = columns[role]
+        elif role in ("data", 0):
+            name = self.stream or (columns[0] if len(columns) == 1 else self.headings.get("data"))
+        return f"column {name!r}, " if isinstance(name, str) else ""
+
+    def where(self, step: int, role: str | int = "data") -> str:
+        """A step's place, in words for an error message. `role` is an argument, or an observed column's number."""
         sequence = int(np.searchsorted(self.offsets, step, "right")) - 1
         name = sequence if self.names is None else self.names.tolist()[sequence]
-        place = f"sequence {name!r}, step {step - self.offsets[sequence]}"
-        place = place if self.stream is None else f"column {self.stream!r}, {place}"
+        place = f"{self._column_of(role)}sequence {name!r}, step {step - self.offsets[sequence]}"
         return place if self.index is None else f"{place} (row {self.index[step : step + 1].tolist()[0]!r})"
 
     def frame_index(self) -> pd.Index:

@@ -1,8 +1,10 @@
 """Symbols and state names of any kind, matched to their numbers."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sized
 from functools import cached_property
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -12,6 +14,8 @@ import pandas as pd
 from ppl_hmm.data.numbers import Where
 
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d+)?")  # not "007", which is a code
+
+MOST_SYMBOLS = 2**20
 
 
 def plain(value: Any) -> Any:
@@ -26,7 +30,7 @@ def _loosely(value: Any) -> Any:
     """What is left of a value without its letter case, outer spaces, or being a number written as text."""
     if isinstance(value, Real) and not isinstance(value, bool):
         return value
-    text = str(value).strip().casefold() or str(value)
+    text = unicodedata.normalize("NFC", str(value)).strip().casefold() or str(value)
     if number := _NUMBER.fullmatch(text):
         return plain(float(text)) if number[2] else int(text)
     return text
@@ -73,6 +77,8 @@ class Alphabet(tuple[Any, ...]):
     def declared(cls, argument: str, names: Iterable[Any]) -> "Alphabet":
         if isinstance(names, set | frozenset) or not isinstance(names, Iterable):
             raise TypeError(f"{argument}: expected a list of names in order, got {type(names).__name__}.")
+        if len(names := list(islice(names, MOST_SYMBOLS + 1))) > MOST_SYMBOLS:
+            raise ValueError(f"{argument}: more than {MOST_SYMBOLS:,} names are past the limit. Merge the rare ones.")
         alphabet = cls(map(plain, names))
         texts = pd.Index([str(name) for name in alphabet], dtype=object)
         if len(alphabet._exact) < len(alphabet) or texts.has_duplicates:
@@ -184,8 +190,8 @@ class Alphabet(tuple[Any, ...]):
         if None in numbers:
             stray = numbers.index(None)
             raise ValueError(
-                f"{argument}, {where(int((codes == stray).argmax()))}: {found[stray]!r} is not one of the states "
-                f"{self}. Give their names or their numbers from 0; HMM([...]) names them, "
+                f"{argument}, {where(int((codes == stray).argmax()), argument)}: {found[stray]!r} is not one of the "
+                f"states {self}. Give their names or their numbers from 0; HMM([...]) names them, "
                 "and None is an unknown label."
             )
         return np.array([*numbers, -1], np.int16).take(codes)

@@ -111,7 +111,7 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
     coding = {"unnamed": covariates.unnamed} | coding if reads_sequence else coding
     for row, term in np.argwhere(~np.isfinite(values))[:1]:
         raise ValueError(
-            f"{argument}, {covariates.steps.where(int(used[row]))}: the term {coding['terms'][term]!r} is "
+            f"{argument}, {covariates.where(used[row])}: the term {coding['terms'][term]!r} is "
             f"{values[row, term]}, but must be finite. Check the covariate and the functions applied to it."
         )
     matrix = np.tile(coding["means"], (len(rows), 1))
@@ -183,7 +183,7 @@ def _evaluated(
             columns[key] = values.astype(np.int64 if block.is_in_category(key) else float)
         elif values.dtype.kind == "O" and key in block.terms.numeric:
             name = f"{argument}, covariate {block.reads[key][0]!r}"
-            columns[key] = as_numbers(np.asarray(values), name, lambda row: covariates.steps.where(int(rows[row])))
+            columns[key] = as_numbers(np.asarray(values), name, lambda row: covariates.where(rows[row]))
     categories, computed = block.terms.categories(), []
     _check_categories(argument, block, columns, coding, len(rows))
     for factor, known in levels.items():
@@ -254,6 +254,6 @@ def _check_categories(argument: str, block: Block, columns: dict[str, Any], codi
 def _refuse_unseen(argument: str, name: str, values: Any, known: list[Any], covariates: Covariates, rows: Any) -> None:
     for row in np.flatnonzero(~pd.Index(values).isin(known))[:1]:
         raise ValueError(
-            f"{argument}, {covariates.steps.where(int(rows[row]))}: {name!r} is {plain(values[row])!r}, a category "
+            f"{argument}, {covariates.where(rows[row])}: {name!r} is {plain(values[row])!r}, a category "
             f"that has no coefficient. The model was learned on {known!r:.200}. Recode it, or learn from data with it."
         )

@@ -24,7 +24,7 @@ def in_time_order(steps: Steps, times: pd.Index, gaps: str | None) -> Steps:
     spacings = clock.ticks[follows] - clock.ticks[follows - 1]
     for step in follows[spacings == 0]:
         raise ValueError(
-            f"time: {times[step]} is repeated, at {steps.where(step)}. Drop or combine the repeats, "
+            f"time: {times[step]} is repeated, at {steps.where(step, 'time')}. Drop or combine the repeats, "
             "or if they belong to different sequences, name those with by=."
         )
     if gaps == "ignore" or len(follows) == 0:
@@ -39,7 +39,7 @@ def in_time_order(steps: Steps, times: pd.Index, gaps: str | None) -> Steps:
             else 'Pass gaps="missing" to fill gaps with missing steps'
         )
         raise ValueError(
-            f"time: the spacing is uneven at {steps.where(step)}: {times[step - 1]} to {times[step]}, against "
+            f"time: the spacing is uneven at {steps.where(step, 'time')}: {times[step - 1]} to {times[step]}, against "
             f"{times[shortest - 1]} to {times[shortest]}. {remedy}, "
             'or pass gaps="ignore" to take the rows as consecutive.'
         )

@@ -1,6 +1,7 @@
 """How many times each sequence counts."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,11 +38,14 @@ def _by_name(given: pd.Series | Mapping[Any, Any], steps: Steps) -> np.ndarray:
 
 
 def weights_from_rows(given: np.ndarray, steps: Steps) -> np.ndarray:
-    by_sequence = pd.Series(as_numbers(given, "weights", steps.where)).groupby(steps.positions()[0])
+    by_sequence = pd.Series(as_numbers(given, "weights", partial(steps.where, role="weights"))).groupby(
+        steps.positions()[0]
+    )
     least, most = by_sequence.min(), by_sequence.max()
     for number in least.index[least < most]:
+        first = steps.where(steps.offsets[number], "weights")
         raise ValueError(
-            f"weights: a weight belongs to a whole sequence, but from {steps.where(steps.offsets[number])} on they "
+            f"weights: a weight belongs to a whole sequence, but from {first} on they "
             f"run from {least[number]} to {most[number]}. Name the sequences with by=, and give each one weight."
         )
     return least.reindex(range(steps.count), fill_value=0.0).to_numpy()

@@ -89,6 +89,39 @@ def test_untidy_covariates_are_named(formula, old, new, message):
         regression(formula).resolve(ph.Sequences(frame_of(TEXT.replace(old, new)), columns="y"))
 
 
+@pytest.mark.parametrize(
+    ("model", "options", "old", "new", "message"),
+    [
+        (COUNTS, {"columns": "calls"}, ",7,", ",7.5,", r"data, column 'calls', .*\(row 3\): expected a count"),
+        (COUNTS, {"columns": "calls"}, ",7,", ',"7,000",', "data, column 'calls', .*'7,000'.*thousands="),
+        (DIARY, {"columns": "did"}, "shop", "run", "data, column 'did', .*'run' is not one of the 4 symbols"),
+        (DIARY, {"columns": "did", "labels": "sky"}, "sun", "fog", "labels, column 'sky', .*'fog' is not one of"),
+        (DIARY, {"columns": "did"}, "bob", "Ann", "by, column 'who': 'ann' and 'Ann' differ only in case"),
+        (DIARY, {"columns": "did"}, "bob", "", r"by: column 'who', .*\(row 1\) has an observation but no"),
+        (
+            DIARY,
+            {"columns": "did"},
+            "2024-03-03",
+            "Total",
+            "time, column 'day': expected numbers or dates, got 'Total'",
+        ),
+        (DIARY, {"columns": "did"}, "2024-03-03", "2024-03-02", "time: 2024-03-02.* is repeated, at column 'day'"),
+    ],
+)
+def test_an_error_names_its_column(model, options, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        ph.smooth(model, ph.Sequences(frame_of(TEXT.replace(old, new)), by="who", time="day", **options))
+
+
+def test_a_series_is_named_too():
+    with pytest.raises(ValueError, match="data, column 'x', sequence 0, step 0"):
+        ph.smooth(COUNTS, frame_of()["x"])
+
+
+def test_an_accent_may_be_written_either_way():
+    assert ph.log_likelihood(DIARY, ["cafe\u0301"]) == ph.log_likelihood(DIARY, ["caf\xe9"])
+
+
 def test_a_term_is_not_made_of_every_row():
     frame = pd.DataFrame({"y": np.arange(20_000.0), "day": pd.date_range("1970", periods=20_000).astype(str)})
     for formula, message in (

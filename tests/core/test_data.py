@@ -275,6 +275,12 @@ def test_too_many_unknowns_are_refused(make):
         make()
 
 
+def test_too_many_names_are_refused_before_they_are_all_read():
+    for make in (ph.HMM, lambda names: ph.Categorical(symbols=names)):
+        with pytest.raises(ValueError, match="more than 1,048,576 names"):
+            make(range(10**12))
+
+
 FRAME = pd.DataFrame({"id": ["a", "a", "b"], "y": [0, 1, 2]})
 
 
@@ -301,7 +307,7 @@ FRAME = pd.DataFrame({"id": ["a", "a", "b"], "y": [0, 1, 2]})
         (FRAME.assign(id=["a", None, "b"]), {"by": "id"}, r"by: .*\(row 1\) has an observation but no"),
         (FRAME.assign(n=["x", " x", "x"]), {"by": ["id", "n"]}, "by, column 'n': 'x' and ' x' differ only"),
         (FRAME.assign(n=["x", "", "x"]), {"by": ["id", "n"]}, r"\(row 1\) has an observation but no"),
-        (FRAME.assign(id=["a", "A ", "b"]), {"by": "id"}, "by: 'a' and 'A ' differ only in case"),
+        (FRAME.assign(id=["a", "A ", "b"]), {"by": "id"}, "by, column 'id': 'a' and 'A ' differ only in case"),
     ],
 )
 def test_bad_sequences(values, options, message):
