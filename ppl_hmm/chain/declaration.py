@@ -236,7 +236,7 @@ class Declaration:
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
         path = draw_from_prior(self.moves(), self.observed.steps.offsets, rng)
         every = self.observed.flatten(self.draw_every_state(), 1 + len(self.emission.event_shape))
-        return every[np.arange(len(path)), path], path
+        return every[torch.arange(len(path), device="cpu"), torch.from_numpy(path).long()], path
 
 
 def moves_of(pi: np.ndarray, A: np.ndarray, which: np.ndarray, as_logs: bool) -> Moves:

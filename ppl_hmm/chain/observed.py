@@ -44,7 +44,9 @@ class Observed:
     def flatten(self, padded: Tensor, event_dim: int) -> Tensor:
         """Anything that broadcasts to (*batch, longest, ...), to (steps, ...)."""
         event = padded.shape[padded.dim() - event_dim :]
-        return padded.expand(*self.batch, self.longest, *event).reshape(-1, *event)[self.places]
+        flat = padded.expand(*self.batch, self.longest, *event).reshape(-1, *event)
+        # Inside `isolated`, torch would look through a NumPy index one entry at a time.
+        return flat if isinstance(self.places, slice) else flat[torch.from_numpy(self.places)]
 
 
 def unobserved(lengths: Any) -> Observed:

@@ -150,7 +150,7 @@ def _declare(declaration: Declaration, name: str) -> Tensor:
         flat, seen, (scores, codes) = observed.values, declaration.filled[1], declaration.scores()
         dtype, values = torch.promote_types(dtype, scores.dtype), from_flat(flat, flat[0].detach()).unbind()
         known, present = (
-            from_flat(scores if codes is None else scores[codes], 0),
+            from_flat(scores if codes is None else scores[torch.as_tensor(codes).long()], 0),
             within if seen is None else from_flat(seen, False),
         )
     labels = (

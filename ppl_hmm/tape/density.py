@@ -78,15 +78,21 @@ def compile_density(function: Function, example: Any, *, reference: Function | N
     if start.ndim != 1 or not start.size:
         raise ValueError(f"example: expected a vector with at least one entry, got shape {start.shape}.")
     with torch.inference_mode(False), torch.enable_grad():
-        tracer = Tracer(torch.tensor(start, requires_grad=True))
-        log_density, extras = _unpack(tracer.run(function))
-        extra_cells = {name: tracer.cells(tensor) for name, tensor in extras.items()}
-        outputs = np.concatenate([cells.ravel() for cells in (tracer.cells(log_density), *extra_cells.values())])
-        if tracer.noise and depends_on(tracer.graph, outputs, tracer.noise[0]):
-            raise tracer.noise[1]
-        compiled = CompiledDensity(tracer.graph, tracer.cells(log_density).reshape(()), extra_cells)
-        _check(compiled, reference or function, start, tolerance=1e-3 if tracer.single_precision else 1e-7)
+        graph, log_density, extras, single_precision = _trace(function, start)
+        compiled = CompiledDensity(graph, log_density, extras)
+        _check(compiled, reference or function, start, tolerance=1e-3 if single_precision else 1e-7)
     return compiled
+
+
+def _trace(function: Function, start: Floats) -> tuple[Graph, Cells, dict[str, Cells], bool]:
+    """The graph, its outputs, and whether torch rounded to float32. The traced tensors are freed on return."""
+    tracer = Tracer(torch.tensor(start, requires_grad=True))
+    log_density, extras = _unpack(tracer.run(function))
+    cells, extra_cells = tracer.cells(log_density), {name: tracer.cells(tensor) for name, tensor in extras.items()}
+    outputs = np.concatenate([part.ravel() for part in (cells, *extra_cells.values())])
+    if tracer.noise and depends_on(tracer.graph, outputs, tracer.noise[0]):
+        raise tracer.noise[1]
+    return tracer.graph, cells.reshape(()), extra_cells, tracer.single_precision
 
 
 def _unpack(result: Any) -> tuple[torch.Tensor, Mapping[str, torch.Tensor]]:

@@ -7,6 +7,7 @@ and leaves nothing in the graph.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -109,7 +110,7 @@ class Graph:
         return totals
 
     def _record(self, op: Op, operands: Sequence[Cells], count: int, sizes: Any = None, foreign: Any = None) -> Cells:
-        key = (op, foreign, sizes is None or sizes.tobytes(), *(operand.tobytes() for operand in operands))
+        key = (op, foreign, sizes is None or sizes.tobytes(), *map(_digest, operands))
         if key not in self._recorded:
             self._recorded[key] = self._new_variables(count)
             self.nodes.append(Node(op, operands, self._recorded[key], sizes, foreign))
@@ -118,6 +119,10 @@ class Graph:
     def _new_variables(self, count: int) -> Cells:
         self.variable_count += count
         return FIRST_VARIABLE + np.arange(self.variable_count - count, self.variable_count)
+
+
+def _digest(cells: Cells) -> bytes:
+    return sha256(np.ascontiguousarray(cells).data).digest()
 
 
 def _shortcuts(op: Op, operands: Sequence[Cells]) -> list[tuple[NDArray[np.bool_], Cells]]:
