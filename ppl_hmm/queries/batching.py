@@ -74,9 +74,13 @@ def _batches(binder: Binder, gpu: Gpu | None = None) -> Iterator[Batch]:
         yield from [batch] if batch else (Batch(binder.bound(n) if n else first, range(n, n + 1), gpu) for n in numbers)
 
 
+def _most_draws(steps: Steps) -> int:
+    """In one batch, however small their tables are."""
+    return SHARES * max(1, min(_MOST_A_CALL, _STEPS_A_CALL // len(steps.values), MOST_ENTRIES // SHARES // steps.count))
+
+
 def _of_plain(binder: PlainBinder, first: Bound) -> Iterator[tuple[range, Batch | None]]:
-    steps, model, evidence, thetas = binder.steps, binder.model, binder.evidence, binder.thetas
-    size = SHARES * max(1, min(_MOST_A_CALL, _STEPS_A_CALL // len(steps.values), MOST_ENTRIES // SHARES // steps.count))
+    model, evidence, thetas, size = binder.model, binder.evidence, binder.thetas, _most_draws(binder.steps)
     for start in range(0, binder.count, size):
         numbers, chains = range(start, min(start + size, binder.count)), Thetas(evidence, thetas[start : start + size])
         batch = Many(first, numbers, chains, lambda number: Packed(model, evidence, thetas[number]))
@@ -102,7 +106,8 @@ def _of_structured(binder: StructuredBinder, first: Bound) -> Iterator[tuple[ran
             tables = tables_at(model, sites := binder.known | drawn, layout, binder.ages or 0, scored=not is_normal)
         return tables.pi, tables.A, *(emission_values(model, sites, designs).values() if is_normal else [tables.scores])
 
-    for numbers, found in in_blocks(tabulate, binder.drawn, binder.count, entries=len(seen) * first.chain.moves.states):
+    entries = max(len(seen) * first.chain.moves.states, MOST_ENTRIES // _most_draws(layout.steps))
+    for numbers, found in in_blocks(tabulate, binder.drawn, binder.count, entries=entries):
         if found and is_normal:
             scores = torch.from_numpy(normal_scores(dict(zip(model.emitted, found[2:])), seen))
             found[2] = by_pair(scores, layout, first.owners).numpy()

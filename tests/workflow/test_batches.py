@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
 import ppl_hmm as ph
-from ppl_hmm.queries import vectorised
+from ppl_hmm.queries import batching, vectorised
 from ppl_hmm.queries.batching import batches_of
 from ppl_hmm.queries.binding import binder_for
 from ppl_hmm.queries.params import read_params
@@ -68,7 +68,8 @@ def test_the_workflow_over_several_blocks_equals_its_draws(name, monkeypatch):
     data, ahead = case.read(frame), {"future": frame[["x", "site"]][:3]} if name == "covariate moves" else {}
     draws = scattered(model := model.resolve(data), case.values)
     posterior = posterior_of(*draws)
-    monkeypatch.setattr(vectorised, "MOST_ENTRIES", 40_000 if "durations" in name else 400)
+    for module in (vectorised, batching):
+        monkeypatch.setattr(module, "MOST_ENTRIES", 40_000 if "durations" in name else 400)
     assert 1 < len(sizes_of(model, data, draws)) < COUNT
     mean = assert_as_each_draw(model, data, draws)
     paths = ph.sample_paths(model, data, posterior, draws=400 * COUNT, seed=0)
