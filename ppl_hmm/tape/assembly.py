@@ -121,7 +121,9 @@ class _Assembler:
 
     def _add_sums(self, sizes: NDArray[np.int64], out: int, terms: Addresses, time: int) -> None:
         firsts = np.cumsum(sizes) - sizes
-        starts = np.union1d(firsts, np.flatnonzero(np.diff(terms) != 1) + 1)
+        is_start = np.diff(terms, prepend=0) != 1
+        is_start[firsts] = True
+        starts = np.flatnonzero(is_start)
         if _too_many(starts[len(firsts) :], len(terms)):
             terms, starts = self._gather(terms, time), firsts
         groups = np.searchsorted(firsts, starts, side="right") - 1
