@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -17,3 +18,9 @@ def published():
     if not (folder := os.environ.get("PPL_HMM_DATA")):
         pytest.skip("PPL_HMM_DATA does not name a folder of published data sets")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_is_heard():
+    """A shell starts its background jobs deaf to it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,6 +13,7 @@ import pandas as pd
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.model.priors import describe
+from ppl_hmm.version import __version__
 
 Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]  # each with the names of its dimensions
 StateAxes = dict[str, dict[str, tuple[int, ...]]]  # by chain and site, the axes that were shown to be its states
@@ -94,8 +95,6 @@ def to_arviz(
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.0 on import
         import arviz as az
     import xarray as xr
-
-    from ppl_hmm import __version__
 
     chains, draws = next(iter(posterior.values()))[1].shape[:2]
     counted = {"chain": np.arange(chains), "draw": np.arange(draws)}

@@ -8,13 +8,27 @@ from typing import Any
 
 import numba
 from numba import types
+from numba.core.compiler import Compiler
 from numba.extending import overload, overload_method
 
 # The target of a raw pointer or a vector register has no Python type.
 Pointer = Any
 Vector = Any
 
-_PRIVATE = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+# Without `forceinline`, a function would take on that of its first caller.
+_SHARED = {"forceinline": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
+_PRIVATE = {"no_cpython_wrapper": True, **_SHARED}
+
+
+def _can_cache() -> bool:
+    try:
+        numba.njit(cache=True)(_can_cache)
+    except RuntimeError:  # a read-only install, and no home to write in: each process compiles for itself
+        return False
+    return True
+
+
+CACHE = _can_cache()
 
 
 @functools.cache
@@ -23,11 +37,45 @@ def _digest(folder: Path) -> str:
     return f"{zlib.crc32(b''.join(source.read_bytes() for source in sources)):08x}"
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """An entry point: callable from Python, without the GIL, and cached on disk."""
     # Numba checks only the function's own file for changes, so the cache's name covers those it calls into.
     function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename).parent)
-    return numba.njit(cache=True, nogil=True, _nrt=True, no_cfunc_wrapper=True, error_model="numpy")(function)
+    return numba.njit(cache=CACHE, nogil=True, _nrt=True, **_SHARED, **options)(function)
+
+
+class _AsLinked(Compiler):
+    """Leaves what a function calls as it was compiled."""
+
+    def compile_extra(self, function: Any) -> Any:
+        _library_for(self, function)._optimize_final_module = lambda: None  # if Numba renames it, we only wait longer
+        return super().compile_extra(function)
+
+
+class _Small(Compiler):
+    """Neither unrolls a function nor copies it into its callers."""
+
+    def compile_extra(self, function: Any) -> Any:
+        def add(module: Any) -> None:
+            for defined in module.functions:
+                if function.__name__ in defined.name and not defined.is_declaration:
+                    defined.attributes.update(("noinline", "optsize"))
+            type(library).add_ir_module(library, module)
+
+        library = _library_for(self, function)
+        library.add_ir_module = add
+        return super().compile_extra(function)
+
+
+def _library_for(compiler: Compiler, function: Any) -> Any:
+    library = compiler.state.library = compiler.state.targetctx.codegen().create_library(function.__qualname__)
+    library.enable_object_caching()
+    return library
+
+
+def outer(function: Callable[..., Any]) -> Any:
+    """A `kernel` that spends its time in those it calls. Numba would take seconds to optimise them all once more."""
+    return kernel(function, pipeline_class=_AsLinked)
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -40,9 +88,14 @@ def inner(function: Callable[..., Any]) -> Any:
     return numba.njit(_nrt=False, **_PRIVATE)(function)
 
 
+def small(function: Callable[..., Any]) -> Any:
+    """A `helper` that does little of the work, and so is tuned to compile quickly."""
+    return numba.njit(_nrt=True, pipeline_class=_Small, **_PRIVATE)(function)
+
+
 def inlined(function: Callable[..., Any]) -> Any:
     """As `inner`, and merged into its caller."""
-    return numba.njit(_nrt=False, forceinline=True, **_PRIVATE)(function)
+    return numba.njit(_nrt=False, **_PRIVATE | {"forceinline": True})(function)
 
 
 def either_way(function: Any, when_compiled: Any = None) -> Any:

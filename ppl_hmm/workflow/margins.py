@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import pyro
+import scipy  # scipy.stats is slow to import, and loads on first use
 import torch
-from scipy import stats
 from torch import Tensor
 from torch import distributions as dist
 
@@ -83,7 +83,7 @@ def _by_formula(emission: dist.Distribution, values: Tensor) -> tuple[Tensor, Te
             return None
         return _summed(emission, values)
     if isinstance(emission, dist.VonMises):  # from -pi, whichever way the data count their angles
-        twin = stats.vonmises(as_numpy(emission.concentration), as_numpy(emission.loc))
+        twin = scipy.stats.vonmises(as_numpy(emission.concentration), as_numpy(emission.loc))
         return (
             upto := torch.from_numpy(twin.cdf((as_numpy(values) + np.pi) % (2 * np.pi) - np.pi) - twin.cdf(-np.pi))
         ), upto
@@ -109,9 +109,9 @@ def _summed(emission: dist.Distribution, values: Tensor) -> tuple[Tensor, Tensor
 def _in_scipy(emission: dist.Distribution) -> Any:
     """Common distributions for which torch has no cdf."""
     if isinstance(emission, dist.StudentT):
-        return stats.t(*map(as_numpy, (emission.df, emission.loc, emission.scale)))
+        return scipy.stats.t(*map(as_numpy, (emission.df, emission.loc, emission.scale)))
     if isinstance(emission, dist.Beta):
-        return stats.beta(*map(as_numpy, (emission.concentration1, emission.concentration0)))
+        return scipy.stats.beta(*map(as_numpy, (emission.concentration1, emission.concentration0)))
     return None
 
 

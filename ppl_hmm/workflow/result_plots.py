@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy  # scipy.stats is slow to import, and loads on first use
 
 from ppl_hmm.data.angles import circular_mean, nearest_to
 from ppl_hmm.data.numbers import as_numbers
@@ -94,8 +94,8 @@ def plot_residuals(
     ax, dots = axes_for(ax, (4.2, 4) if kind == "qq" else (7, 3.2)), {"color": colours_for(1)[0], "markersize": 4}
     if kind == "qq":
         ranks = np.arange(1, count + 1)
-        x = stats.norm.ppf((ranks - 0.5) / count)
-        ax.fill_between(x, *stats.norm.ppf(stats.beta.interval(0.95, ranks, count + 1 - ranks)), **_BAND)
+        x = scipy.stats.norm.ppf((ranks - 0.5) / count)
+        ax.fill_between(x, *scipy.stats.norm.ppf(scipy.stats.beta.interval(0.95, ranks, count + 1 - ranks)), **_BAND)
         ax.plot(x[[0, -1]], x[[0, -1]], color=INK, linewidth=0.8)
         ax.plot(x, np.sort(values)[:count], ".", **dots)
         ax.set(xlabel="Normal quantile", ylabel="residual")
