@@ -2,6 +2,7 @@
 
 import operator
 import re
+import sys
 from collections.abc import Container, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import suppress
 from functools import reduce
@@ -21,6 +22,10 @@ _SEQUENCES = (list, range, np.ndarray, torch.Tensor, pd.Series, pd.DataFrame, pd
 
 class AmbiguousShape(ValueError):
     """A table could be several sequences, or one with several values a step."""
+
+
+def is_bag(data: Any) -> bool:
+    return "dask.bag" in sys.modules and isinstance(data, sys.modules["dask.bag"].Bag)
 
 
 def as_array(values: Any, argument: str = "data") -> np.ndarray:
@@ -43,6 +48,11 @@ def as_array(values: Any, argument: str = "data") -> np.ndarray:
         values = _from_pandas(values)
     elif isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         values = np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
+    elif is_bag(values):
+        raise TypeError(
+            f"{argument}: only log_likelihood, filter, smooth, viterbi, fit and sample_posterior take a Dask bag. "
+            "Anything else needs the data here: pass bag.compute(). For labels or weights, fill the bag with Sequences."
+        )
     elif isinstance(values, Iterable) and not isinstance(values, Mapping | Set | bytes):
         if not hasattr(values, "__array__"):
             return _from_list(list(values), argument)
@@ -184,7 +194,7 @@ def read_values(values: Any, lengths: Any, event_dim: int, argument: str = "data
     if isinstance(values, Iterator | ValuesView):
         values = list(values)
     if lengths is None and _holds_sequences(values, event_dim):
-        return _read_several(values if type(values) is list else list(values), event_dim, argument)
+        return read_several(values if type(values) is list else list(values), event_dim, argument)
     array = as_array(values, argument)
     is_frame = isinstance(values, pd.DataFrame)
     columns = tuple(values.columns) if is_frame else None
@@ -229,7 +239,7 @@ def check_padded(shape: tuple[int, ...], lengths: np.ndarray) -> None:
         )
 
 
-def _read_several(sequences: list[Any], event_dim: int, argument: str) -> Steps:
+def read_several(sequences: list[Any], event_dim: int, argument: str) -> Steps:
     kinds, columns = set(map(type, sequences)), None
     if kinds == {pd.DataFrame}:
         columns = tuple(sequences[0].columns)

@@ -16,19 +16,19 @@ SUM_TOLERANCE = 2e-5
 _NOT_NUMBERS = {np.datetime64, np.timedelta64, np.complex64, np.complex128}  # NumPy would cast them all the same
 
 
-def as_numbers(values: np.ndarray, argument: str, where: Where) -> np.ndarray:
-    """Float64, with NaN for what is missing. Numbers written as text are read."""
+def as_numbers(values: np.ndarray, argument: str, where: Where, kept: tuple[np.dtype, ...] = ()) -> np.ndarray:
+    """Float64, with NaN for what is missing, unless their type is to be `kept`. Numbers written as text are read."""
     try:
         kind = values.dtype.kind
         if kind not in "biufOUST" or (kind == "O" and not _NOT_NUMBERS.isdisjoint(map(type, values.flat))):
             raise TypeError
-        numbers = np.ascontiguousarray(values, np.float64)
+        numbers = np.ascontiguousarray(values, None if values.dtype in kept else np.float64)
     except (TypeError, ValueError, OverflowError):
         numbers = np.empty(values.shape)
         for place, value in np.ndenumerate(values):
             numbers[place] = _number(value, argument, where, place[0])
-    if any_outside(numbers, -1e150, 1e150):
-        place = np.unravel_index((np.abs(numbers) > 1e150).argmax(), numbers.shape)
+    if numbers.dtype.kind == "f" and any_outside(numbers, -1e150, 1e150):
+        place = np.unravel_index((np.abs(numbers) > np.float64(1e150)).argmax(), numbers.shape)
         raise ValueError(
             f"{argument}, {where(int(place[0]))}: expected a finite number below 1e150, got {numbers[place]}. "
             "Use NaN or None for a missing value."

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.numbers import Where
+from ppl_hmm.data.scans import codes_used, own_codes
 
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d+)?")  # not "007", which is a code
 
@@ -46,18 +47,32 @@ def is_blank(values: np.ndarray) -> np.ndarray:
 
 
 def _distinct(values: np.ndarray, argument: str) -> tuple[np.ndarray, list[Any]]:
-    """Each step's place among the distinct values, or -1 where it is missing, and those values. Blanks are None."""
-    is_letters = values.dtype == "<U1"
-    try:
-        codes, array = pd.factorize(values.view(np.uint32) if is_letters else values)
-    except TypeError as error:
-        raise TypeError(
-            f"{argument}: a symbol must be hashable, like a number, a string or a tuple ({error})."
-        ) from None
-    found = [plain(value) for value in (array.view("<U1") if is_letters else array)]
+    """Each step's code, and the value that each code stands for: None if it is blank or unused.
+
+    A missing step's code is -1 or one past the end.
+    """
+    is_letters, is_used = values.dtype == "<U1", None
+    if len(values) > 4096 and (own := own_codes(values)):
+        (codes, array), is_used = own, codes_used(own[0], len(own[1]))
+    else:
+        try:
+            codes, array = pd.factorize(values.view(np.uint32) if is_letters else values)
+        except TypeError as error:
+            raise TypeError(
+                f"{argument}: a symbol must be hashable, like a number, a string or a tuple ({error})."
+            ) from None
+    array = array.view("<U1") if is_letters else array
+    found = [plain(value) for value in (array if is_used is None else array[is_used])]
+    found = [value.decode("latin-1") for value in found] if values.dtype.kind == "S" else found
     # A space is a symbol among letters, and an empty cell among words.
     among_letters = all(isinstance(value, str) and len(value) <= 1 for value in found)
-    return codes, [None if isinstance(v, str) and not (v if among_letters else v.strip()) else v for v in found]
+    found = [None if isinstance(v, str) and not (v if among_letters else v.strip()) else v for v in found]
+    each = iter(found)
+    return codes, found if is_used is None else [next(each) if used else None for used in is_used]
+
+
+def distinct_values(values: np.ndarray) -> list[Any]:
+    return [value for value in _distinct(values, "data")[1] if value is not None]
 
 
 def refuse_near_duplicates(argument: str, found: list[Any], to_keep: str) -> None:
@@ -91,8 +106,7 @@ class Alphabet(tuple[Any, ...]):
     @classmethod
     def seen_in(cls, values: np.ndarray) -> "Alphabet":
         """The sorted distinct values."""
-        found = [value for value in _distinct(values, "data")[1] if value is not None]
-        if not found:
+        if not (found := distinct_values(values)):
             raise ValueError("data: every value is missing, so the symbols are unknown. Give Categorical(symbols=...).")
         _refuse_if_not_symbols(found, len(values))
         loose = set(map(_loosely, found))
@@ -147,13 +161,21 @@ class Alphabet(tuple[Any, ...]):
             "Rename them, or pass a plain array to go by position."
         )
 
-    def encode(self, values: np.ndarray, where: Where, *, unknown_is_missing: bool = False) -> np.ndarray:
+    def encode(self, values: np.ndarray, where: Where) -> np.ndarray:
         """Each symbol's number, and `len(self)` where it is missing."""
+        codes, numbers = self.coded(values, where)
+        return np.append(numbers, len(self))[codes]
+
+    def coded(
+        self, values: np.ndarray, where: Where, *, unknown_is_missing: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's code, and the number of the symbol that each code stands for, or `len(self)` for none."""
         if self.is_range and values.dtype.kind in "iu":
             # Seen without their sign, negative numbers are large, so one pass finds both kinds of stray.
             largest = int(values.view(f"u{values.itemsize}").max())
             if largest < len(self) and (values.dtype.kind == "u" or largest < 1 << (8 * values.itemsize - 1)):
-                return values
+                is_sparse = largest > len(values)  # then a code for each step makes the smaller table
+                return (np.arange(len(values)), values.astype(int)) if is_sparse else (values, np.arange(largest + 1))
         codes, found = _distinct(values, "data")
         numbers = [len(self) if value is None else self.number_of(value) for value in found]
         if None in numbers and (not unknown_is_missing or all(map(self._is_spelt_out, found))):
@@ -162,8 +184,7 @@ class Alphabet(tuple[Any, ...]):
                 f"data, {where(int((codes == stray).argmax()))}: {found[stray]!r} is not one of the {len(self)} "
                 f"symbols {self}. {self._remedy(found[stray])}"
             )
-        numbers = [len(self) if number is None else number for number in (*numbers, None)]
-        return np.array(numbers, np.min_scalar_type(len(self))).take(codes)
+        return codes, np.array([len(self) if number is None else number for number in numbers], np.int64)
 
     def _is_spelt_out(self, value: Any) -> bool:
         """Whether a value is no symbol, but a whole sequence of them."""
@@ -194,7 +215,7 @@ class Alphabet(tuple[Any, ...]):
                 f"states {self}. Give their names or their numbers from 0; HMM([...]) names them, "
                 "and None is an unknown label."
             )
-        return np.array([*numbers, -1], np.int16).take(codes)
+        return np.array([*numbers, -1], np.int16)[codes]
 
     def __str__(self) -> str:
         shown = map(repr, self) if len(self) <= 12 else [*map(repr, self[:8]), "...", *map(repr, self[-2:])]

@@ -1,14 +1,15 @@
 """EM on an HMM with conjugate priors, and the race among starts that finds the best optimum."""
 
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from ppl_hmm.inference.executors import each_of
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.starts import variations, varied_starts
-from ppl_hmm.kernels.learning import Priors, climb, compiled_climb
-from ppl_hmm.kernels.plan import Plan, make_plan
-from ppl_hmm.kernels.threads import in_parallel
+from ppl_hmm.kernels.learning import Passes, Priors, climb, compiled_climb
 
 # Each round of a race: how many updates the runners get, and the share of the starts that go on to the next.
 _ROUNDS = ((8, 1 / 2), (12, 1 / 4), (25, 1 / 8), (60, 1 / 16), (200, 1 / 16))
@@ -34,43 +35,46 @@ class Run:
         return self.collapsed > 0, -self.history[-1]
 
 
-class Climber:
-    def __init__(self, problem: Problem, priors: Priors, max_iter: int) -> None:
-        self.problem, self.priors, self.max_iter = problem, priors, max_iter
-        self.worst_collapse = 0.0
-        self._evidence = problem.evidence_under(priors)
+def _advanced(passes: Passes, priors: Priors, max_iter: int, updates: int, tol: float, alone: bool, run: Run) -> Run:
+    """Give a run more updates, within `max_iter`. One that is `alone` has all the cores for each update."""
+    done = max(len(run.history) - 1, 0)
+    history = np.empty(min(updates, max_iter - done) + 1)
+    is_compiled = isinstance(passes, Passes) and not (alone and len(passes.plan.groups) > 1)
+    result = (compiled_climb if is_compiled else climb)(passes, priors, run.theta, tol, history)
+    run.history[done:] = history[: result.updates + 1].tolist()
+    run.log_likelihood, run.converged = result.log_likelihood, result.converged
+    run.collapsed = max(run.collapsed, result.collapsed)
+    return run
 
-    def advance(self, run: Run, plan: Plan, updates: int, tol: float, *, alone: bool) -> None:
-        """Give a run more updates, within `max_iter`. One that is `alone` has all the cores for each update."""
-        problem, done = self.problem, max(len(run.history) - 1, 0)
-        history = np.empty(min(updates, self.max_iter - done) + 1)
-        loop = climb if alone and len(plan.groups) > 1 else compiled_climb
-        result = loop(
-            self._evidence, self.priors, plan, 1 + problem.states + problem.statistics, run.theta, tol, history
-        )
-        run.history[done:] = history[: result.updates + 1].tolist()
-        run.log_likelihood, run.converged = result.log_likelihood, result.converged
-        run.collapsed = max(run.collapsed, result.collapsed)
+
+class Climber:
+    def __init__(self, problem: Problem, priors: Priors, max_iter: int, executor: Executor | None = None) -> None:
+        self.problem, self.priors, self.max_iter, self._executor = problem, priors, max_iter, executor
+        self.worst_collapse = 0.0
+        self._blur = problem.blur_under(priors)
+        self._passes = problem.passes(self._blur)
+
+    def advance(self, run: Run, updates: int, tol: float) -> None:
+        _advanced(self._passes, self.priors, self.max_iter, updates, tol, True, run)
         self.worst_collapse = max(self.worst_collapse, run.collapsed)
 
     def finish(self, run: Run, tol: float, *, leap: bool = False) -> Run:
         """Climb to the top, on all the data. With `leap`, EM is accelerated where it crawls."""
-        plan = self.problem.steps.plan(self.problem.states, weighted=True)
-        self.advance(run, plan, 30 if leap and tol else self.max_iter, tol, alone=True)
+        self.advance(run, 30 if leap and tol else self.max_iter, tol)
         reach = 4.0
         while leap and tol and not run.converged and run.history[-1] > -np.inf and len(run.history) <= self.max_iter:
-            reach = self._leap(run, plan, tol, reach)
+            reach = self._leap(run, tol, reach)
         if run.log_likelihood == -np.inf:
-            self.problem.bound_at(run.theta).refuse_impossible()
-        if self._evidence is not self.problem.evidence:
-            run.log_likelihood = float(self.problem.bound_at(run.theta).log_likelihoods().sum())
+            self.problem.refuse_impossible(run.theta)
+        if self._blur is not None:
+            run.log_likelihood = self.problem.passes().expected(run.theta, False)[0]
         return run
 
-    def _leap(self, run: Run, plan: Plan, tol: float, reach: float) -> float:
+    def _leap(self, run: Run, tol: float, reach: float) -> float:
         """Take two strides and extrapolate them (SQUAREM), if that gains. Return how far the next leap may reach."""
         points = [run.theta.copy()]
         for _ in range(2):
-            self.advance(run, plan, _STRIDE, tol, alone=True)
+            self.advance(run, _STRIDE, tol)
             points.append(run.theta.copy())
         first, bend = points[1] - points[0], points[2] - 2 * points[1] + points[0]
         units = np.maximum(np.ptp(points[2], axis=0), 1e-3 * np.abs(points[2]).max(0)) + 1e-300
@@ -79,7 +83,7 @@ class Climber:
         if run.converged or run.collapsed or room < _STRIDE or length <= 1:
             return reach
         if (theta := self.problem.made_valid(points[0] + 2 * length * first + length**2 * bend, points[2])) is not None:
-            self.advance(trial := Run(theta), plan, _STRIDE, 0.0, alone=True)
+            self.advance(trial := Run(theta), _STRIDE, 0.0)
             if not trial.collapsed and trial.history[-1] > run.history[-1]:
                 run.history += [value for value in trial.history[1:] if value > run.history[-1]]
                 run.theta, run.log_likelihood = trial.theta, trial.log_likelihood
@@ -90,15 +94,15 @@ class Climber:
         """The best few optima that a race finds, best first, each close to converged."""
         problem = self.problem
         count = restarts or int(np.clip(6400 / problem.nanoseconds_a_step, 8, 64))
-        plan, is_sample = _race_plan(problem, rng)
-        runs = self._race(varied_starts(problem, count, rng), plan)
+        passes, is_sample = self._track(rng)
+        runs = self._race(varied_starts(problem, count, rng), passes)
         # Search about the best. Where the finalists disagree there are many optima, and it pays to be patient.
         patience = 0 if count < 8 or problem.states == 1 else 1 if len(_distinct(runs)) == 1 else 3
         for _ in range(8):
             if patience == 0:
                 break
             best, fresh = runs[0], varied_starts(problem, min(count, 4 * problem.states), rng)
-            nearby = self._race(variations(problem, best.theta, fresh, rng), plan)
+            nearby = self._race(variations(problem, best.theta, fresh, rng), passes)
             runs = sorted(runs + nearby, key=lambda run: run.rank)
             patience -= runs[0].history[-1] < best.history[-1] + _SAME_OPTIMUM
         distinct = _distinct(runs)
@@ -106,37 +110,40 @@ class Climber:
             return distinct
         runs = [Run(run.theta) for run in distinct[:3]]
         for run in runs:
-            self.advance(run, problem.steps.plan(problem.states, weighted=True), 20, _RACE_TOL, alone=True)
+            self.advance(run, 20, _RACE_TOL)
         return sorted(runs, key=lambda run: run.rank)
 
-    def _advance_all(self, runs: list[Run], plan: Plan, updates: int) -> None:
-        in_parallel(lambda number: self.advance(runs[number], plan, updates, _RACE_TOL, alone=False), len(runs))
-
-    def _race(self, thetas: np.ndarray, plan: Plan) -> list[Run]:
+    def _race(self, thetas: np.ndarray, passes: Passes) -> list[Run]:
         runs = [Run(np.ascontiguousarray(theta)) for theta in thetas]
         for updates, share in _ROUNDS:
-            self._advance_all([run for run in runs if not run.converged and not run.collapsed], plan, updates)
+            advance = partial(_advanced, passes, self.priors, self.max_iter, updates, _RACE_TOL, False)
+            going = [number for number, run in enumerate(runs) if not run.converged and not run.collapsed]
+            for number, run in zip(going, each_of(advance, [runs[number] for number in going], self._executor)):
+                runs[number], self.worst_collapse = run, max(self.worst_collapse, run.collapsed)
             runs = sorted(runs, key=lambda run: run.rank)[: max(2, round(share * len(thetas)))]
         return runs
+
+    def _track(self, rng: np.random.Generator) -> tuple[Passes, bool]:
+        """What to race on: all the data, or if they are long, blocks from all over them. Also whether it is those."""
+        problem, steps = self.problem, self.problem.steps
+        weights = np.ones(steps.count) if steps.weights is None else steps.weights
+        lengths = steps.lengths * (weights > 0)
+        if lengths.sum() <= 2 * _RACE_STEPS:
+            return problem.sample(steps.offsets[:-1], lengths, weights, self._blur), False
+        # A block from mid-sequence does not start from pi, which matters if the model rules some starts out.
+        pi = problem.model.parameters["pi"].values
+        block = lengths.max() if pi is not None and (pi == 0).any() else 2000
+        if block > _RACE_STEPS:
+            return self._passes, False
+        counts = -(-lengths // block)
+        sequence = np.repeat(np.arange(steps.count), counts)
+        skipped = (np.arange(len(sequence)) - np.repeat(counts.cumsum() - counts, counts)) * block
+        sizes, order = np.minimum(lengths[sequence] - skipped, block), rng.permutation(len(sequence))
+        kept = np.sort(order[: np.searchsorted(sizes[order].cumsum(), _RACE_STEPS) + 1])
+        starts = steps.offsets[sequence] + skipped
+        return problem.sample(starts[kept], sizes[kept], weights[sequence[kept]], self._blur), True
 
 
 def _distinct(runs: list[Run]) -> list[Run]:
     gaps = np.abs(np.diff([max(run.history[-1], -1e300) for run in runs], prepend=np.inf))
     return [run for run, gap in zip(runs, gaps) if gap > _SAME_OPTIMUM]
-
-
-def _race_plan(problem: Problem, rng: np.random.Generator) -> tuple[Plan, bool]:
-    """All the data, or if they are long, blocks from all over them. Also return whether it is such a sample."""
-    steps, block = problem.steps, 2000
-    weights = np.ones(steps.count) if steps.weights is None else steps.weights
-    lengths = steps.lengths * (weights > 0)
-    # A block from mid-sequence does not start from pi, which matters if the model rules some starts out.
-    if lengths.sum() <= 2 * _RACE_STEPS or (lengths.max() > block and not problem.free[:, : 1 + problem.states].all()):
-        return steps.plan(problem.states, weighted=True), False
-    counts = -(-lengths // block)
-    sequence = np.repeat(np.arange(steps.count), counts)
-    skipped = (np.arange(len(sequence)) - np.repeat(counts.cumsum() - counts, counts)) * block
-    sizes, order = np.minimum(lengths[sequence] - skipped, block), rng.permutation(len(sequence))
-    kept = order[: np.searchsorted(sizes[order].cumsum(), _RACE_STEPS) + 1]
-    starts = steps.offsets[sequence] + skipped
-    return make_plan(starts[kept], sizes[kept], weights[sequence[kept]], problem.states, in_order=False), True

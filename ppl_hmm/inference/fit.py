@@ -1,6 +1,7 @@
 """Point estimates."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,11 +14,12 @@ from ppl_hmm.data.sequences import Data
 from ppl_hmm.inference import report
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning, warn
 from ppl_hmm.inference.em import Climber, Run
+from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.output import Estimate
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.starts import varied_starts
 from ppl_hmm.inference.structured.subject import OfStructured
-from ppl_hmm.inference.subject import NoClosedForm, Subject, subject_of
+from ppl_hmm.inference.subject import NeedsAllData, NoClosedForm, Subject, subject_of
 from ppl_hmm.inference.symmetry import Symmetry, relabelled
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.priors import NotConjugate
@@ -71,7 +73,9 @@ class Fit:
         """In the shapes of `params`, with NaN for what is fixed or on its boundary. Empty where none is valid."""
         from ppl_hmm.inference.uncertainty import standard_errors
 
-        return standard_errors(self._subject, self.params, self.log_likelihood) if self.converged else {}
+        with suppress(NeedsAllData):
+            return standard_errors(self._subject, self.params, self.log_likelihood) if self.converged else {}
+        return {}
 
     def quick_errors(self) -> dict[str, np.ndarray]:
         """`standard_errors`, if they are known or take at most a few seconds."""
@@ -99,12 +103,15 @@ def fit(
     max_iter: int = 5000,
     tol: float = 1e-6,
     seed: Seed = None,
+    executor: Any = None,
 ) -> Fit:
     """Estimate the unknown parameters: by EM where its updates have a closed form, else by gradients.
 
     By default `restarts` varied starts race, and the best is run until about `tol` of the objective is left to gain.
     Interchangeable states are then put in order of emission mean. `init`, a dict of values or a Fit, means one
     start, with the states left in its order. `tol=0` runs all `max_iter` updates.
+
+    `executor`, a `concurrent.futures.Executor` or a Dask client, runs the restarts, or holds a Dask bag of data.
 
     >>> import ppl_hmm as ph
     >>> counts = [1, 0, 2, 1, 1, 20, 22, 18, 20, 1, 2, 0]
@@ -123,9 +130,10 @@ def fit(
     if isinstance(given := read_params(init), Draws):
         raise TypeError("init: expected a dict of values or a Fit, got a posterior.")
     start = None if init is None else given
-    subject, found = subject_of(model, data, method, start), None
+    subject, found = subject_of(model, data, method, start, executor), None
+    executor = executor_for(executor, data)
     with suppress(NoClosedForm, NotConjugate):
-        found = _fit_by_em(subject, method, restarts, start, max_iter, float(tol), lambda: generator(seed))
+        found = _fit_by_em(subject, method, restarts, start, max_iter, float(tol), lambda: generator(seed), executor)
     if isinstance(subject, OfStructured):
         found = subject.estimate(restarts, start, max_iter, float(tol), generator(seed))
     if found is None:
@@ -147,10 +155,11 @@ def _fit_by_em(
     max_iter: int,
     tol: float,
     rng: Callable[[], np.random.Generator],
+    executor: Executor | None,
 ) -> Estimate:
     problem = subject.conjugate()
     priors, log_constant = problem.priors(method)
-    climber, labels = Climber(problem, priors, max_iter), problem.evidence.labels
+    climber, labels = Climber(problem, priors, max_iter, executor), problem.evidence.labels
     is_counted = (
         init is None
         and len(labels)
@@ -183,9 +192,10 @@ def _fit_by_em(
 
 def _usual_repeats(problem: Problem) -> float:
     """A collapse onto this many steps is no news: any few points allow one, and rounding repeats many values."""
-    values = problem.evidence.observations.values
-    repeats = np.sort(np.unique(values[:, 0], return_counts=True)[1])
-    return max(values.shape[1] + 8, 2.5 * repeats[-5] if len(repeats) >= 5 else 0)
+    steps = len(problem.steps.values)
+    values = problem.at(np.arange(0, steps, stride := steps // 2**16 + 1))[0]
+    repeats = np.sort(np.unique(values.reshape(len(values), -1)[:, 0], return_counts=True)[1])
+    return max(values[0].size + 8, 2.5 * (1 + (repeats[-5] - 1) * stride) if len(repeats) >= 5 else 0)
 
 
 def _start_at(problem: Problem, given: Params, rng: Callable[[], np.random.Generator]) -> np.ndarray:

@@ -3,18 +3,19 @@
 import itertools
 import math
 import threading
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl_hmm.inference.diagnostics import GOOD_R_HAT, Diagnosis, diagnose
 from ppl_hmm.inference.em import Climber
+from ppl_hmm.inference.executors import each_of
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.symmetry import Symmetry, relabelled
-from ppl_hmm.kernels.expect import expect
-from ppl_hmm.kernels.forward import NO_PROBS
-from ppl_hmm.kernels.learning import Swaps, chain_at, gibbs
-from ppl_hmm.kernels.threads import in_parallel
+from ppl_hmm.kernels.learning import Passes, Priors, Swaps, compiled_gibbs, gibbs
 from ppl_hmm.queries.checks import check_size
 
 MODE_GAP = 5.0  # chains also start at any optimum whose log density is within this of the best
@@ -29,21 +30,60 @@ class Sampled(NamedTuple):
     modes: int
 
 
+class _Sweeps(NamedTuple):
+    """What every chain is to do next."""
+
+    passes: Passes
+    priors: Priors
+    swaps: Swaps
+    draws: int
+    thin: int
+    power: float
+    relax: float
+    nanoseconds: float  # of a sweep
+
+    def run(self, goes_on: Callable[[int], bool] | None, chain: tuple[np.ndarray, Any]) -> tuple[Any, ...]:
+        """Return the chain, its draws, their log densities and the swaps accepted. `goes_on` hears of the sweeps."""
+        (theta, rng), swapped = chain, 0
+        thetas, lp = np.empty((self.draws, *theta.shape)), np.empty(self.draws)
+        loop = compiled_gibbs if isinstance(self.passes, Passes) and self.nanoseconds < 2e7 else gibbs
+        # Short, so that Ctrl-C is heard.
+        block = max(1, int(5e7 / (self.nanoseconds * self.thin))) if isinstance(self.passes, Passes) else 1
+        for first in range(0, self.draws, block):
+            kept = slice(first, first + block)
+            swapped += loop(
+                self.passes,
+                self.priors,
+                self.swaps,
+                theta,
+                rng,
+                self.thin,
+                self.power,
+                self.relax,
+                thetas[kept],
+                lp[kept],
+            )
+            if goes_on and not goes_on(len(lp[kept]) * self.thin):
+                break
+        return chain, thetas, lp, swapped
+
+
 class Gibbs:
-    def __init__(self, problem: Problem, chains: int, rng: np.random.Generator, bar: Any) -> None:
-        self._problem, self._bar = problem, bar
+    def __init__(
+        self, problem: Problem, chains: int, rng: np.random.Generator, bar: Any, executor: Executor | None
+    ) -> None:
+        self._problem, self._bar, self._executor = problem, bar, executor
         self._priors, self._log_constant = problem.priors("draw")
-        self._evidence = problem.evidence_under(self._priors)
+        self._passes = problem.passes(problem.blur_under(self._priors))
         self._nanoseconds = 2000 + _path_steps(problem) * problem.nanoseconds_a_step + 40 * problem.free.size
-        self._plan = problem.steps.plan(problem.states, in_order=True, weighted=True)
         self._symmetry = Symmetry.of(problem.resolved, problem.evidence.labels)
 
-        optima = Climber(problem, problem.priors("map").counts, 1000).optima(None, rng)
+        optima = Climber(problem, problem.priors("map").counts, 1000, executor).optima(None, rng)
         if optima[0].log_likelihood == -np.inf:
-            problem.bound_at(optima[0].theta).refuse_impossible()
+            problem.refuse_impossible(optima[0].theta)
         modes = [run.theta for run in optima if run.history[-1] > optima[0].history[-1] - MODE_GAP][:chains]
-        self._thetas, self._modes = [modes[chain % len(modes)].copy() for chain in range(chains)], len(modes)
-        self._rngs, self._relax = rng.spawn(chains), 0.0
+        self._chains = [(modes[chain % len(modes)].copy(), own) for chain, own in enumerate(rng.spawn(chains))]
+        self._modes, self._relax = len(modes), 0.0
         self._swaps = Swaps(self._near_symmetries(modes[0]), problem.free, 0.5)
 
     def _near_symmetries(self, theta: np.ndarray) -> np.ndarray:
@@ -60,33 +100,31 @@ class Gibbs:
 
     def _advance(self, draws: int, thin: int, power: float = 1.0) -> tuple[np.ndarray, np.ndarray, int]:
         """Move every chain on. Return its draws, their log densities, and the number of swaps accepted."""
-        chains, relax = len(self._thetas), self._relax
-        thetas, lp, swapped = np.empty((chains, draws, *self._thetas[0].shape)), np.empty((chains, draws)), [0] * chains
-        block, stop = max(1, int(5e7 / (self._nanoseconds * thin))), threading.Event()  # short, so that Ctrl-C is heard
+        sweeps = _Sweeps(self._passes, self._priors, self._swaps, draws, thin, power, self._relax, self._nanoseconds)
+        stop = threading.Event()
 
-        def run(chain: int) -> None:
+        def goes_on(done: int) -> bool:
+            self._bar.update(done)
+            return not stop.is_set()
+
+        def run_here(chain: tuple[np.ndarray, Any]) -> tuple[Any, ...]:
             try:
-                for first in range(0, draws, block):
-                    if stop.is_set():
-                        return
-                    kept = slice(first, first + block)
-                    swapped[chain] += gibbs(
-                        self._evidence, self._priors, self._plan, self._swaps, self._thetas[chain],
-                        self._rngs[chain], thin, power, relax, thetas[chain, kept], lp[chain, kept],
-                    )  # fmt: skip
-                    self._bar.update(len(lp[chain, kept]) * thin)
+                return sweeps.run(goes_on, chain)
             except BaseException:
                 stop.set()
                 raise
 
         try:
-            in_parallel(run, chains)
+            run = partial(sweeps.run, None) if self._executor else run_here
+            chains, thetas, lp, swapped = zip(*each_of(run, self._chains, self._executor))
         finally:
             stop.set()
-        return thetas, lp + self._log_constant, sum(swapped)
+        self._chains = list(chains)
+        self._bar.update(len(chains) * draws * thin if self._executor else 0)
+        return np.array(thetas), np.array(lp) + self._log_constant, sum(swapped)
 
     def _expect(self, sweeps: int) -> None:
-        self._bar.total = self._bar.n + len(self._thetas) * sweeps
+        self._bar.total = self._bar.n + len(self._chains) * sweeps
 
     def _aligned(self, thetas: np.ndarray, lp: np.ndarray) -> tuple[np.ndarray, Diagnosis]:
         model = self._problem.model
@@ -96,7 +134,7 @@ class Gibbs:
 
     def sample(self, draws: int, warmup: int, thin: int | None, relabel: bool) -> Sampled:
         """Unless `thin` is given, run as many sweeps for each draw as the chains need, within a budget."""
-        check_size("The posterior", (len(self._thetas), max(draws, warmup), self._thetas[0].size))
+        check_size("The posterior", (len(self._chains), max(draws, warmup), self._problem.free.size))
         self._expect(2 + warmup + draws * (thin or 1))
         self._advance(2, 1, power=0.25)  # scatter the starts about twice as widely as the posterior
         self._advance(warmup // 10, 1)
@@ -127,13 +165,9 @@ class Gibbs:
 
     def idle_states(self, thetas: np.ndarray) -> int:
         """How many states typically hold under one in a hundred steps, or under two steps."""
-        problem, idle = self._problem, []
+        states, idle = self._problem.states, []
         for theta in thetas[:, -1]:
-            chain, plan = (
-                chain_at(problem.evidence, theta.copy(), False),
-                problem.steps.plan(problem.states, weighted=True),
-            )
-            visits = expect(chain, plan, NO_PROBS, 1 + problem.states).counts.sum(0)[: problem.states]
+            visits = self._passes.expected(theta.copy(), True)[1][: 1 + states, :states].sum(0)
             idle.append((visits < max(2, min(10, visits.sum() / 100))).sum())
         return int(np.median(idle) + 0.5)
 

@@ -1,6 +1,7 @@
 """Posteriors."""
 
 import time
+from concurrent.futures import Executor
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from ppl_hmm.inference.diagnostics import (
     explain_swapped_labels,
     warn,
 )
+from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.gibbs import FractionalWeights, Gibbs
 from ppl_hmm.inference.output import Drawn, to_arviz
 from ppl_hmm.inference.subject import NoClosedForm, Subject, subject_of
@@ -40,6 +42,7 @@ def sample_posterior(
     relabel: bool = True,
     seed: Seed = None,
     progress: bool | None = None,
+    executor: Any = None,
 ) -> Any:
     """Draw from the posterior of the unknown parameters, and return the installed ArviZ's own result type.
 
@@ -52,6 +55,8 @@ def sample_posterior(
     `relabel` aligns interchangeable states across draws and chains. The progress bar shows after a second, or as
     `progress` says. A `ConvergenceWarning` says why, if the result cannot be trusted: R-hat is not below 1.01, bulk
     ESS is not above 400, NUTS diverged or an approximation is poor.
+
+    `executor`, a `concurrent.futures.Executor` or a Dask client, runs the chains, or holds a Dask bag of data.
     """
     began, seed = time.perf_counter(), recordable(seed)
     if method not in ("auto", *_WARMUP):
@@ -59,7 +64,8 @@ def sample_posterior(
     for name, value, least in (("draws", draws, 1), ("chains", chains, 1), ("warmup", warmup, 0), ("thin", thin, 1)):
         if value is not None:
             check_count(name, value, least)
-    subject, drawn = subject_of(model, data, "draw"), None
+    subject, drawn = subject_of(model, data, "draw", executor=executor), None
+    executor = executor_for(executor, data)
     if not subject.free_parameters():
         raise ValueError(
             "model: every parameter is fixed, so there is no posterior. Leave some out, or give them priors."
@@ -70,7 +76,9 @@ def sample_posterior(
 
     if method in ("auto", "gibbs"):
         try:
-            drawn = _gibbs(subject, chains, draws, warmup_of("gibbs"), thin, relabel, generator(seed), progress)
+            drawn = _gibbs(
+                subject, chains, draws, warmup_of("gibbs"), thin, relabel, generator(seed), progress, executor
+            )
         except (NoClosedForm, NotConjugate, FractionalWeights) as reason:
             if method == "gibbs":
                 raise ValueError(f'{reason} Or use method="nuts", which takes any model.') from None
@@ -104,11 +112,12 @@ def _gibbs(
     relabel: bool,
     rng: np.random.Generator,
     progress: bool | None,
+    executor: Executor | None,
 ) -> Drawn:
     problem = subject.conjugate()
     problem.priors("draw")  # so that no bar is shown for a model that is not conjugate
     with tqdm(desc="Gibbs", unit=" sweeps", disable=progress is False, delay=0 if progress else 1) as bar:
-        sampler = Gibbs(problem, chains, rng, bar)
+        sampler = Gibbs(problem, chains, rng, bar, executor)
         sampled = sampler.sample(draws, warmup, thin, relabel)
     record: dict[str, Any] = {"thin": sampled.thin, "modes": sampled.modes}
     if not sampled.diagnosis.is_good:

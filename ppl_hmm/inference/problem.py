@@ -5,21 +5,27 @@ from functools import cached_property
 import numpy as np
 
 from ppl_hmm.data.sequences import Data, read
-from ppl_hmm.kernels.learning import Evidence, Priors, chain_at
+from ppl_hmm.data.steps import Steps, offsets_of
+from ppl_hmm.kernels.conjugate import Measurements
+from ppl_hmm.kernels.learning import Passes, Priors, chain_at
 from ppl_hmm.kernels.moves import stride_for
 from ppl_hmm.model.family import Values
+from ppl_hmm.model.gaussian import outline_stride
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.priors import Added, Use
 from ppl_hmm.queries.binding import Bound
 
+_BLOCK = 2**18  # steps that are decoded at a time
+
 
 class Problem:
+    """The methods from `passes` on are all that reads the data. For data on a cluster, bags.py overrides them."""
+
     def __init__(self, model: HMM, data: Data) -> None:
         self.steps = read(data, model.emission.event_dim)
         self.model = model.adapted(self.steps)
         self.evidence = self.model.evidence(self.steps)
         self.states = len(model.states)
-        self.statistics = model.emission.statistics(self.evidence.observations)
 
     @cached_property
     def resolved(self) -> HMM:
@@ -32,29 +38,28 @@ class Problem:
         priors = Priors(pi.counts, A.counts, emission.counts, use == "draw")
         return Added(priors, pi.log_constant + A.log_constant + emission.log_constant)
 
-    def evidence_under(self, priors: Priors) -> Evidence:
-        """The evidence to learn from. Under the default covariance prior, it is blurred where it does not vary.
+    def blur_under(self, priors: Priors) -> np.ndarray | None:
+        """Under the default covariance prior, the data are blurred where they do not vary.
 
         Along a constant or duplicated column, a state's variance would shrink with its share of the steps. That pays
         a fixed sum a step for merging the states, which no prior can outweigh. Blur gives each the same variance there.
         """
-        covariance, observations = self.model.parameters.get("covariance"), self.evidence.observations
-        if (
-            covariance is None
-            or not covariance.lacks_prior
-            or not priors.emission.scatter.any()
-            or observations.partial
-        ):
-            return self.evidence
-        spreads = np.sqrt(priors.emission.scatter[0].diagonal() / 2)
-        for values in (observations.values[:: len(observations.values) // 4096 + 1], observations.values):
-            values = values[~np.isnan(values[:, 0])]
-            distances = (values - values[:1]) / spreads
-            sizes, directions = np.linalg.eigh(distances.T @ distances)
-            flat = directions[:, sizes <= 1e-14 * sizes[-1]] * spreads[:, None]
-            if not flat.size:
-                return self.evidence
-        return self.evidence._replace(observations=observations._replace(blur=flat @ flat.T))
+        covariance = self.model.parameters.get("covariance")
+        if not (covariance and covariance.lacks_prior and priors.emission.scatter.any()):
+            return None
+        if self.evidence.observations.partial:
+            return None
+        spreads, steps = np.sqrt(priors.emission.scatter[0].diagonal() / 2), len(self.steps.values)
+
+        def flat_directions(scatter: np.ndarray) -> np.ndarray:
+            sizes, directions = np.linalg.eigh(scatter / spreads / spreads[:, None])
+            return directions[:, sizes <= 1e-14 * sizes[-1]] * spreads[:, None]
+
+        sample = self.at(np.arange(0, steps, outline_stride(steps)))[0]
+        origin = sample[np.isnan(sample[:, 0]).argmin()]
+        if flat_directions(_scatter(sample, origin)).size and (flat := flat_directions(self.scatter(origin))).size:
+            return flat @ flat.T
+        return None
 
     @cached_property
     def free(self) -> np.ndarray:
@@ -66,8 +71,9 @@ class Problem:
     @property
     def nanoseconds_a_step(self) -> float:
         """A rough cost of one pass. Budgets rest on this, not on the clock, so that a seed fixes the result."""
-        stride, is_measured = stride_for(self.states), hasattr(self.evidence.observations, "partial")
-        return 15 + stride * stride / 16 + is_measured * self.statistics * stride / 8
+        stride, observations = stride_for(self.states), self.evidence.observations
+        size = observations.size if isinstance(observations, Measurements) else 0
+        return 15 + stride * stride / 16 + bool(size) * (1 + size + size * size) * stride / 8
 
     def theta_from(self, guesses: Values) -> np.ndarray:
         """Starting values (..., K, columns), with the fixed entries put in."""
@@ -89,5 +95,54 @@ class Problem:
             return None
         return self.theta_from(values)
 
-    def bound_at(self, theta: np.ndarray) -> Bound:
-        return Bound(chain_at(self.evidence, theta, False), self.steps, self.model.states)
+    def sample(self, starts: np.ndarray, lengths: np.ndarray, weights: np.ndarray, blur: np.ndarray | None) -> Passes:
+        """Some runs of steps, copied out as sequences of their own."""
+        offsets = offsets_of(lengths)
+        numbers, labels = self.at(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]))
+        evidence = self.evidence._replace(observations=self.model.emission.from_numbers(numbers), labels=labels)
+        plan = Steps(numbers, offsets, True, weights=weights).plan(self.states, weighted=True)
+        return _blurred(Passes(evidence, plan, 0), blur)
+
+    def passes(self, blur: np.ndarray | None = None, first: int = 0) -> Passes:
+        return _blurred(Passes(self.evidence, self.steps.plan(self.states, weighted=True), first), blur)
+
+    def at(self, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
+        """These steps as numbers, and their labels if any step has one."""
+        _, observations, labels = self.evidence
+        return self.model.emission.numbers(observations, rows), labels[rows] if len(labels) else labels
+
+    def scatter(self, origin: np.ndarray) -> np.ndarray:
+        return np.sum([_scatter(self.at(rows)[0], origin) for rows in self._blocks()], 0)
+
+    def steps_seen(self) -> float:
+        return sum(steps_seen(*self.at(rows), self.steps, rows.start) for rows in self._blocks())
+
+    def refuse_impossible(self, theta: np.ndarray) -> None:
+        """Name the first impossible step, if there is one."""
+        bound = Bound(chain_at(self.evidence, theta, False), self.steps, self.model.states)
+        if bound.log_likelihoods().min() == -np.inf:
+            bound.refuse_impossible()
+
+    def _blocks(self) -> list[slice]:
+        return [slice(first, first + _BLOCK) for first in range(0, len(self.steps.values), _BLOCK)]
+
+
+def _blurred(passes: Passes, blur: np.ndarray | None) -> Passes:
+    if blur is None:
+        return passes
+    evidence = passes.evidence
+    return passes._replace(evidence=evidence._replace(observations=evidence.observations._replace(blur=blur)))
+
+
+def _scatter(values: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    distances = np.nan_to_num(values[~np.isnan(values[:, 0])] - origin)
+    return distances.T @ distances
+
+
+def steps_seen(numbers: np.ndarray, labels: np.ndarray | None, steps: Steps, first: int = 0) -> float:
+    """How many of the steps from `first` have a value or a label, each counted by its sequence's weight."""
+    numbers = numbers.reshape(len(numbers), -1)
+    seen = (numbers == numbers).any(1) | (labels >= 0 if labels is not None and len(labels) else False)
+    if steps.weights is None:
+        return float(seen.sum())
+    return float(steps.weights[np.searchsorted(steps.offsets, first + np.flatnonzero(seen), "right") - 1].sum())

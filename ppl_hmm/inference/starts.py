@@ -9,14 +9,13 @@ from ppl_hmm.kernels.conjugate import Symbols
 def varied_starts(problem: Problem, count: int, rng: np.random.Generator) -> np.ndarray:
     """(count, K, columns). Each state is fitted to some steps, chosen by value, by time or at random."""
     states, emission, steps = problem.states, problem.model.emission, problem.steps
-    rows = _sample_rows(problem, rng)
-    sample = emission.numbers(problem.evidence.observations, rows)
+    rows, sample, labels = _some_steps(problem, rng)
     points = sample.reshape(len(rows), -1)
     means = np.nansum(points, 0) / np.maximum((points == points).sum(0), 1)
     points[...] = np.where(points == points, points, means if emission.event_dim else 0.0)
     sequence = np.searchsorted(steps.offsets, rows, "right") - 1
     progress = (rows - steps.offsets[sequence]) / steps.lengths[sequence]
-    is_symbols, labels = isinstance(problem.evidence.observations, Symbols), problem.evidence.labels
+    is_symbols = isinstance(problem.evidence.observations, Symbols)
 
     weights, stays = np.empty((count, states, len(rows))), np.empty(count)
     for start in range(count):
@@ -32,7 +31,7 @@ def varied_starts(problem: Problem, count: int, rng: np.random.Generator) -> np.
         else:
             weights[start] = rng.random((states, len(rows))) < rng.uniform(2, 20) / len(rows)
     if len(labels):
-        weights = np.where(labels[rows] < 0, weights, 1e3 * (labels[rows] == np.arange(states)[:, None]))
+        weights = np.where(labels < 0, weights, 1e3 * (labels == np.arange(states)[:, None]))
     weights += 1e-9
     weights /= weights.sum(-1, keepdims=True)
 
@@ -55,14 +54,15 @@ _STAYS = [
 ]
 
 
-def _sample_rows(problem: Problem, rng: np.random.Generator) -> np.ndarray:
-    """Some steps that are not wholly missing, in order."""
+def _some_steps(problem: Problem, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Some steps that are not wholly missing, in order: their rows, numbers and labels."""
     steps, size = len(problem.steps.values), max(512, 8 * problem.states)
     rows = np.arange(steps) if steps <= 16 * size else np.sort(rng.integers(steps, size=16 * size))
-    numbers = problem.model.emission.numbers(problem.evidence.observations, rows).reshape(len(rows), -1)
-    if (seen := rows[(numbers == numbers).any(1)]).size:
-        rows = seen
-    return rows if len(rows) <= size else np.sort(rng.choice(rows, size, replace=False))
+    numbers, labels = problem.at(rows)
+    seen = np.flatnonzero((numbers == numbers).reshape(len(rows), -1).any(1))
+    kept = seen if len(seen) else np.arange(len(rows))
+    kept = kept if len(kept) <= size else np.sort(rng.choice(kept, size, replace=False))
+    return rows[kept], numbers[kept], labels[kept] if len(labels) else labels
 
 
 def _clusters(points: np.ndarray, states: int, kind: int, rng: np.random.Generator) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data
-from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, observed_data
-from ppl_hmm.inference.problem import Problem
+from ppl_hmm.inference.problem import Problem, steps_seen  # noqa: F401
 from ppl_hmm.inference.starts import varied_starts
 from ppl_hmm.model.family import Values
 from ppl_hmm.model.hmm import HMM, Params
@@ -20,9 +20,15 @@ from ppl_hmm.queries.binding import Model, check_model
 if TYPE_CHECKING:
     from ppl_hmm.inference.general.density import Density
 
+MOST_OBSERVED = 2_000_000  # steps, past which a posterior holds no copy of the data
+
 
 class NoClosedForm(ValueError):
     """A model whose structure EM and Gibbs cannot take."""
+
+
+class NeedsAllData(ValueError):
+    """What cannot be done while the data lie on a cluster's workers."""
 
 
 class Subject(Protocol):
@@ -70,7 +76,11 @@ class Subject(Protocol):
     def priors(self) -> str: ...
 
 
-def subject_of(model: Model, data: Data, use: Use, init: Params | None = None) -> Subject:
+def subject_of(model: Model, data: Data, use: Use, init: Params | None = None, executor: Any = None) -> Subject:
+    if is_bag(data):
+        from ppl_hmm.inference.bags import OfBag
+
+        return OfBag(model, data, use, init, executor)
     if isinstance(model, StructuredHMM):
         from ppl_hmm.inference.structured.subject import OfStructured
 
@@ -158,8 +168,7 @@ class _OfHMM:
         return sum(p.degrees_of_freedom(model.shapes[name]) for name, p in model.parameters.items() if not p.is_fixed)
 
     def observations(self) -> float:
-        steps, evidence = self._problem.steps, self._problem.evidence
-        return steps_seen(self._model.emission.numbers(evidence.observations), evidence.labels, steps)
+        return self._problem.steps_seen()
 
     def params(self, values: Values) -> Params:
         return Params({name: value.copy() for name, value in values.items()}, self._model.coords())
@@ -173,14 +182,7 @@ class _OfHMM:
         return found, self._model.coords()
 
     def observed_data(self) -> Variables:
-        return observed_data(self._problem)
+        return observed_data(self._problem) if len(self._problem.steps.values) <= MOST_OBSERVED else {}
 
     def priors(self) -> str:
         return describe_priors({name: p.prior for name, p in self.resolved.parameters.items() if p.prior is not None})
-
-
-def steps_seen(numbers: np.ndarray, labels: np.ndarray | None, steps: Steps) -> float:
-    """How many steps have a value or a label, each counted by its sequence's weight."""
-    numbers = numbers.reshape(len(steps.values), -1)
-    seen = (numbers == numbers).any(1) | (labels >= 0 if labels is not None and len(labels) else False)
-    return float(seen.sum() if steps.weights is None else seen @ np.repeat(steps.weights, steps.lengths))

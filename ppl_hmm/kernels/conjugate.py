@@ -8,38 +8,45 @@ Paths and parameters hold each other back, so plain Gibbs creeps. With `relax` b
 overrelaxed: it jumps to the far side of its conditional distribution, which stays the same. That halves the sweeps.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ppl_hmm.kernels.emitters import Codes, Emitter, Random, Table, code_at, make_table
+from ppl_hmm.kernels.emitters import Codes, Emitter, Table, make_table, read_only
+from ppl_hmm.kernels.floats import KINDS
 from ppl_hmm.kernels.gaussian import Gaussians, make_gaussians, square_at
-from ppl_hmm.kernels.jit import Pointer, compile_methods, helper, inner
+from ppl_hmm.kernels.jit import Pointer, compile_methods, inner, small
 from ppl_hmm.kernels.matrices import cholesky, cross, invert_lower, transposed
 from ppl_hmm.kernels.moves import Lanes
 from ppl_hmm.kernels.simd import at
 
+Random = np.random.Generator | None
+
 FIXED = -1.0
+_NO_BLUR = np.zeros((0, 0))
 _TINY = 1e-300  # a draw is never exactly zero, which would call possible data impossible
 
 
 class Observations(Protocol):
     def emitter(self, lanes: Lanes, theta: np.ndarray) -> Emitter: ...
 
+    def condensed(self, counts: np.ndarray, first: int) -> np.ndarray:
+        """`counts`, with the emitter's rows from `first` on turned into statistics that all data lay out alike."""
+
 
 class Prior(Protocol):
     def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
-        """Update from the emitter's statistics. Return the weight of a state whose variance collapsed, or zero."""
+        """Update from condensed statistics. Return the weight of a state whose variance collapsed, or zero."""
 
     def log_density(self, theta: np.ndarray) -> float:
         """Up to a constant."""
 
 
-compile_methods(Observations, allocating=("emitter",))
+compile_methods(Observations, allocating=("emitter", "condensed"))
 compile_methods(Prior, allocating=("update", "log_density"))
 
 
-@inner
+@small
 def _log_gamma_draw(shape: float, current: float, rng: np.random.Generator, relax: float) -> float:
     """The log of a draw from Gamma(shape), or of a move from `current` that leaves that distribution as it is."""
     if relax == 0 or shape < 10:
@@ -57,7 +64,7 @@ def _log_gamma_draw(shape: float, current: float, rng: np.random.Generator, rela
     return 3 * np.log(new if np.log(rng.random()) < gain else old)
 
 
-@inner
+@small
 def update_chances(
     added: np.ndarray, counts: Pointer, apart: int, chances: Pointer, step: int, rng: Random, relax: float
 ) -> None:
@@ -89,7 +96,7 @@ def update_chances(
             chances[index * step] = weight / total * mass
 
 
-@inner
+@small
 def log_density_of_chances(added: np.ndarray, chances: Pointer, step: int, is_drawn: bool) -> float:
     total = 0.0
     for index in range(len(added)):
@@ -103,19 +110,34 @@ def _emission_of(theta: np.ndarray, state: int) -> Pointer:
     return at(theta, state * theta.shape[1] + 1 + len(theta))
 
 
+@small
+def _with_rows(counts: np.ndarray, first: int, rows: int) -> np.ndarray:
+    """The `first` rows of `counts`, and then `rows` of zeros."""
+    found = np.zeros((first + rows, counts.shape[1]))
+    for index in range(first * counts.shape[1]):
+        at(found, index)[0] = at(counts, index)[0]
+    return found
+
+
 class Symbols(NamedTuple):
     codes: Codes
-    steps: int
+    symbols: np.ndarray  # the symbol that each code stands for, or `width` for none
+    width: int
 
     def emitter(self, lanes: Lanes, theta: np.ndarray) -> Table:
-        # With more symbols than steps, a row for each step is the smaller table.
-        codes, by_step = self.codes, self.steps < self.codes.limit
-        logs = np.zeros((self.steps if by_step else codes.limit + 1, len(theta)))
-        for row in range(len(logs)):
-            symbol = code_at(codes, row) if by_step else row
-            for state in range(len(theta) if symbol < codes.limit else 0):
-                logs[row, state] = np.log(_emission_of(theta, state)[symbol])
-        return make_table(lanes, Codes(codes.memory, 0, self.steps - 1) if by_step else codes, logs, codes)
+        logs = np.zeros((len(self.symbols) + 1, len(theta)))
+        for code in range(len(self.symbols)):
+            for state in range(len(theta) if self.symbols[code] < self.width else 0):
+                logs[code, state] = np.log(_emission_of(theta, state)[self.symbols[code]])
+        return make_table(lanes, self.codes, logs, self.codes)
+
+    def condensed(self, counts: np.ndarray, first: int) -> np.ndarray:
+        """A row for each symbol, and one for none."""
+        found = _with_rows(counts, first, self.width + 1)
+        for code in range(len(self.symbols)):
+            for state in range(counts.shape[1]):
+                found[first + self.symbols[code], state] += counts[first + code, state]
+        return found
 
 
 class DirichletPrior(NamedTuple):
@@ -151,18 +173,24 @@ class Counts(NamedTuple):
                 logs[row, state] = (count * log_rate if count else 0.0) - rate - self.log_factorials[row]
         return make_table(lanes, self.codes, logs, self.codes)
 
+    def condensed(self, counts: np.ndarray, first: int) -> np.ndarray:
+        """The steps, and the events."""
+        found = _with_rows(counts, first, np.int64(2))
+        for code in range(len(self.values)):
+            for state in range(counts.shape[1]):
+                found[first, state] += counts[first + code, state]
+                found[first + 1, state] += counts[first + code, state] * self.values[code]
+        return found
+
 
 class GammaPrior(NamedTuple):
-    values: np.ndarray  # as in Counts
     events: np.ndarray  # (K,)
     exposure: np.ndarray  # (K,)
     is_drawn: bool
 
     def update(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
         for state in range(len(theta)):
-            events, exposure = self.events[state], self.exposure[state]
-            for row in range(len(self.values)):
-                events, exposure = events + sums[row, state] * self.values[row], exposure + sums[row, state]
+            events, exposure = self.events[state] + sums[1, state], self.exposure[state] + sums[0, state]
             if self.events[state] >= 0 and exposure > 0:
                 rate = _emission_of(theta, state)
                 if rng is not None:
@@ -180,12 +208,31 @@ class GammaPrior(NamedTuple):
 
 
 class Measurements(NamedTuple):
-    values: np.ndarray
+    """As in `Gaussians`."""
+
+    memory: np.ndarray
+    kind: int
+    size: int
     partial: bool | None
-    blur: np.ndarray = np.zeros((0, 0))
+    blur: np.ndarray
+
+    @property
+    def values(self) -> np.ndarray:
+        """(steps, D), in their own type."""
+        return self.memory.view(KINDS[self.kind])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return measurements_of, (self.values, self.partial, self.blur)
 
     def emitter(self, lanes: Lanes, theta: np.ndarray) -> Gaussians:
-        return make_gaussians(lanes, self.values, self.partial, self.blur, theta, 1 + len(theta))
+        return make_gaussians(lanes, self, theta, 1 + len(theta))
+
+    def condensed(self, counts: np.ndarray, first: int) -> np.ndarray:
+        return counts
+
+
+def measurements_of(values: np.ndarray, partial: bool | None, blur: np.ndarray = _NO_BLUR) -> Measurements:
+    return Measurements(read_only(values.view(np.uint8)), KINDS.index(values.dtype), values.shape[1], partial, blur)
 
 
 class GaussianPrior(NamedTuple):
@@ -238,12 +285,12 @@ class GaussianPrior(NamedTuple):
         return total
 
 
-@helper
+@small
 def _whitener(row: Pointer, size: int) -> np.ndarray:
     return invert_lower(cholesky(square_at(at(row, size), size)))
 
 
-@helper
+@small
 def _shift_of_mean(
     prior: GaussianPrior, sums: np.ndarray, state: int, row: Pointer, rng: Random, relax: float
 ) -> np.ndarray:
@@ -269,7 +316,7 @@ def _shift_of_mean(
     return cross(root, whitened)
 
 
-@helper
+@small
 def _update_covariance(
     prior: GaussianPrior, sums: np.ndarray, state: int, row: Pointer, shift: np.ndarray, rng: Random
 ) -> bool:

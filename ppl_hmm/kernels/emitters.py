@@ -5,10 +5,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ppl_hmm.kernels.jit import Pointer, compile_methods, inlined, kernel
+from ppl_hmm.kernels.keys import Key
 from ppl_hmm.kernels.moves import Lanes, floored_exp, padded
 from ppl_hmm.kernels.simd import aligned, at, lane_max, load, load_first, maximum, retyped, splat, store
-
-Random = np.random.Generator | None
 
 
 class Emitter(Protocol):
@@ -20,10 +19,8 @@ class Emitter(Protocol):
     def look_up(self, lanes: Lanes, states: int, start: int, count: int, owned: int, out: Pointer) -> float:
         """Write floored likelihoods, each row's largest 1. Return the owned steps' log scale, or NaN if it cannot."""
 
-    def tally(
-        self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, rng: Random
-    ) -> None:
-        """Add the statistics of these steps, weighted by `probs`. With `rng`, anything unseen is drawn."""
+    def tally(self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, key: Key) -> None:
+        """Add the statistics of these steps, weighted by `probs`. With a `key`, anything unseen is drawn."""
 
     def statistics(self) -> int:
         """How many numbers `tally` keeps for each state."""
@@ -57,11 +54,23 @@ class Codes(NamedTuple):
     size: int  # of one; 0 means that step t has code t
     limit: int  # the largest code, which marks a missing step unless `size` is 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _read_only_codes, tuple(self)
+
+
+def read_only(values: np.ndarray) -> np.ndarray:
+    """A view that cannot be written. Numba compiles once for arrays that can, and again for those that cannot."""
+    view = values.view()
+    view.setflags(write=False)
+    return view
+
+
+def _read_only_codes(memory: np.ndarray, size: int, limit: int) -> Codes:
+    return Codes(read_only(memory), size, limit)
+
 
 def codes_of(values: np.ndarray, limit: int) -> Codes:
-    memory = np.ascontiguousarray(values).view(np.uint8)
-    memory.flags.writeable = False  # Numba would compile once more for arrays that are not
-    return Codes(memory, values.itemsize, limit)
+    return _read_only_codes(np.ascontiguousarray(values).view(np.uint8), values.itemsize, limit)
 
 
 @inlined
@@ -102,9 +111,7 @@ class Table(NamedTuple):
                 store(out, step * stride + j, load(lanes, self.likelihoods, row * stride + j))
         return shift
 
-    def tally(
-        self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, rng: Random
-    ) -> None:
+    def tally(self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, key: Key) -> None:
         stride = padded(lanes, states)
         for step in range(count):
             row = at(out, code_at(self.tallied, start + step) * stride)

@@ -19,7 +19,17 @@ from ppl_hmm.kernels.moves import (
 )
 from ppl_hmm.kernels.plan import Plan
 from ppl_hmm.kernels.seams import Seams, walk
-from ppl_hmm.kernels.simd import at, keep_alive, lane_sum, load, load_first, multiply_add, splat, store, where
+from ppl_hmm.kernels.simd import (
+    at,
+    keep_alive,
+    lane_sum,
+    load,
+    load_first,
+    multiply_add,
+    splat,
+    store,
+    where,
+)
 from ppl_hmm.kernels.sweeps import (
     Chain,
     Piece,
@@ -172,7 +182,7 @@ def expect_share(
 
 
 @kernel
-def _add_into_first(counts: np.ndarray) -> None:
+def add_into_first(counts: np.ndarray) -> None:
     first, size = at(counts, 0), counts.shape[1] * counts.shape[2]
     for share in range(1, len(counts)):
         for index in range(size):
@@ -194,5 +204,5 @@ def expect(chain: Chain, plan: Plan, probs: np.ndarray, rows: int) -> Expectatio
     counts = np.zeros((len(plan.groups), rows, chain.moves.pi.shape[1]))
     _expect_shares(len(counts), (chain, plan, before, after, probs, counts))
     if rows and len(counts) > 1:
-        _add_into_first(counts)
+        add_into_first(counts)
     return Expectation(before.totals, counts[0])

@@ -84,7 +84,7 @@ def _write_filtered(moves: Moves, piece: Piece, tables: Tables, offset: int, in_
 class Summing(NamedTuple):
     probs: np.ndarray  # (steps, K), to receive the filtered probabilities; or empty
 
-    def run(self, chain: Chain, group: np.ndarray, seams: Seams, tables: Tables) -> None:
+    def run(self, share: int, chain: Chain, group: np.ndarray, seams: Seams, tables: Tables) -> None:
         in_logs = sweep_and_total(chain, group, seams, tables)
         for row in range(rows_of(group) if len(self.probs) else 0):
             _write_filtered(chain.moves, group[row], tables, row * tables.pitch, in_logs >> row & 1, self.probs)

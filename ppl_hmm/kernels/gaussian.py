@@ -1,14 +1,15 @@
 """Normal emissions in any number of dimensions, scored on the fly so that no steps-by-states table is made."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_hmm.kernels.emitters import Random
-from ppl_hmm.kernels.jit import Pointer, helper, inlined
+from ppl_hmm.kernels.floats import KINDS, ROOM, floats_at, rows_at_a_time
+from ppl_hmm.kernels.jit import Pointer, helper, inlined, small
+from ppl_hmm.kernels.keys import Key, normal, subkey
 from ppl_hmm.kernels.matrices import cholesky, invert_lower
 from ppl_hmm.kernels.moves import Lanes, padded
-from ppl_hmm.kernels.simd import aligned, at, load, multiply_add, splat, store, where
+from ppl_hmm.kernels.simd import aligned, at, load, multiply_add, on_stack, splat, store, where
 
 _LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 
@@ -16,68 +17,91 @@ _LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 class Gaussians(NamedTuple):
     """The statistics are sums of 1, d and the lower triangle of d d', where d is the distance from the state's mean."""
 
-    values: np.ndarray  # (steps, D), NaN where missing
+    memory: np.ndarray  # the bytes of each step's values, which are NaN where missing
+    kind: int  # their type, among KINDS
     partial: bool | None  # True if some steps lack only part of their values. None compiles that case out
     terms: np.ndarray  # flat (1 + D + D * D, stride): the log normaliser, the mean, the inverse Cholesky factor
     covariances: np.ndarray  # (K, D, D)
     blur: np.ndarray  # (D, D), or empty: each value counts as a cloud with this covariance
 
+    @property
+    def values(self) -> np.ndarray:
+        return self.memory.view(KINDS[self.kind])
+
     def score(self, lanes: Lanes, states: int, start: int, count: int, out: Pointer) -> None:
-        stride, size = padded(lanes, states), self.values.shape[1]
-        for j in range(0, stride, len(lanes)):
-            terms = at(self.terms, j)
-            normaliser, mean, scale = (
-                load(lanes, terms, 0),
-                load(lanes, terms, stride),
-                load(lanes, terms, (1 + size) * stride),
-            )
-            for step in range(count):
-                value = at(self.values, (start + step) * size)
-                whitened = (value[0] - mean) * scale
-                squares = whitened * whitened
-                for a in range(1, size):
-                    whitened = splat(lanes, 0.0)
-                    for b in range(a + 1):
-                        distance = value[b] - load(lanes, terms, (1 + b) * stride)
-                        factor = load(lanes, terms, (1 + size + a * size + b) * stride)
-                        whitened = multiply_add(distance, factor, whitened)
-                    squares = multiply_add(whitened, whitened, squares)
-                missing = where(normaliser > -np.inf, 0.0, normaliser)
-                store(out, step * stride + j, where(squares >= 0.0, multiply_add(squares, -0.5, normaliser), missing))
-        _score_partial_steps(self.partial, self, stride, start, count, out)
+        stride, size, room = padded(lanes, states), self.covariances.shape[1], on_stack(ROOM)
+        most = rows_at_a_time(self.kind, size)
+        for first in range(0, count, most):
+            steps, scores = min(most, count - first), at(out, first * stride)
+            values = floats_at(self.memory, self.kind, start + first, steps * size, room)
+            _score_whole_steps(lanes, self, stride, values, steps, scores)
+            _score_partial_steps(self.partial, self, stride, values, steps, scores)
 
     def look_up(self, lanes: Lanes, states: int, start: int, count: int, owned: int, out: Pointer) -> float:
         return np.nan
 
-    def tally(
-        self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, rng: Random
-    ) -> None:
-        stride, size = padded(lanes, states), self.values.shape[1]
-        for step in range(count):
-            value = at(self.values, (start + step) * size)
-            if _seen(value, size) < size:
-                continue
-            for j in range(0, stride, len(lanes)):
-                weight, sums = load(lanes, probs, step * stride + j), at(out, j)
-                store(sums, 0, load(lanes, sums, 0) + weight)
-                for a in range(size):
-                    weighted = (value[a] - load(lanes, self.terms, (1 + a) * stride + j)) * weight
-                    store(sums, (1 + a) * stride, load(lanes, sums, (1 + a) * stride) + weighted)
-                    for b in range(a + 1):
-                        distance = value[b] - load(lanes, self.terms, (1 + b) * stride + j)
-                        place = (1 + size + a * size + b) * stride
-                        store(sums, place, multiply_add(distance, weighted, load(lanes, sums, place)))
-                for index in range(self.blur.size):
-                    place = (1 + size + index) * stride
-                    store(sums, place, multiply_add(weight, at(self.blur, index)[0], load(lanes, sums, place)))
-        _tally_partial_steps(self.partial, self, stride, start, count, probs, out, rng)
+    def tally(self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, key: Key) -> None:
+        stride, size, room = padded(lanes, states), self.covariances.shape[1], on_stack(ROOM)
+        most = rows_at_a_time(self.kind, size)
+        for first in range(0, count, most):
+            steps, weights = min(most, count - first), at(probs, first * stride)
+            values = floats_at(self.memory, self.kind, start + first, steps * size, room)
+            _tally_whole_steps(lanes, self, stride, values, steps, weights, out)
+            _tally_partial_steps(self.partial, self, stride, values, steps, weights, out, key, start + first)
 
     def statistics(self) -> int:
-        size = self.values.shape[1]
+        size = self.covariances.shape[1]
         return 1 + size + size * size
 
 
-@helper
+@inlined
+def _score_whole_steps(
+    lanes: Lanes, emitter: Gaussians, stride: int, values: Pointer, count: int, out: Pointer
+) -> None:
+    size = emitter.covariances.shape[1]
+    for j in range(0, stride, len(lanes)):
+        terms = at(emitter.terms, j)
+        normaliser, mean = load(lanes, terms, 0), load(lanes, terms, stride)
+        scale, missing = load(lanes, terms, (1 + size) * stride), where(normaliser > -np.inf, 0.0, normaliser)
+        for step in range(count):
+            value = at(values, step * size)
+            whitened = (value[0] - mean) * scale
+            squares = whitened * whitened
+            for a in range(1, size):
+                whitened = splat(lanes, 0.0)
+                for b in range(a + 1):
+                    distance = value[b] - load(lanes, terms, (1 + b) * stride)
+                    factor = load(lanes, terms, (1 + size + a * size + b) * stride)
+                    whitened = multiply_add(distance, factor, whitened)
+                squares = multiply_add(whitened, whitened, squares)
+            store(out, step * stride + j, where(squares >= 0.0, multiply_add(squares, -0.5, normaliser), missing))
+
+
+@inlined
+def _tally_whole_steps(
+    lanes: Lanes, emitter: Gaussians, stride: int, values: Pointer, count: int, probs: Pointer, out: Pointer
+) -> None:
+    size = emitter.covariances.shape[1]
+    for step in range(count):
+        value = at(values, step * size)
+        if _seen(value, size) < size:
+            continue
+        for j in range(0, stride, len(lanes)):
+            weight, sums = load(lanes, probs, step * stride + j), at(out, j)
+            store(sums, 0, load(lanes, sums, 0) + weight)
+            for a in range(size):
+                weighted = (value[a] - load(lanes, emitter.terms, (1 + a) * stride + j)) * weight
+                store(sums, (1 + a) * stride, load(lanes, sums, (1 + a) * stride) + weighted)
+                for b in range(a + 1):
+                    distance = value[b] - load(lanes, emitter.terms, (1 + b) * stride + j)
+                    place = (1 + size + a * size + b) * stride
+                    store(sums, place, multiply_add(distance, weighted, load(lanes, sums, place)))
+            for index in range(emitter.blur.size):
+                place = (1 + size + index) * stride
+                store(sums, place, multiply_add(weight, at(emitter.blur, index)[0], load(lanes, sums, place)))
+
+
+@small
 def square_at(source: Pointer, size: int) -> np.ndarray:
     square = np.zeros((size, size))
     for index in range(size * size):
@@ -85,12 +109,10 @@ def square_at(source: Pointer, size: int) -> np.ndarray:
     return square
 
 
-@helper
-def make_gaussians(
-    lanes: Lanes, values: np.ndarray, partial: bool | None, blur: np.ndarray, theta: np.ndarray, column: int
-) -> Gaussians:
+@small
+def make_gaussians(lanes: Lanes, measured: Any, theta: np.ndarray, column: int) -> Gaussians:
     """Row k of `theta` holds state k's mean and then its covariance, from `column` on."""
-    states, size = len(theta), values.shape[1]
+    states, size, blur = len(theta), measured.size, measured.blur
     stride = padded(lanes, states)
     terms, covariances = aligned((1 + size + size * size) * stride), np.empty((states, size, size))
     for index in range(len(terms)):
@@ -107,7 +129,7 @@ def make_gaussians(
                 covariances[state, a, b] = row[size + a * size + b]
                 for c in range(len(blur)):
                     terms[state] -= 0.5 * whitener[a, b] * blur[b, c] * whitener[a, c]
-    return Gaussians(values, partial, terms, covariances, blur)
+    return Gaussians(measured.memory, measured.kind, measured.partial, terms, covariances, blur)
 
 
 @inlined
@@ -121,7 +143,7 @@ def _seen(value: Pointer, size: int) -> int:
 @helper
 def _factor_by_seen(emitter: Gaussians, stride: int, state: int, value: Pointer) -> tuple[np.ndarray, ...]:
     """Put the seen dimensions first. Return that order, its Cholesky factor, and the seen values whitened by it."""
-    size = emitter.values.shape[1]
+    size = emitter.covariances.shape[1]
     order, covariance, whitened = np.zeros(size, np.int64), np.zeros((size, size)), np.zeros(size)
     seen, last = 0, size
     for a in range(size):
@@ -143,13 +165,13 @@ def _factor_by_seen(emitter: Gaussians, stride: int, state: int, value: Pointer)
 
 @helper
 def _score_partial_steps(
-    partial: bool | None, emitter: Gaussians, stride: int, start: int, count: int, out: Pointer
+    partial: bool | None, emitter: Gaussians, stride: int, values: Pointer, count: int, out: Pointer
 ) -> None:
     if partial is None:
         return
-    size = emitter.values.shape[1]
+    size = emitter.covariances.shape[1]
     for step in range(count):
-        value = at(emitter.values, (start + step) * size)
+        value = at(values, step * size)
         seen = _seen(value, size)
         for state in range(len(emitter.covariances) if 0 < seen < size else 0):
             _, lower, whitened = _factor_by_seen(emitter, stride, state, value)
@@ -162,18 +184,19 @@ def _tally_partial_steps(
     partial: bool | None,
     emitter: Gaussians,
     stride: int,
-    start: int,
+    values: Pointer,
     count: int,
     probs: Pointer,
     out: Pointer,
-    rng: Random,
+    key: Key,
+    start: int,
 ) -> None:
     """Fill in the unseen values given the seen: by a draw, or by their mean with their covariance added."""
     if partial is None:
         return
-    size = emitter.values.shape[1]
+    size = emitter.covariances.shape[1]
     for step in range(count):
-        value = at(emitter.values, (start + step) * size)
+        value = at(values, step * size)
         seen = _seen(value, size)
         for state in range(len(emitter.covariances) if 0 < seen < size else 0):
             weight, sums = probs[step * stride + state], at(out, state)
@@ -181,9 +204,9 @@ def _tally_partial_steps(
                 continue
             order, lower, whitened = _factor_by_seen(emitter, stride, state, value)
             known, distance = seen, np.zeros(size)
-            if rng is not None:
+            if key is not None:
                 for a in range(seen, size):
-                    whitened[a] = rng.standard_normal()
+                    whitened[a] = normal(subkey(key, start + step), a)
                 known = size
             sums[0] += weight
             for a in range(size):

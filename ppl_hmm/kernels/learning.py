@@ -1,20 +1,27 @@
-"""The loops of EM and Gibbs, on `theta` as conjugate.py lays it out."""
+"""The loops of EM and Gibbs, on `theta` as conjugate.py lays it out.
+
+Each loop is written once. Compiled, it runs on one core. Called from Python, it uses all the cores for each pass over
+the data, and takes anything with the two methods of `Passes`, such as data that lie on a cluster.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_hmm.kernels.conjugate import log_density_of_chances, update_chances
-from ppl_hmm.kernels.emitters import Random
-from ppl_hmm.kernels.expect import expect
+from ppl_hmm.kernels.conjugate import Random, log_density_of_chances, update_chances
+from ppl_hmm.kernels.expect import emitter_row, expect
 from ppl_hmm.kernels.forward import Summing
-from ppl_hmm.kernels.jit import helper, kernel
+from ppl_hmm.kernels.jit import either_way, kernel, outer
+from ppl_hmm.kernels.keys import new_key
 from ppl_hmm.kernels.moves import Lanes, make_moves
-from ppl_hmm.kernels.paths import draw_paths
+from ppl_hmm.kernels.paths import count_paths
 from ppl_hmm.kernels.plan import Plan
 from ppl_hmm.kernels.seams import walk
 from ppl_hmm.kernels.simd import at
 from ppl_hmm.kernels.sweeps import Chain
+
+# The log-likelihood, and the counts of pi, of A and of the emission. Those of separate data add up.
+Statistics = tuple[float, np.ndarray]
 
 
 class Evidence(NamedTuple):
@@ -50,6 +57,42 @@ def chain_at(evidence: Evidence, theta: np.ndarray, as_logs: bool) -> Chain:
 
 
 @kernel
+def _statistics(
+    observations: Any, weights: np.ndarray, totals: np.ndarray, counts: np.ndarray, first: int
+) -> Statistics:
+    log_likelihood = 0.0
+    for piece in range(len(totals)):
+        log_likelihood += weights[piece] * totals[piece]
+    return log_likelihood, observations.condensed(counts, first) if len(counts) else counts
+
+
+class Passes(NamedTuple):
+    """Data at hand, and the passes over them."""
+
+    evidence: Evidence
+    plan: Plan
+    first: int  # the place of its first step among all the data's
+
+    def expected(self, theta: np.ndarray, with_counts: bool) -> Statistics:
+        chain, nothing = chain_at(self.evidence, theta, np.bool_(False)), np.zeros((0, 0))
+        first = emitter_row(chain.moves)
+        if with_counts:
+            totals, counts = expect(chain, self.plan, nothing, first + chain.emitter.statistics())
+        else:
+            totals, counts = walk(Summing(nothing), chain, self.plan, False, False).totals, nothing
+        return _statistics(self.evidence.observations, self.plan.weights, totals, counts, first)
+
+    def drawn(self, theta: np.ndarray, key: int) -> Statistics:
+        chain = chain_at(self.evidence, theta, np.bool_(False))
+        totals, counts = count_paths(chain, self.plan, key, self.first)
+        return _statistics(self.evidence.observations, self.plan.weights, totals, counts, emitter_row(chain.moves))
+
+
+_expected = either_way(lambda self, theta, with_counts: self.expected(theta, with_counts), Passes.expected)
+_drawn = either_way(lambda self, theta, key: self.drawn(theta, key), Passes.drawn)
+
+
+@outer
 def _update(priors: Priors, counts: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
     states, width, one = len(theta), theta.shape[1], np.int64(1)
     update_chances(priors.pi, at(counts, 0), one, at(theta, 0), width, rng, relax)
@@ -59,33 +102,22 @@ def _update(priors: Priors, counts: np.ndarray, theta: np.ndarray, rng: Random, 
 
 
 @kernel
-def _objective(priors: Priors, plan: Plan, totals: np.ndarray, theta: np.ndarray) -> tuple[float, float]:
-    """The log-likelihood, and the log posterior density up to a constant."""
-    log_likelihood, width = 0.0, theta.shape[1]
-    for number in range(len(totals)):
-        log_likelihood += plan.weights[number] * totals[number]
-    log_prior = log_density_of_chances(priors.pi, at(theta, 0), width, priors.is_drawn)
+def _log_prior(priors: Priors, theta: np.ndarray) -> float:
+    """Up to a constant."""
+    width = theta.shape[1]
+    total = log_density_of_chances(priors.pi, at(theta, 0), width, priors.is_drawn)
     for state in range(len(theta)):
-        log_prior += log_density_of_chances(priors.A[state], at(theta, state * width + 1), np.int64(1), priors.is_drawn)
-    return log_likelihood, log_likelihood + log_prior + priors.emission.log_density(theta)
+        total += log_density_of_chances(priors.A[state], at(theta, state * width + 1), np.int64(1), priors.is_drawn)
+    return total + priors.emission.log_density(theta)
 
 
-def climb(
-    evidence: Evidence, priors: Priors, plan: Plan, rows: int, theta: np.ndarray, tol: float, history: np.ndarray
-) -> Climb:
-    """Run EM on `theta` in place, for at most `len(history) - 1` updates, and record the objective in `history`.
-
-    Called from Python, each update uses all the cores. `compiled_climb` runs the whole loop on one.
-    """
-    no_probs, no = np.zeros((0, 0)), np.bool_(False)
+def climb(passes: Passes, priors: Priors, theta: np.ndarray, tol: float, history: np.ndarray) -> Climb:
+    """Run EM on `theta` in place, for at most `len(history) - 1` updates, and record the objective in `history`."""
     updates, collapsed, gain = 0, 0.0, np.inf
     while True:
-        chain, last = chain_at(evidence, theta, no), updates == len(history) - 1
-        if last:
-            totals, counts = walk(Summing(no_probs), chain, plan, False, False).totals, no_probs
-        else:
-            totals, counts = expect(chain, plan, no_probs, rows)
-        log_likelihood, history[updates] = _objective(priors, plan, totals, theta)
+        last = updates == len(history) - 1
+        log_likelihood, counts = _expected(passes, theta, not last)
+        history[updates] = log_likelihood + _log_prior(priors, theta)
         converged = False
         if updates and tol > 0:
             # Gains shrink about geometrically, so the slower they shrink, the more is still to come.
@@ -98,7 +130,7 @@ def climb(
         updates += 1
 
 
-compiled_climb = kernel(climb)
+compiled_climb = outer(climb)
 
 
 class Swaps(NamedTuple):
@@ -109,7 +141,7 @@ class Swaps(NamedTuple):
     rate: float  # proposals a sweep
 
 
-@helper
+@kernel
 def _swapped(theta: np.ndarray, free: np.ndarray, a: int, b: int) -> np.ndarray:
     proposal = np.zeros(theta.shape)
     for row in range(len(theta)):
@@ -120,17 +152,15 @@ def _swapped(theta: np.ndarray, free: np.ndarray, a: int, b: int) -> np.ndarray:
     return proposal
 
 
-@helper
-def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    for index in range(source.size):
-        at(target, index)[0] = at(source, index)[0]
-
-
 @kernel
+def _copy(source: np.ndarray, target: np.ndarray, factor: float) -> None:
+    for index in range(source.size):
+        at(target, index)[0] = at(source, index)[0] * factor
+
+
 def gibbs(
-    evidence: Evidence,
+    passes: Passes,
     priors: Priors,
-    plan: Plan,
     swaps: Swaps,
     theta: np.ndarray,
     rng: np.random.Generator,
@@ -144,7 +174,7 @@ def gibbs(
 
     A `power` below one flattens the likelihood, to scatter a start.
     """
-    no_paths, no, accepted = np.zeros((0, 0), np.int64), np.bool_(False), 0
+    accepted = 0
     for turn in range(len(draws) * sweeps):
         candidate, counts, density = theta, np.zeros((0, 0)), -np.inf
         # A swap is judged with the paths summed out, and brings the paths that were drawn under it.
@@ -152,15 +182,18 @@ def gibbs(
             if is_swap:
                 pair = int(rng.random() * len(swaps.pairs))
                 candidate = _swapped(theta, swaps.free, swaps.pairs[pair, 0], swaps.pairs[pair, 1])
-            drawn = draw_paths(chain_at(evidence, candidate, no), plan, rng, no_paths)
-            _, new_density = _objective(priors, plan, drawn.totals, candidate)
+            log_likelihood, new_counts = _drawn(passes, candidate, new_key(rng))
+            new_density = log_likelihood + _log_prior(priors, candidate)
             if not is_swap or np.log(rng.random()) < new_density - density:
-                counts, density, accepted = drawn.counts, new_density, accepted + is_swap
-                _copy(candidate, theta)
+                counts, density, accepted = new_counts, new_density, accepted + is_swap
+                _copy(candidate, theta, 1.0)
         if (turn + 1) % sweeps == 0:
-            _copy(theta, draws[turn // sweeps])
+            _copy(theta, draws[turn // sweeps], 1.0)
             lp[turn // sweeps] = density
-        for index in range(counts.size if power < 1 else 0):
-            at(counts, index)[0] *= power
+        if power < 1:
+            _copy(counts, counts, power)
         _update(priors, counts, theta, rng, relax)
     return accepted
+
+
+compiled_gibbs = outer(gibbs)

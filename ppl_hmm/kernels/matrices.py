@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ppl_hmm.kernels.jit import helper
+from ppl_hmm.kernels.jit import small
 
 
-@helper
+@small
 def cholesky(matrix: np.ndarray) -> np.ndarray:
     """The lower factor, from the lower triangle. It holds NaN where the matrix is not positive definite."""
     lower = np.zeros(matrix.shape)
@@ -18,7 +18,7 @@ def cholesky(matrix: np.ndarray) -> np.ndarray:
     return lower
 
 
-@helper
+@small
 def invert_lower(lower: np.ndarray) -> np.ndarray:
     inverse = np.zeros(lower.shape)
     for i in range(len(lower)):
@@ -30,7 +30,7 @@ def invert_lower(lower: np.ndarray) -> np.ndarray:
     return inverse
 
 
-@helper
+@small
 def transposed(matrix: np.ndarray) -> np.ndarray:
     result = np.zeros((matrix.shape[1], matrix.shape[0]))
     for i in range(matrix.shape[0]):
@@ -39,7 +39,7 @@ def transposed(matrix: np.ndarray) -> np.ndarray:
     return result
 
 
-@helper
+@small
 def cross(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """left.T @ right."""
     result = np.zeros((left.shape[1], right.shape[1]))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_hmm.kernels.jit import Pointer, Vector, helper, inlined, kernel
+from ppl_hmm.kernels.jit import Pointer, Vector, inlined, kernel, small
 from ppl_hmm.kernels.simd import (
     WIDEST,
     aligned,
@@ -114,7 +114,7 @@ def make_moves(lanes: Lanes, pi: np.ndarray, A: np.ndarray, which: np.ndarray, a
     return Moves(lanes, states, log_pi, floored_pi, A, panels, which, firsts, others)
 
 
-@helper
+@small
 def _find_links(lanes: Lanes, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The moves that any of the matrices allows, if they are so few that going link by link is quicker."""
     states, links, none = A.shape[1], 0, np.zeros(0, np.int64)

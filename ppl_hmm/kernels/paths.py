@@ -1,26 +1,31 @@
-"""Drawing state paths given the data: filter forward, then sample backward."""
+"""Drawing state paths given the data: filter forward, then sample backward.
+
+A step's random number is fixed by its place, so paths drawn back from different states soon meet and then agree.
+A long sequence's pieces can therefore be drawn side by side from a guess, and mended at the seams.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from ppl_hmm.kernels.expect import Expectation, emitter_row, moves_into
+from ppl_hmm.kernels.expect import Expectation, add_into_first, emitter_row, moves_into
 from ppl_hmm.kernels.forward import Summing, sweep_and_total
-from ppl_hmm.kernels.jit import Pointer, inlined, inner, kernel
+from ppl_hmm.kernels.jit import Pointer, either_way, inlined, inner, kernel
+from ppl_hmm.kernels.keys import new_key, skipped, subkey, uniform
 from ppl_hmm.kernels.moves import Moves, linked, links_of, matrix_into, panels_into, stride_of, terms
 from ppl_hmm.kernels.plan import Plan
-from ppl_hmm.kernels.seams import walk
-from ppl_hmm.kernels.simd import at, keep_alive, load, multiply_add, retyped, splat, store, where
-from ppl_hmm.kernels.sweeps import Chain, Piece, Tables, make_tables, pi_row, rows_of, softmax_of_sum
-
-NO_PATHS = np.zeros((0, 0), np.int64)
+from ppl_hmm.kernels.seams import Seams, walk, walk_with_seams
+from ppl_hmm.kernels.simd import at, load, multiply_add, retyped, splat, store, where
+from ppl_hmm.kernels.sweeps import Chain, Piece, Tables, pi_row, rows_of, softmax_of_sum
 
 
 @inlined
-def pick(weights: Pointer, count: int, uniform: float) -> int:
+def pick(weights: Pointer, count: int, fraction: float) -> int:
     """An index, in proportion to `weights`. It never has weight zero, unless all do."""
     total, chosen = 0.0, 0
     for index in range(count):
         total += weights[index]
-    left = uniform * total
+    left = fraction * total
     for index in range(count):
         if weights[index] > 0:
             chosen, left = index, left - weights[index]
@@ -31,7 +36,7 @@ def pick(weights: Pointer, count: int, uniform: float) -> int:
 
 @inner
 def _pick_with_care(
-    moves: Moves, tables: Tables, place: int, in_logs: bool, into: int, later: int, uniform: float
+    moves: Moves, tables: Tables, place: int, in_logs: bool, into: int, later: int, fraction: float
 ) -> int:
     """Draw the state at `place`, given the `later` one at step `into`, or -1 where there is none."""
     weights, stride = tables.spare, stride_of(moves)
@@ -42,33 +47,24 @@ def _pick_with_care(
         )
     if in_logs:
         softmax_of_sum(moves.lanes, stride, weights, at(tables.likelihoods, place), weights)
-    return pick(weights, moves.states, uniform)
+    return pick(weights, moves.states, fraction)
 
 
 @inlined
-def _uniform(key: np.uint64, step: int) -> float:
-    """Number `step` of the SplitMix64 stream `key`. A call to NumPy's generator would cost as much as the step."""
-    bits = key + np.uint64(step) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return np.int64((bits ^ bits >> np.uint64(31)) >> np.uint64(11)) * 2.0**-53
-
-
-@inlined
-def _pick_quickly(moves: Moves, tables: Tables, place: int, into: int, later: int, uniform: float) -> int:
-    """Count the states whose weights `uniform` times their total outlasts. Rounding can make that K or more."""
+def _pick_quickly(moves: Moves, tables: Tables, place: int, into: int, later: int, fraction: float) -> int:
+    """Count the states whose weights `fraction` times their total outlasts. Rounding can make that K or more."""
     lanes, stride, alpha = moves.lanes, stride_of(moves), at(tables.alpha, place)
     if len(lanes) <= 8 and stride == len(lanes):
         # Doing this for every later state at once is no more work, and need not wait to learn which it is.
         panel, choices = panels_into(moves, into, False), retyped(tables.spare, np.uint8)
-        over, passed = load(lanes, tables.arrived, place + stride) * -uniform, splat(lanes, 0.0)
+        over, passed = load(lanes, tables.arrived, place + stride) * -fraction, splat(lanes, 0.0)
         for state in range(terms(moves)):
             over = multiply_add(load(lanes, panel, state * stride), alpha[state], over)
             passed = where(over <= 0.0, passed + 1.0, passed)
         store(choices, 0, passed)
         return choices[later]
     column = at(moves.A, matrix_into(moves, into) * moves.states**2 + later)
-    left = uniform * tables.arrived[place + stride + later]
+    left = fraction * tables.arrived[place + stride + later]
     for link in links_of(moves, later, False):
         state = linked(moves, link)
         left -= alpha[state] * column[state * moves.states]
@@ -79,70 +75,89 @@ def _pick_quickly(moves: Moves, tables: Tables, place: int, into: int, later: in
 
 @inlined
 def _draw_back(
-    moves: Moves, piece: Piece, tables: Tables, offset: int, in_logs: bool, path: Pointer, key: np.uint64
+    moves: Moves, piece: Piece, tables: Tables, offset: int, in_logs: bool, last: int, key: int, path: Pointer
 ) -> None:
-    """Fill in a piece's path. Where the piece goes on, its last state is there already."""
-    later = path[piece.owned] if piece.owned < piece.steps else -1
-    for step in range(piece.owned - 1, -1, -1):
-        place, into, uniform = offset + step * stride_of(moves), piece.start + step + 1, _uniform(key, step)
-        state = (
-            moves.states
-            if in_logs or step == piece.steps - 1
-            else _pick_quickly(moves, tables, place, into, later, uniform)
-        )
+    """Fill in a piece's path, which ends in the state `last` unless that is -1."""
+    path[piece.steps - 1] = later = last
+    for step in range(piece.steps - 1 - (last >= 0), -1, -1):
+        place, into = offset + step * stride_of(moves), piece.start + step + 1
+        fraction, state = uniform(key, piece.start + step), moves.states
+        if later >= 0 and not in_logs:
+            state = _pick_quickly(moves, tables, place, into, later, fraction)
         if state >= moves.states:
-            state = _pick_with_care(moves, tables, place, in_logs, into, later, uniform)
+            state = _pick_with_care(moves, tables, place, in_logs, into, later, fraction)
         path[step] = later = state
 
 
 @inlined
-def _count(
-    chain: Chain, piece: Piece, path: Pointer, probs: Pointer, counts: Pointer, rng: np.random.Generator
-) -> None:
+def _count(chain: Chain, piece: Piece, path: Pointer, sign: float, key: int, probs: Pointer, counts: Pointer) -> None:
     moves = chain.moves
     lanes, stride = moves.lanes, stride_of(moves)
-    counts[pi_row(moves, piece) * stride + path[0]] += piece.opens
+    counts[pi_row(moves, piece) * stride + path[0]] += sign * piece.opens
     for step in range(piece.steps):
         for j in range(0, stride, len(lanes)):
             store(probs, step * stride + j, splat(lanes, 0.0))
-        probs[step * stride + path[step]] = 1.0
+        probs[step * stride + path[step]] = sign
         if step:
-            moves_into(moves, piece.start + step, counts)[path[step - 1] * stride + path[step]] += 1.0
+            moves_into(moves, piece.start + step, counts)[path[step - 1] * stride + path[step]] += sign
     sums = at(counts, emitter_row(moves) * stride)
-    chain.emitter.tally(lanes, moves.states, piece.start, piece.owned, probs, sums, rng)
+    chain.emitter.tally(lanes, moves.states, piece.start, piece.owned, probs, sums, key)
 
 
-@kernel
-def draw_paths(chain: Chain, plan: Plan, rng: np.random.Generator, paths: np.ndarray) -> Expectation:
-    """Fill each row of `paths` (draws, steps) with an independent draw. The plan must be `in_order`.
+class Drawing(NamedTuple):
+    """Its seams have a column for each copy of the path, which holds one more than a state, or zero for none yet."""
 
-    If `paths` is empty, count instead, as `expect` does: a sequence of weight w gets w independent paths.
-    """
-    moves, counting = chain.moves, len(paths) == 0
-    seams = walk(Summing(np.zeros((0, 0))), chain, plan, False, True)
-    tables, stride, most = make_tables(moves, plan.longest), stride_of(moves), len(paths)
-    counts = np.zeros((emitter_row(moves) + chain.emitter.statistics() if counting else 0, stride))
-    for number in range(len(plan.cut) if counting else 0):
-        most = max(most, int(plan.weights[number]))
-    carried, path = np.zeros(most, np.int64), np.zeros(plan.longest, np.int64)
-    for index in range(plan.groups.shape[1] - 1, -1, -1):
-        group = plan.groups[0, index]
-        in_logs = sweep_and_total(chain, group, seams, tables)
+    filtered: Seams
+    key: int
+    first: int  # the place of these steps among all the data's
+    paths: np.ndarray  # (copies, steps); or empty, to count instead
+    counts: np.ndarray  # (shares, rows, stride)
+    used: np.ndarray  # the entries from which each cut piece was last drawn
+
+    def run(self, share: int, chain: Chain, group: np.ndarray, seams: Seams, tables: Tables) -> None:
+        moves, in_logs = chain.moves, sweep_and_total(chain, group, self.filtered, tables)
+        path = retyped(at(tables.spare, 2 * stride_of(moves)), np.int64)
+        counts, is_counted = at(self.counts, share * self.counts.shape[1] * stride_of(moves)), len(self.paths) == 0
         for row in range(rows_of(group)):
-            piece, offset = group[row], row * tables.pitch
-            for copy in range(int(piece.weight) if counting else len(paths)):
-                if piece.owned < piece.steps:
-                    path[piece.owned] = carried[copy]
-                key = np.uint64(rng.random() * 2.0**53) << np.uint64(11)
-                _draw_back(moves, piece, tables, offset, (in_logs >> row & 1) == 1, at(path, 0), key)
+            piece, offset, is_in_logs = group[row], row * tables.pitch, (in_logs >> row & 1) == 1
+            goes_on = piece.owned < piece.steps
+            for copy in range(int(piece.weight) if is_counted else len(self.paths)):
+                key = skipped(subkey(self.key, copy), self.first)
+                right = int(seams.entries[piece.number, copy]) if goes_on else 0
+                wrong = int(self.used[piece.number, copy]) if goes_on and is_counted else 0
+                for sign in range(-1 if wrong else 1, 2, 2):  # a path from a wrong guess is first counted out again
+                    _draw_back(moves, piece, tables, offset, is_in_logs, (right if sign > 0 else wrong) - 1, key, path)
+                    if is_counted:
+                        _count(chain, piece, path, float(sign), key, tables.ahead, counts)
+                if goes_on:
+                    seams.entries[piece.number, copy] = self.used[piece.number, copy] = path[piece.owned] + 1
                 if not piece.opens:
-                    carried[copy] = path[0]
-                if counting:
-                    _count(chain, piece, at(path, 0), tables.ahead, at(counts, 0), rng)
-                for step in range(0 if counting else piece.owned):
-                    paths[copy, piece.start + step] = path[step]
-    keep_alive((tables, path))
-    return Expectation(seams.totals, counts)
+                    seams.exits[piece.number, copy] = path[0] + 1
+                for step in range(0 if is_counted else piece.owned):
+                    self.paths[copy, piece.start + step] = path[step]
+
+
+@either_way
+def _drawn(chain: Chain, plan: Plan, key: int, first: int, paths: np.ndarray, copies: int, rows: int) -> Expectation:
+    filtered = walk(Summing(np.zeros((0, 0))), chain, plan, False, True)
+    counts, used = np.zeros((len(plan.groups), rows, chain.moves.pi.shape[1])), np.zeros((len(plan.cut), copies))
+    walk_with_seams(Drawing(filtered, key, first, paths, counts, used), chain, plan, True, False, copies)
+    if rows and len(counts) > 1:
+        add_into_first(counts)
+    return Expectation(filtered.totals, counts[0])
+
+
+@either_way
+def draw_paths(chain: Chain, plan: Plan, rng: np.random.Generator, paths: np.ndarray) -> Expectation:
+    """Fill each row of `paths` (draws, steps) with an independent draw."""
+    return _drawn(chain, plan, new_key(rng), np.int64(0), paths, len(paths), 0)
+
+
+@either_way
+def count_paths(chain: Chain, plan: Plan, key: int, first: int) -> Expectation:
+    """Draw paths and count them, as `expect` does. A sequence of weight w gets w independent paths."""
+    rows = emitter_row(chain.moves) + chain.emitter.statistics()
+    return _drawn(chain, plan, key, first, np.zeros((0, 0), np.int64), plan.heaviest, rows)
 
 
 @kernel

@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     longest: int
     sequences: np.ndarray  # of each piece, by number
     weights: np.ndarray  # of each piece, by number
+    heaviest: int  # the largest weight of a cut piece
 
 
 def rows_for(moves: Moves) -> int:
@@ -43,7 +44,7 @@ def rows_for(moves: Moves) -> int:
 def make_plan(
     starts: np.ndarray, lengths: np.ndarray, weights: np.ndarray, states: int, *, in_order: bool, rows: int = ROWS
 ) -> Plan:
-    """Plan a pass over sequences. `in_order` keeps to one thread and guesses no seam, as drawing a path must."""
+    """Plan a pass over sequences. `in_order` keeps to one thread and guesses no seam."""
     stride, steps = stride_for(states), int(lengths.sum())
     most_whole = max(256, 2**18 // stride) if in_order else min(4096, max(256, 2**17 // stride))
     # Seams and tables then both take memory that grows as the square root of the steps.
@@ -77,8 +78,8 @@ def make_plan(
     numbers[:, :stretch, :columns], numbers[:, stretch:, :rows] = stretches, dealt
     alone = np.full((cut, ROWS), -1)
     alone[:, 0] = np.arange(cut)
-    longest = int(pieces["steps"].max())
-    return Plan(pieces.take(numbers), pieces.take(alone), stretch, longest, sequences, weights[sequences])
+    longest, heaviest = int(pieces["steps"].max()), int(min(weights[long].max(initial=0), 2**62))
+    return Plan(pieces.take(numbers), pieces.take(alone), stretch, longest, sequences, weights[sequences], heaviest)
 
 
 def _numbers(first: int, stop: int, shape: tuple[int, int, int]) -> np.ndarray:

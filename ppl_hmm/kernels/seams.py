@@ -22,14 +22,14 @@ _AGREE_WITHIN = 1e-11  # in logs, so relative; the recursion never widens such a
 
 class Seams(NamedTuple):
     backward: bool
-    entries: np.ndarray  # (cut pieces, stride) logs
+    entries: np.ndarray  # a row for each cut piece: as a rule, the logs of a vector over the states
     exits: np.ndarray
     totals: np.ndarray  # each piece's share of its sequence's log total
 
 
 class Walker(Protocol):
-    def run(self, chain: Chain, group: np.ndarray, seams: Seams, tables: Tables) -> None:
-        """Run a group from its entries, and record its exits and totals. Running it again must overwrite all."""
+    def run(self, share: int, chain: Chain, group: np.ndarray, seams: Seams, tables: Tables) -> None:
+        """Run a group from its entries, and record its exits and totals. Running it again must undo the last run."""
 
 
 compile_methods(Walker)
@@ -74,16 +74,16 @@ def walk_share(share: int, walker: Walker, chain: Chain, plan: Plan, seams: Seam
         else:
             group = plan.cut[cut - 1 - turn if seams.backward else turn]
             feeder = _feeder(group[0], seams.backward)
-            if feeder < 0 or _agree(chain.moves.states, seams, feeder, group[0].number):
+            if feeder < 0 or _agree(seams, feeder, group[0].number):
                 continue
             _hand_over(seams, feeder, group[0].number)
-        walker.run(chain, group, seams, tables)
+        walker.run(max(share, 0), chain, group, seams, tables)
 
 
 @inlined
-def _agree(states: int, seams: Seams, feeder: int, number: int) -> bool:
+def _agree(seams: Seams, feeder: int, number: int) -> bool:
     used, right = at(seams.entries, number * seams.entries.shape[1]), at(seams.exits, feeder * seams.exits.shape[1])
-    for state in range(states):
+    for state in range(seams.exits.shape[1]):
         if used[state] != right[state] and not abs(used[state] - right[state]) <= _AGREE_WITHIN:
             return False
     return True
@@ -95,7 +95,12 @@ _walk_shares = for_each_share(walk_share)
 @either_way
 def walk(walker: Walker, chain: Chain, plan: Plan, backward: bool, only_cut: bool) -> Seams:
     """Run the plan's pieces, or `only_cut` ones, until every seam is right."""
-    shape = (len(plan.cut), chain.moves.pi.shape[1])
+    return walk_with_seams(walker, chain, plan, backward, only_cut, chain.moves.pi.shape[1])
+
+
+@either_way
+def walk_with_seams(walker: Walker, chain: Chain, plan: Plan, backward: bool, only_cut: bool, width: int) -> Seams:
+    shape = (len(plan.cut), width)
     seams = Seams(backward, np.zeros(shape), np.zeros(shape), np.zeros(len(plan.weights)))
     groups = plan.stretch if only_cut else plan.groups.shape[1]
     if groups:

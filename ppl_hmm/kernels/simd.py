@@ -141,6 +141,16 @@ def retyped(_: Any, source: Any, dtype: Any) -> Any:
     return types.CPointer(dtype.dtype)(source, dtype), emit
 
 
+@intrinsic(prefer_literal=True)
+def on_stack(_: Any, size: Any) -> Any:
+    """Room for a constant number of floats, until the function returns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.DoubleType(), size.literal_value)
+
+    return types.CPointer(types.float64)(size), emit
+
+
 @intrinsic
 def keep_alive(_: Any, owner: Any) -> Any:
     """Numba frees an array after its last use, and a pointer into it does not count as one. This does."""

@@ -90,7 +90,7 @@ def sum_of(lanes: Lanes, stride: int, row: Pointer) -> float:
     return lane_sum(total)
 
 
-@inner
+@inlined
 def score(chain: Chain, piece: Piece, out: Pointer) -> None:
     """Write a piece's log scores, with -inf for the states that a label rules out."""
     moves = chain.moves
@@ -105,7 +105,7 @@ def score(chain: Chain, piece: Piece, out: Pointer) -> None:
             row[min(label, moves.states - 1)] = kept
 
 
-@inner
+@inlined
 def fill(chain: Chain, group: np.ndarray, tables: Tables) -> None:
     """Write the group's likelihoods, and start each row's log scale at what they were divided by."""
     lanes, states, stride = chain.moves.lanes, chain.moves.states, stride_of(chain.moves)
@@ -188,7 +188,7 @@ def _rescale(moves: Moves, tables: Tables, emitted: Pointer, row: int, place: in
     return inexact
 
 
-@inner
+@inlined
 def sweep(moves: Moves, group: np.ndarray, entries: np.ndarray, tables: Tables, backward: bool) -> int:
     """Run the recursion over filled tables. Return a bit for each row whose result cannot be trusted."""
     lanes, stride, pitch = moves.lanes, stride_of(moves), tables.pitch

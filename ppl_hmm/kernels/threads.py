@@ -1,8 +1,10 @@
 """Spreading work over the cores. Kernels release the GIL, so plain threads are enough."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numba
@@ -11,12 +13,24 @@ from ppl_hmm.kernels.jit import either_way
 
 THREADS = numba.config.NUMBA_NUM_THREADS
 _POOL = ThreadPoolExecutor(max(THREADS - 1, 1), thread_name_prefix="ppl_hmm")
+_IS_ALONE = ContextVar("is_alone", default=False)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep this thread's work to itself, where something else shares out the cores."""
+    token = _IS_ALONE.set(True)
+    try:
+        yield
+    finally:
+        _IS_ALONE.reset(token)
 
 
 def in_parallel(task: Callable[[int], Any], count: int) -> None:
     """Call `task(0)` to `task(count - 1)`. After an error or Ctrl-C, no more are begun."""
-    if count == 1:
-        task(0)
+    if count == 1 or _IS_ALONE.get():
+        for index in range(count):
+            task(index)
         return
     waiting = iter(range(count))
 

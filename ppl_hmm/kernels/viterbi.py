@@ -37,14 +37,14 @@ def _best_link(moves: Moves, best: Pointer, log_chances: Pointer, state: int) ->
 
 
 @inlined
-def _trace_back(group: np.ndarray, stride: int, pointers: Pointer, pitch: int, path: np.ndarray) -> None:
+def _trace_back(group: np.ndarray, apart: int, pointers: Pointer, pitch: int, path: np.ndarray) -> None:
     """Follow the rows' pointers back from their last states, side by side, as each step waits on a read."""
     rows, shortest = rows_of(group), group[ROWS - 1].steps
     for row in range(rows):
         states = at(path, group[row].start)
         state = states[group[row].steps - 1]
         for step in range(group[row].steps - 2, max(shortest - 2, -1), -1):
-            states[step] = state = pointers[row * pitch + step * stride + state]
+            states[step] = state = pointers[row * pitch + step * apart + state]
     if shortest:
         a, b, c, d = (
             at(path, group[0].start),
@@ -54,16 +54,16 @@ def _trace_back(group: np.ndarray, stride: int, pointers: Pointer, pitch: int, p
         )
         i, j, k, m = a[shortest - 1], b[shortest - 1], c[shortest - 1], d[shortest - 1]
         for step in range(shortest - 2, -1, -1):
-            here = at(pointers, step * stride)
+            here = at(pointers, step * apart)
             i, j, k, m = here[i], here[pitch + j], here[2 * pitch + k], here[3 * pitch + m]
             a[step], b[step], c[step], d[step] = i, j, k, m
 
 
 class Maximising(NamedTuple):
     path: np.ndarray
-    pointers: np.ndarray  # (cut pieces, steps * stride). A whole sequence is traced back at once, from the tables
+    pointers: np.ndarray  # (cut pieces, steps * K). A whole sequence is traced back at once, from the tables
 
-    def run(self, chain: Chain, group: np.ndarray, seams: Seams, tables: Tables) -> None:
+    def run(self, share: int, chain: Chain, group: np.ndarray, seams: Seams, tables: Tables) -> None:
         moves, pitch = chain.moves, tables.pitch
         lanes, stride, rows = moves.lanes, stride_of(moves), rows_of(group)
         best, is_cut = tables.likelihoods, group[0].number < len(self.pointers)
@@ -88,13 +88,14 @@ class Maximising(NamedTuple):
                     near = near | (load(lanes, behind, j) > _SHIFT_BELOW)
                 if not any_lane(near):
                     tables.log_scales[row] += shift_down(lanes, stride, behind)
+                origins = at(scratch, row * pitch + (step - 1) * moves.states)  # the next step overwrites their padding
                 for state in range(moves.states if is_sparse(moves) else 0):
-                    best_link, scratch[place + state] = _best_link(moves, behind, panels, state)
+                    best_link, origins[state] = _best_link(moves, behind, panels, state)
                     behind[stride + state] += best_link
                 for j in range(0, 0 if is_sparse(moves) else stride, len(lanes)):
                     peak, origin = _best_moves(moves, behind, at(panels, j * stride))
                     store(behind, stride + j, load(lanes, behind, stride + j) + peak)
-                    store(scratch, place + j, origin)
+                    store(origins, j, origin)
 
         for row in range(rows):
             piece, pointers = group[row], at(scratch, row * pitch)
@@ -109,25 +110,28 @@ class Maximising(NamedTuple):
             seams.totals[piece.number] = tables.log_scales[row] + total
             if is_cut:
                 kept = at(self.pointers, piece.number * self.pointers.shape[1])
-                for index in range((piece.steps - 1) * stride):
+                for index in range((piece.steps - 1) * moves.states):
                     kept[index] = pointers[index]
         if not is_cut:
-            _trace_back(group, stride, scratch, pitch, self.path)
+            _trace_back(group, moves.states, scratch, pitch, self.path)
 
 
 @kernel
-def _trace_back_cut(plan: Plan, stride: int, pointers: np.ndarray, path: np.ndarray) -> None:
+def _trace_back_cut(plan: Plan, states: int, pointers: np.ndarray, path: np.ndarray) -> None:
     for number in range(len(plan.cut) - 1, -1, -1):
-        _trace_back(plan.cut[number], stride, at(pointers, number * pointers.shape[1]), stride, path)
+        _trace_back(plan.cut[number], states, at(pointers, number * pointers.shape[1]), states, path)
+
+
+def pointer_type(states: int) -> np.dtype:
+    return np.min_scalar_type(states - 1)
 
 
 def viterbi(chain: Chain, plan: Plan, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """The best path, and each piece's share of its log-probability. The chain's moves must be `as_logs`."""
-    stride, cut = chain.moves.pi.shape[1], len(plan.cut)
+    states, cut = chain.moves.states, len(plan.cut)
     span = int(plan.cut["steps"].max()) - 1 if cut else 0
-    pointers = np.empty((cut, span * stride), np.uint8 if chain.moves.states <= 256 else np.uint16)
-    path = np.empty(steps, np.int64)
+    pointers, path = np.empty((cut, span * states), pointer_type(states)), np.empty(steps, np.int64)
     totals = walk(Maximising(path, pointers), chain, plan, False, False).totals
     if cut:
-        _trace_back_cut(plan, stride, pointers, path)
+        _trace_back_cut(plan, states, pointers, path)
     return path, totals

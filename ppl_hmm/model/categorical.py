@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
@@ -87,11 +88,16 @@ class Categorical(Family):
         return self._with(symbols=seen)
 
     def observe(self, steps: Steps) -> Symbols:
-        codes = self._alphabet.encode(steps.values, steps.where, unknown_is_missing=self.unknown == "missing")
-        return Symbols(codes_of(codes, len(self._alphabet)), len(codes))
+        codes, symbols = self._alphabet.coded(steps.values, steps.where, unknown_is_missing=self.unknown == "missing")
+        return Symbols(codes_of(codes, len(symbols)), symbols, len(self._alphabet))
 
     def numbers(self, observations: Symbols, rows: Rows = EVERY) -> np.ndarray:
-        return decoded(observations.codes, np.arange(observations.codes.limit), rows)
+        codes, symbols, width = observations
+        return decoded(codes, np.where(symbols < width, symbols, np.nan), rows)
+
+    def from_numbers(self, numbers: np.ndarray) -> Symbols:
+        codes, symbols = pd.factorize(numbers)
+        return Symbols(codes_of(codes, len(symbols)), symbols.astype(np.int64), len(self._alphabet))
 
     def shown(self, numbers: np.ndarray) -> np.ndarray:
         return self._alphabet.array[numbers.astype(np.int64)]

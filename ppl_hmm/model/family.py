@@ -78,15 +78,14 @@ class Family(Part):
         """The observations as its distribution takes them, with NaN where they are missing."""
         raise NotImplementedError
 
+    def from_numbers(self, numbers: np.ndarray) -> Observations:
+        return self.observe(Steps(numbers, np.array([0, len(numbers)]), False))
+
     def default_priors(self, observations: Observations, states: int) -> dict[str, Distribution]:
         raise NotImplementedError
 
     def prior_counts(self, observations: Observations, states: int, use: Use) -> Added:
         raise NotImplementedError
-
-    def statistics(self, observations: Observations) -> int:
-        """How many numbers its emitter tallies for each state."""
-        return observations.codes.limit + 1
 
     def guess(self, sample: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:
         """Starting values from some `numbers`, none missing, and a weight (starts, K, len(sample)) for each."""
@@ -160,4 +159,5 @@ def scores_under(distribution: Distribution, numbers: np.ndarray, depth: int) ->
 
 
 def decoded(codes: Codes, values: np.ndarray, rows: Rows) -> np.ndarray:
-    return np.append(values, np.nan).take(codes.memory.view(f"u{codes.size}")[rows])
+    """A missing step's code is one past the `values`, or at full width -1."""
+    return np.append(values, np.nan)[codes.memory.view(f"{'ui'[codes.size == 8]}{codes.size}")[rows]]

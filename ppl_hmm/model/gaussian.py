@@ -6,9 +6,11 @@ import numpy as np
 from scipy.special import gammaln
 
 from ppl_hmm.data.numbers import as_numbers
-from ppl_hmm.data.scans import frozen, middles_and_ranges
+from ppl_hmm.data.scans import any_partly_missing, extremes_of, middles_and_ranges
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.kernels.conjugate import FIXED, GaussianPrior, Measurements
+from ppl_hmm.kernels.conjugate import FIXED, GaussianPrior, Measurements, measurements_of
+from ppl_hmm.kernels.emitters import read_only
+from ppl_hmm.kernels.floats import KINDS
 from ppl_hmm.model.family import Family, Values
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.priors import Added, NotConjugate, Use, argument, is_exactly
@@ -19,9 +21,19 @@ def _free_states(parameter: Parameter, states: int) -> np.ndarray:
     return free if free.ndim == 1 else free.reshape(states, -1)[:, 0].copy()
 
 
+def outline_stride(steps: int) -> int:
+    return 1 if steps <= 5000 else steps // 4096 + 1
+
+
+def outline_of(values: np.ndarray) -> np.ndarray:
+    """A few thousand rows that stand for all in the default priors: an even sample, and each column's extremes."""
+    stride = outline_stride(len(values))
+    return np.asarray(values, float) if stride == 1 else np.concatenate([values[::stride], extremes_of(values)])
+
+
 def bounds_of(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each column's middle and range. A constant column takes its own size as its range."""
-    middle, ranges, least = middles_and_ranges(frozen(np.ascontiguousarray(values)))
+    middle, ranges, least = middles_and_ranges(extremes_of(read_only(np.ascontiguousarray(values))))
     if least < 1e-140:
         raise ValueError(f"data: expected a range of 1e-140 or more, got {least:g}. Use smaller units.")
     return middle, ranges
@@ -33,7 +45,7 @@ def spreads_of(values: np.ndarray, ranges: np.ndarray, states: int) -> np.ndarra
     The standard deviation would not do. It measures how far apart the states are, and would swamp narrow ones.
     """
     spreads = ranges / 10
-    for number, column in enumerate(values[:: len(values) // 4096 + 1].T):
+    for number, column in enumerate(values.T):
         distinct = np.unique(column[column == column])
         if (bins := min(4 * states, 32, len(distinct) - 1)) > 0:
             edges = distinct[np.arange(bins + 1) * (len(distinct) - 1) // bins]
@@ -58,19 +70,12 @@ class Gaussian(Family):
         return list(self.parameters.values())[1]
 
     def _measurements(self, values: np.ndarray, steps: Steps) -> Measurements:
-        values = frozen(as_numbers(values, "data", steps.where).reshape(len(values), -1))
-        is_partial = False
-        if values.shape[1] > 1 and np.isnan(values.sum()):
-            missing = np.isnan(values)
-            is_partial = bool((missing != missing[:, :1]).any())
-        return Measurements(values, is_partial or None)
-
-    def statistics(self, observations: Measurements) -> int:
-        size = observations.values.shape[1]
-        return 1 + size + size * size
+        values = read_only(as_numbers(values, "data", steps.where, KINDS).reshape(len(values), -1))
+        is_partial = values.shape[1] > 1 and values.dtype.kind == "f" and any_partly_missing(values)
+        return measurements_of(values, is_partial or None)
 
     def prior_counts(self, observations: Measurements, states: int, use: Use) -> Added:
-        size, loc, log_constant = observations.values.shape[1], self.parameters["loc"], 0.0
+        size, loc, log_constant = observations.size, self.parameters["loc"], 0.0
         free_mean, free_spread = _free_states(loc, states), _free_states(self._spread, states)
         mean, precision = np.zeros((states, size)), np.zeros((states, size, size))
         if use != "mle" and loc.prior is not None:

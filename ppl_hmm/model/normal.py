@@ -13,7 +13,7 @@ from ppl_hmm.data.covariates import distinct_rows
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.conjugate import Measurements
 from ppl_hmm.model.family import EVERY, Rows, Values, scores_under
-from ppl_hmm.model.gaussian import Gaussian, bounds_of, spreads_of
+from ppl_hmm.model.gaussian import Gaussian, bounds_of, outline_of, spreads_of
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Coords, Tensors
 from ppl_hmm.model.priors import InverseWishart, NotConjugate, RootInverseGamma, argument, is_exactly
@@ -56,12 +56,12 @@ class Normal(Gaussian):
         return self._measurements(steps.values, steps)
 
     def numbers(self, observations: Measurements, rows: Rows = EVERY) -> np.ndarray:
-        return observations.values[rows, 0]
+        return np.asarray(observations.values[rows, 0], float)
 
     def default_priors(self, observations: Measurements, states: int) -> dict[str, Distribution]:
-        middle, ranges = bounds_of(observations.values)
+        middle, ranges = bounds_of(outline := outline_of(observations.values))
         loc, scale, one, rate = torch.from_numpy(
-            np.concatenate([middle, ranges, [1], spreads_of(observations.values, ranges, states) ** 2])
+            np.concatenate([middle, ranges, [1], spreads_of(outline, ranges, states) ** 2])
         )
         kind = RootInverseGamma if "scale" in self.parameters else dist.InverseGamma
         return {
@@ -166,11 +166,11 @@ class MultivariateNormal(Gaussian):
         return self._measurements(values, steps)
 
     def numbers(self, observations: Measurements, rows: Rows = EVERY) -> np.ndarray:
-        return observations.values[rows]
+        return np.asarray(observations.values[rows], float)
 
     def default_priors(self, observations: Measurements, states: int) -> dict[str, Distribution]:
-        middle, ranges = bounds_of(observations.values)
-        scale = torch.from_numpy(np.diag(2 * spreads_of(observations.values, ranges, states) ** 2))
+        middle, ranges = bounds_of(outline := outline_of(observations.values))
+        scale = torch.from_numpy(np.diag(2 * spreads_of(outline, ranges, states) ** 2))
         return {
             "loc": dist.Normal(torch.from_numpy(middle), torch.from_numpy(ranges), validate_args=False),
             "covariance": InverseWishart(len(scale) + 1.0, scale, validate_args=False),

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_hmm.data.numbers import as_counts
+from ppl_hmm.data.scans import own_codes
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.conjugate import FIXED, Counts, GammaPrior
 from ppl_hmm.kernels.emitters import codes_of
@@ -34,15 +35,14 @@ class Poisson(Family):
         return cls(distribution.rate) if is_exactly(distribution, "Poisson") else None
 
     def observe(self, steps: Steps) -> Counts:
-        codes = as_counts(steps.values, "data", steps.where)
-        # Each distinct count is scored once. Small counts can serve as their own codes.
-        if codes.dtype.kind != "f" and (largest := int(codes.max())) < 32 + len(codes) // 16:
-            values = np.arange(largest + 1.0)
+        """Each distinct count is scored once."""
+        if (own := own_codes(steps.values) if steps.values.dtype.kind in "iuf" else None) and own[1][-1] >= 0:
+            codes, values = own
+        elif len(values := as_counts(steps.values, "data", steps.where)) > 64:
+            codes, values = pd.factorize(values)
         else:
-            codes, values = (
-                pd.factorize(codes) if len(codes) > 64 else (np.where(codes == codes, np.arange(len(codes)), -1), codes)
-            )
-            codes, values = np.where(codes < 0, len(values), codes), np.fmax(values, 0.0)
+            codes = np.where(values == values, np.arange(len(values)), -1)
+        values = np.fmax(values, 0.0, dtype=float)
         return Counts(codes_of(codes, len(values)), values, gammaln(values + 1))
 
     def numbers(self, observations: Counts, rows: Rows = EVERY) -> np.ndarray:
@@ -64,9 +64,7 @@ class Poisson(Family):
             log_constant = float((events * np.log(exposure) - gammaln(events)) @ free)
             if use == "map":
                 events -= events >= 1  # below one the density has no mode, so it is taken in log coordinates
-        return Added(
-            GammaPrior(observations.values, np.where(free, events, FIXED), exposure, use == "draw"), log_constant
-        )
+        return Added(GammaPrior(np.where(free, events, FIXED), exposure, use == "draw"), log_constant)
 
     def guess(self, sample: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:
         return {"rate": weights @ sample + 0.02 * max(sample.mean(), 0.1) * rng.uniform(0.5, 1.5, weights.shape[:2])}

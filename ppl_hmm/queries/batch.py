@@ -76,7 +76,7 @@ class Batch:
         """Its draw i fills the rows from `ends[i]` to `ends[i + 1]`."""
         bound, own = self.first, paths[ends[0] : ends[1]]
         if not self.gpu:
-            self.check_possible(draw_paths(bound.chain, bound.plan(in_order=True), rng, own).totals)
+            self.check_possible(draw_paths(bound.chain, bound.plan(), rng, own).totals)
         elif not self.gpu.draw_paths(bound, rng, own):
             bound.refuse_impossible()
 
@@ -144,5 +144,5 @@ class Many(Batch):
 
     def draw_paths(self, ends: np.ndarray, rng: np.random.Generator, paths: np.ndarray) -> None:
         logs = np.zeros(len(self.numbers))
-        draw_paths_of_each(self.chains, self.first.plan(in_order=True), ends, rng, paths, logs)
+        draw_paths_of_each(self.chains, self.first.plan(), ends, rng, paths, logs)
         self.check_possible(logs)

@@ -1,5 +1,6 @@
 """One chain at one setting of its parameters, as the kernels run it."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
@@ -11,7 +12,7 @@ from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.kernels.forward import forward, log_messages
 from ppl_hmm.kernels.learning import Evidence
-from ppl_hmm.kernels.plan import Plan, rows_for
+from ppl_hmm.kernels.plan import Plan, make_plan, rows_for
 from ppl_hmm.kernels.sweeps import Chain
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.queries.checks import check_size
@@ -82,8 +83,21 @@ class Bound:
         log_messages(self.chain, self.plan(in_order=True), backward, out)
         return out
 
+    def _first_impossible(self) -> int:
+        """By bisection, which takes no table however long the sequence."""
+        sequence = int(self.by_sequence(forward(self.chain, self.plan())).argmin())
+        starts, moves, is_own = self.steps.offsets[:-1], self.chain.moves, np.arange(self.steps.count) == sequence
+
+        def is_impossible(step: int) -> bool:
+            plan = make_plan(
+                starts, is_own * (step + 1), 1.0 * is_own, moves.states, in_order=False, rows=rows_for(moves)
+            )
+            return forward(self.chain, plan).min() == -np.inf
+
+        return int(starts[sequence]) + bisect_left(range(self.steps.lengths[sequence] - 1), True, key=is_impossible)
+
     def refuse_impossible(self) -> NoReturn:
-        step = int((self.messages(backward=False).max(1) == -np.inf).argmax())
+        step = self._first_impossible()
         is_labelled = len(self.labels) and self.labels[step] >= 0
         found = self.steps.values[step : step + 1].tolist()[0]
         raise ImpossibleData(

@@ -4,10 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
+import psutil
 
 Seed = int | np.random.Generator | None
 
 MOST_BYTES = 2**34
+_SURELY_FITS = 2**26
 
 
 def generator(seed: Seed) -> np.random.Generator:
@@ -25,11 +27,22 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
 
 
 def check_size(what: str, shape: tuple[int, ...]) -> None:
-    if (size := 8 * math.prod(map(int, shape))) > MOST_BYTES:
-        raise ValueError(
-            f"{what}, of shape {shape}, would take {size / 2**30:,.0f} GiB, past the limit of {MOST_BYTES >> 30} GiB. "
-            "Ask for less at a time."
-        )
+    if (size := 8 * math.prod(map(int, shape))) > _SURELY_FITS:
+        check_bytes(f"{what}, of shape {shape},", size)
+
+
+def check_bytes(what: str, size: int) -> None:
+    """The system would grant too much at first, and kill the process as it was filled."""
+    if size > MOST_BYTES:
+        limit = f"the limit of {MOST_BYTES >> 30} GiB"
+    elif size > (free := psutil.virtual_memory().available):
+        limit = f"the {free / 2**30:.1f} GiB of memory that is free"
+    else:
+        return
+    raise ValueError(
+        f"{what} would take {size / 2**30:,.{int(size < 2**33)}f} GiB, past {limit}. Ask for fewer steps, sequences or "
+        "draws at a time, or spread the sequences over machines in a Dask bag."
+    )
 
 
 def recordable(seed: Seed) -> int:

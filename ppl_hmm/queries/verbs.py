@@ -2,7 +2,8 @@
 
 `model` is an HMM or a Pyro program. `params` is a dict of values by name, a Fit, or a posterior, whose draws count
 equally. Labels in the data are evidence: they are part of the likelihood, and every probability is given them.
-`device="cuda"` runs the recursions on a GPU.
+`device="cuda"` runs the recursions on a GPU. Data in a Dask bag stay on the workers of the client `executor`, or of
+the current one.
 """
 
 import math
@@ -12,12 +13,14 @@ from typing import Any, Literal
 import numpy as np
 from scipy.special import logsumexp
 
+from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data, one_a_step
 from ppl_hmm.kernels import viterbi as decoding
+from ppl_hmm.queries.bags import OnBag
 from ppl_hmm.queries.batching import batches_of, each_bound
 from ppl_hmm.queries.binding import Model, StructuredBinder, bind, binder_for
 from ppl_hmm.queries.bound import Bound
-from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
+from ppl_hmm.queries.checks import Seed, check_bytes, check_count, check_size, generator
 from ppl_hmm.queries.gpu import Device, gpu_named
 from ppl_hmm.queries.params import Draws, read_params
 from ppl_hmm.queries.results import Path, Probabilities
@@ -31,6 +34,7 @@ def log_likelihood(
     by: Literal["sequence"] | None = None,
     chain: str | None = None,
     device: Device = None,
+    executor: Any = None,
 ) -> Any:
     """log p(data): a float, or with `by="sequence"` an array. Each sequence's is multiplied by its weight.
 
@@ -44,6 +48,8 @@ def log_likelihood(
     """
     if by not in (None, "sequence"):
         raise ValueError(f'by: expected None or "sequence", got {by!r}.')
+    if is_bag(data):
+        return OnBag(model, data, params, chain, device, executor).log_likelihood(by is not None)
     binder = binder_for(model, data, read_params(params), chain, any_chain=by is None)
     if isinstance(binder, StructuredBinder):
         binder.layout.check_scored(only_warn=True)  # zero is right for a prefix, but seldom what was meant
@@ -94,16 +100,32 @@ def backward(model: Model, data: Data, params: Any = None, *, chain: str | None 
 
 
 def filter(
-    model: Model, data: Data, params: Any = None, *, chain: str | None = None, device: Device = None
+    model: Model,
+    data: Data,
+    params: Any = None,
+    *,
+    chain: str | None = None,
+    device: Device = None,
+    executor: Any = None,
 ) -> Probabilities:
     """Each step's state probabilities (steps, K), given the observations up to that step."""
+    if is_bag(data):
+        return OnBag(model, data, params, chain, device, executor).result_of(filter)
     return _averaged(model, data, params, chain, device, smooths=False)
 
 
 def smooth(
-    model: Model, data: Data, params: Any = None, *, chain: str | None = None, device: Device = None
+    model: Model,
+    data: Data,
+    params: Any = None,
+    *,
+    chain: str | None = None,
+    device: Device = None,
+    executor: Any = None,
 ) -> Probabilities:
     """Each step's state probabilities (steps, K), given its whole sequence."""
+    if is_bag(data):
+        return OnBag(model, data, params, chain, device, executor).result_of(smooth)
     return _averaged(model, data, params, chain, device, smooths=True)
 
 
@@ -116,7 +138,15 @@ def _averaged(model: Model, data: Data, params: Any, chain: str | None, device: 
     return Probabilities(batch.first.steps, batch.first.states, total if binder.count == 1 else total / binder.count)
 
 
-def viterbi(model: Model, data: Data, params: Any = None, *, chain: str | None = None, device: Device = None) -> Path:
+def viterbi(
+    model: Model,
+    data: Data,
+    params: Any = None,
+    *,
+    chain: str | None = None,
+    device: Device = None,
+    executor: Any = None,
+) -> Path:
     """The most probable path: `.path` has the states' numbers, `.states` their names.
 
     >>> import ppl_hmm as ph
@@ -124,6 +154,8 @@ def viterbi(model: Model, data: Data, params: Any = None, *, chain: str | None =
     >>> ph.viterbi(coins, [0, 0, 1, 0, 0, 1, 1, 1]).path.tolist()  # a lone 1 is noise, a run is a switch
     [0, 0, 0, 0, 0, 1, 1, 1]
     """
+    if is_bag(data):
+        return OnBag(model, data, params, chain, device, executor).result_of(viterbi)
     bound, found = best_of_chain(model, data, params, chain, device)
     return found if bound.owners is None else replace(found, path=bound.owners[found.path])
 
@@ -133,7 +165,14 @@ def best_of_chain(
 ) -> tuple[Bound, Path]:
     """The best path in the chain's own states."""
     gpu, bound = gpu_named(device), bind("viterbi", model, data, params, chain, as_logs=True)
-    path, totals = gpu.viterbi(bound) if gpu else decoding.viterbi(bound.chain, bound.plan(), len(bound.steps.values))
+    steps, states = len(bound.steps.values), bound.chain.moves.states
+    if steps > 10**6:
+        long = int(bound.plan().cut["owned"].sum())  # only long sequences keep their back-pointers
+        check_bytes(
+            f"The path and back-pointers of {steps:,} steps",
+            8 * steps + long * states * decoding.pointer_type(states).itemsize,
+        )
+    path, totals = gpu.viterbi(bound) if gpu else decoding.viterbi(bound.chain, bound.plan(), steps)
     if totals.min() == -np.inf:
         bind("viterbi", model, data, params, chain).refuse_impossible()
     log_probs = bound.weighted(totals if gpu else bound.by_sequence(totals))

@@ -11,11 +11,11 @@ import torch
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, warn
 from ppl_hmm.inference.output import Estimate, StateAxes, Variables, layout_of
-from ppl_hmm.inference.problem import Problem
+from ppl_hmm.inference.problem import Problem, steps_seen
 from ppl_hmm.inference.structured.em import EM
 from ppl_hmm.inference.structured.labels import in_order
 from ppl_hmm.inference.structured.starts import varied_starts
-from ppl_hmm.inference.subject import NoClosedForm, _OfHMM, steps_seen
+from ppl_hmm.inference.subject import NoClosedForm, _OfHMM
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.part import Values
 from ppl_hmm.model.priors import NotConjugate, Use
