@@ -49,6 +49,7 @@ class HMM(Immutable):
     emission: Family
     _pi: Parameter
     _A: Parameter
+    column: str | None  # the name of the lone column that it was learned on
 
     def __init__(
         self, states: int | Iterable[Any], pi: Any = None, A: Any = None, emission: Any = None, *, durations: Any = None
@@ -60,7 +61,7 @@ class HMM(Immutable):
         emission = Categorical() if emission is None else check_part("emission", emission)
         pi = pi if isinstance(pi, str) else Parameter("pi", "simplex", ("state",)).given(pi)
         A = Parameter("A", "simplex", ("state", "to_state")).given(A)
-        self._set(states=names or Alphabet(range(count)))
+        self._set(states=names or Alphabet(range(count)), column=None)
         if durations is None and not isinstance(pi, str) and pi.is_plain and A.is_plain and emission.is_plain:
             self._assemble(pi, A, emission)
         else:
@@ -117,7 +118,15 @@ class HMM(Immutable):
 
     def coords(self) -> dict[str, list[Any]]:
         """The names along each of the parameters' dimensions."""
-        return {"state": list(self.states), "to_state": list(self.states), **self.emission.coords()}
+        return {"state": list(self.states), "to_state": list(self.states), **self.emission.coords(), **self._observed}
+
+    @property
+    def _observed(self) -> dict[str, list[Any]]:
+        return {"observed": [self.column]} if self.column else {}
+
+    def _named(self, names: Any) -> Self:
+        name = names[0] if names and not self.emission.event_dim else None
+        return self._with(column=name) if isinstance(name, str) and name != self.column else self
 
     def resolve(self, data: Data) -> Self:
         """This model with its default priors and its symbols filled in from the data."""
@@ -126,7 +135,7 @@ class HMM(Immutable):
         return model.with_default_priors(model.emission.observe(steps))
 
     def adapted(self, steps: Steps | None) -> Self:
-        return self._with_emission(self.emission.adapted(steps))
+        return self._with_emission(self.emission.adapted(steps))._named(steps and steps.columns)
 
     def with_default_priors(self, observations: Observations | None) -> Self:
         """Fill in the priors that are lacking. Without observations, only those that do not depend on them."""
@@ -141,7 +150,7 @@ class HMM(Immutable):
     def with_coords(self, coords: dict[str, list[Any]]) -> Self:
         """With the symbols or columns under which some parameters were learned."""
         self._check_states(coords)
-        return self._with_emission(self.emission.with_coords(coords)) if coords else self
+        return self._with_emission(self.emission.with_coords(coords))._named(coords.get("observed")) if coords else self
 
     def _check_states(self, coords: dict[str, list[Any]]) -> None:
         if "state" in coords and list(map(str, coords["state"])) != list(map(str, self.states)):
@@ -153,11 +162,10 @@ class HMM(Immutable):
         """With these parameters fixed. Symbols that it still lacks come from `steps`."""
         if not values:
             return self
-        emission = self.with_coords(getattr(values, "coords", {})).emission.fixed_at(
-            {name: value for name, value in values.items() if name not in ("pi", "A")}
-        )
+        model = self.with_coords(getattr(values, "coords", {}))
+        emission = model.emission.fixed_at({name: value for name, value in values.items() if name not in ("pi", "A")})
         pi, A = (p.given(values[p.name]) if p.name in values else p for p in (self._pi, self._A))
-        return self._with()._assemble(pi, A, emission.adapted(steps))
+        return model._with()._assemble(pi, A, emission.adapted(steps))
 
     def pack(self, values: Values) -> np.ndarray:
         """Values as the matrix (..., K, columns) that the kernels take."""

@@ -127,10 +127,7 @@ class Layout:
 
     @property
     def codings(self) -> dict[str, list[Coding]]:
-        """They keep the name of a lone observed column too, by which a stream finds it among the covariates."""
-        first, *others = self.covariates.observed
-        named = {"observed": first} if isinstance(first, str) and not others else {}
-        return {name: [named | design.coding for design in each] for name, each in self.designs.items()}
+        return {name: [design.coding for design in each] for name, each in self.designs.items()}
 
     def _distinct(self, designs: Designs, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         columns = [a for each in designs.values() for d in each for a in (d.matrix, d.groups) if a is not None]

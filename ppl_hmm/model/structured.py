@@ -100,7 +100,7 @@ class StructuredHMM(HMM):
 
     def coords(self) -> Coords:
         """The formulas' coding travels with the names, so that a Fit or a posterior is all that new data need."""
-        return self._dimensions | ({"coding": [json.dumps(self.codings)]} if self.codings else {})
+        return self._dimensions | self._observed | ({"coding": [json.dumps(self.codings)]} if self.codings else {})
 
     def shape_of(self, parameter: Parameter) -> tuple[int, ...]:
         for dim in set(parameter.dims) - self._dimensions.keys():
@@ -168,7 +168,7 @@ class StructuredHMM(HMM):
     def laid_out(self, steps: Steps) -> tuple[Self, Layout]:
         """This model with the symbols and codings that it lacks taken from the data, and those data's layout."""
         model = self._with(emission=self.emission.adapted(steps))
-        return model._coded(Layout(model, steps))
+        return model._named(steps.columns)._coded(Layout(model, steps))
 
     def to_draw(self, steps: Steps, has_data: bool) -> tuple[Self, Layout]:
         """As `laid_out`, for drawing an observation at every step. Without data, the steps give only their lengths."""
@@ -190,7 +190,8 @@ class StructuredHMM(HMM):
         if codings and codings.keys() != {name for name, p in self.arguments.items() if p.formula}:
             raise ValueError(f"params: they were learned with formulas for {list(codings)}, unlike this model.")
         durations = self.durations and self.durations.with_coords(under("durations", coords))
-        return self._with(emission=self.emission.with_coords(coords), durations=durations, codings=codings)
+        model = self._with(emission=self.emission.with_coords(coords), durations=durations, codings=codings)
+        return model._named(coords.get("observed"))
 
     def resolve(self, data: Data) -> Self:
         model, layout = self.laid_out(read(data, self.emission.event_dim))

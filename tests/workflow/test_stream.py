@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import ppl_hmm as ph
-from tests.core.common import COUNTS, GAUSSIAN, PLANE, WEATHER, M, simulated
+from tests.core.common import COUNTS, GAUSSIAN, PLANE, WEATHER, M, quick_posterior, simulated
 from tests.workflow import cases
 from tests.workflow.cases import NORMAL, case, data_of, posterior_of, random_draws
 
@@ -183,3 +183,15 @@ def test_a_streams_future_is_read_by_time(time):
         stream.forecast(2, future=future[1:])
     stream.update({"y": 1, "x": 0.0})  # with no time, so the next ones are not known, but still have their order
     assert_allclose(stream.forecast(2, future=future[:0:-1]).probs, stream.forecast(2, future=future[["x"]][1:]).probs)
+
+
+@pytest.mark.parametrize("pi", [None, "stationary"])
+def test_a_model_with_no_formula_knows_its_column_too(pi, tmp_path):
+    model, frame = ph.HMM(2, pi, emission=ph.Normal()), case("multivariate")[1][:40]
+    ph.save(fit := ph.fit(model, frame[["w"]], restarts=1, seed=0), tmp_path / "fit.json")
+    posterior = quick_posterior(model, ph.Sequences(frame, columns="w"), draws=5, chains=1)
+    for arguments in ((model, fit), (ph.load(tmp_path / "fit.json").model, None), (model, posterior)):
+        expected = ph.filter(arguments[0], frame["w"], arguments[1]).probs
+        assert_allclose((stream := ph.Stream(*arguments)).update(frame), expected)
+        with pytest.raises(ValueError, match="learned on the column 'w'"):
+            stream.update({"y": 15.0})

@@ -67,8 +67,7 @@ class OfHMM(Source):
     def __init__(self, model: Any, values: Params | Draws, columns: Any) -> None:
         self._model, self.values, self._columns = model, values, columns
         self._event_dim, self._symbols = model.emission.event_dim, symbols_in(model.emission)
-        codings = [coding for each in getattr(model, "codings", {}).values() for coding in each]
-        self._learned = names_in(model.emission) or tuple(c["observed"] for c in codings[:1] if "observed" in c)
+        self._learned = names_in(model.emission) or ((model.column,) if model.column else ())
 
     def is_block(self, value: Any) -> bool:
         if isinstance(value, str):

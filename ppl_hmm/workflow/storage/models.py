@@ -137,6 +137,7 @@ def write_model(model: HMM) -> Stored:
         A=_write_parameter(model._A),
         emission=_write_part(model.emission),
         durations=held.get("durations") and _write_part(held["durations"]),
+        column=model.column,
         codings=held.get("codings") or None,
         sites={name: _write_parameter(site) for name, site in held.get("settled", {}).items()} or None,
     )
@@ -150,6 +151,7 @@ def read_model(stored: Any, classes: Classes) -> HMM:
         _read_part(stored["emission"], classes),
         durations=_read_part(stored["durations"], classes) if "durations" in stored else None,
     )
+    model = model.with_coords({"observed": [expect(stored["column"], str)]} if "column" in stored else {})
     if not isinstance(model, StructuredHMM):
         return model
     for name, codings in expect(stored.get("codings", {}), dict).items():
