@@ -49,7 +49,7 @@ def in_time_order(steps: Steps, times: pd.Index, gaps: str | None) -> Steps:
         )
     advances = np.ones(len(times), np.int64)
     advances[follows] = whole
-    return _with_gaps_filled(steps, clock, advances.cumsum() - 1, spacings.min()) if filled else steps
+    return _with_gaps_filled(steps, clock, advances.cumsum() - 1, spacings.min()) if gaps else steps
 
 
 def times_after(times: pd.Index, count: int) -> pd.Index | None:

@@ -90,7 +90,8 @@ class OfStructured(_OfHMM):
         while self._ages and self._ages < (needed := self._ages_at(found.values, _FIT_ERROR)):
             self._ages = min(self._longest, max(needed, self._ages * 3 // 2))
             del self.density
-            found = maximise(self, None, Params(found.values), max_iter, tol, rng)
+            rest = maximise(self, None, Params(found.values), max_iter, tol, rng)
+            found = rest._replace(history=[*found.history[:-1], *rest.history])
         return found
 
     def _in_order(self, values: Values) -> Values:
