@@ -84,7 +84,7 @@ def joint_key(columns: list[pd.Series]) -> Key:
 
 def _refuse_near_duplicates(argument: str, names: pd.Index) -> None:
     if names.dtype.kind == "O" and not isinstance(next(iter(names), None), tuple):
-        refuse_near_duplicates(argument, names.tolist(), "To keep them apart, give them different names")
+        refuse_near_duplicates(argument, names.tolist())
 
 
 def grouped(steps: Steps, keys: dict[str, Key]) -> tuple[Steps, Any]:

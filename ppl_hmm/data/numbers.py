@@ -26,17 +26,17 @@ def as_numbers(values: np.ndarray, argument: str, where: Where, kept: tuple[np.d
     except (TypeError, ValueError, OverflowError):
         numbers = np.empty(values.shape)
         for place, value in np.ndenumerate(values):
-            numbers[place] = _number(value, argument, where, place[0])
+            numbers[place] = _number(value, argument, where, place)
     if numbers.dtype.kind == "f" and any_outside(numbers, -1e150, 1e150):
         place = np.unravel_index((np.abs(numbers) > np.float64(1e150)).argmax(), numbers.shape)
         raise ValueError(
-            f"{argument}, {where(int(place[0]))}: expected a finite number below 1e150, got {numbers[place]}. "
-            "Use NaN or None for a missing value."
+            f"{argument}, {where(*map(int, place[:2]))}: expected a finite number below 1e150, "
+            f"got {numbers[place]}. Use NaN or None for a missing value."
         )
     return numbers
 
 
-def _number(value: Any, argument: str, where: Where, step: int) -> float:
+def _number(value: Any, argument: str, where: Where, place: tuple[int, ...]) -> float:
     if not value.strip() if isinstance(value, str) else pd.isna(value) is True:
         return np.nan
     try:
@@ -51,7 +51,7 @@ def _number(value: Any, argument: str, where: Where, step: int) -> float:
         else:
             remedy = "Use NaN or None for a missing value (read_csv's na_values=), and a Categorical for symbols."
         shown = str(value) if isinstance(value, str) else value
-        raise ValueError(f"{argument}, {where(step)}: expected a number, got {shown!r}. {remedy}") from None
+        raise ValueError(f"{argument}, {where(*place[:2])}: expected a number, got {shown!r}. {remedy}") from None
 
 
 def as_counts(values: np.ndarray, argument: str, where: Where) -> np.ndarray:

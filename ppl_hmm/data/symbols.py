@@ -61,6 +61,11 @@ def _distinct(values: np.ndarray, argument: str) -> tuple[np.ndarray, list[Any]]
             raise TypeError(
                 f"{argument}: a symbol must be hashable, like a number, a string or a tuple ({error})."
             ) from None
+        if len(array) > MOST_SYMBOLS:
+            raise ValueError(
+                f"{argument}: {len(array):,} distinct values are past the limit of {MOST_SYMBOLS:,} symbols. Merge the "
+                "rare ones, or for measurements use a Normal emission."
+            )
     array = array.view("<U1") if is_letters else array
     found = [plain(value) for value in (array if is_used is None else array[is_used])]
     found = [value.decode("latin-1") for value in found] if values.dtype.kind == "S" else found
@@ -75,13 +80,13 @@ def distinct_values(values: np.ndarray) -> list[Any]:
     return [value for value in _distinct(values, "data")[1] if value is not None]
 
 
-def refuse_near_duplicates(argument: str, found: list[Any], to_keep: str) -> None:
+def refuse_near_duplicates(argument: str, found: list[Any], to_keep: str = "give them different names") -> None:
     first: dict[Any, Any] = {}
     for value in found:
         if (other := first.setdefault(_loosely(value), value)) is not value:
             raise ValueError(
                 f"{argument}: {other!r} and {value!r} differ only in case, spaces or type. To merge them, clean the "
-                f"data first, as with column.astype('string').str.strip().str.lower(). {to_keep}."
+                f"data first, as with column.astype('string').str.strip().str.lower(). To keep them apart, {to_keep}."
             )
 
 
@@ -104,17 +109,17 @@ class Alphabet(tuple[Any, ...]):
         return alphabet
 
     @classmethod
-    def seen_in(cls, values: np.ndarray) -> "Alphabet":
+    def seen_in(cls, values: np.ndarray, argument: str = "data") -> "Alphabet":
         """The sorted distinct values."""
         if not (found := distinct_values(values)):
-            raise ValueError("data: every value is missing, so the symbols are unknown. Give Categorical(symbols=...).")
+            raise ValueError(
+                f"{argument}: every value is missing, so the symbols are unknown. Give Categorical(symbols=...)."
+            )
         _refuse_if_not_symbols(found, len(values))
         loose = set(map(_loosely, found))
         if not any(isinstance(value, str) for value in loose):
             return cls(sorted(loose))
-        refuse_near_duplicates(
-            "data", found, "To keep them apart, declare them: Categorical(symbols=sorted(set(data)))"
-        )
+        refuse_near_duplicates(argument, found, "declare them: Categorical(symbols=sorted(set(data)))")
         try:
             return cls(sorted(found))
         except TypeError:

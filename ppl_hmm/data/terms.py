@@ -22,7 +22,6 @@ _LAG = re.compile(rf"\blag\(\s*({_NAME})\s*(?:,\s*([1-9]\d*)\s*)?\)")
 _RANDOM = re.compile(rf"(?:^|\+)\s*\(((?:[^()|]|\((?:[^()]|\([^()]*\))*\))+)\|\s*({_NAME})\s*\)")
 _NUMERAL = re.compile(r"\W*\d[\d\s.,']*(e[+-]?\d+)?\W*", re.IGNORECASE)  # "1,5", "$3" and "12%" too
 _LONGEST_TEXT, _MOST_ENTRIES = 10**4, 2**31
-_KEEP_APART = "To keep them apart, give them different names"
 
 
 class Block(NamedTuple):
@@ -121,7 +120,7 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
     codes, found = pd.factorize(np.asarray(covariates.read(argument, block.group, 0, rows)[0]))
     names = np.array([str(plain(value)) for value in found], object)
     if "groups" not in coding:
-        refuse_near_duplicates(f"{argument}, column {block.group!r}", found.tolist(), _KEEP_APART)
+        refuse_near_duplicates(f"{argument}, column {block.group!r}", found.tolist())
         coding = {"groups": names.tolist()} | coding
     _refuse_unseen(argument, block.group, names[codes], coding["groups"], covariates, rows)
     return Design(matrix, exists, pd.Index(coding["groups"]).get_indexer(names)[codes], coding)
@@ -240,7 +239,7 @@ def _check_categories(argument: str, block: Block, columns: dict[str, Any], codi
                     "Make it numbers, with pd.to_numeric or read_csv's decimal=, thousands= and na_values=; "
                     f"or for an effect of each value, write C({block.shown.get(key, key)})."
                 )
-        refuse_near_duplicates(f"{argument}, covariate {name!r}", found, _KEEP_APART)
+        refuse_near_duplicates(f"{argument}, covariate {name!r}", found)
         sizes[factor] = len(found)
     # The library's work doubles with each category in a term, even one that has a single level.
     width = block.terms.width({factor: max(size, 2) for factor, size in sizes.items()})

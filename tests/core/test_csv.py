@@ -94,6 +94,8 @@ def test_untidy_covariates_are_named(formula, old, new, message):
     [
         (COUNTS, {"columns": "calls"}, ",7,", ",7.5,", r"data, column 'calls', .*\(row 3\): expected a count"),
         (COUNTS, {"columns": "calls"}, ",7,", ',"7,000",', "data, column 'calls', .*'7,000'.*thousands="),
+        (PLANE, {"columns": ["x", "y"]}, "0.75", "about 1", r"data, column 'y', .*\(row 3\): expected a number"),
+        (PLANE, {"columns": ["x", "y"]}, "3.5", "inf", r"data, column 'x', .*\(row 3\): expected a finite"),
         (DIARY, {"columns": "did"}, "shop", "run", "data, column 'did', .*'run' is not one of the 4 symbols"),
         (DIARY, {"columns": "did", "labels": "sky"}, "sun", "fog", "labels, column 'sky', .*'fog' is not one of"),
         (DIARY, {"columns": "did"}, "bob", "Ann", "by, column 'who': 'ann' and 'Ann' differ only in case"),

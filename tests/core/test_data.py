@@ -197,6 +197,7 @@ def test_the_advice_on_merging_spellings_keeps_gaps():
         (WORDS, np.array(["walk", NAN, "shop"]), "'nan' looks like a missing value.*None"),
         (WORDS, [ph.Sequences([0]), ph.Sequences([1])], "expected symbols, got a Sequences"),
         (M, ph.Sequences([], time=[]), "data: expected at least one step"),
+        (WORDS, np.arange(2**20 + 1), "1,048,577 distinct values are past the limit"),
         (WORDS, [None], "every value is missing.*symbols="),
         (COUNTS, [1, -2], "step 1: expected a count.*got -2. Use NaN"),
         (COUNTS, [1, 2.5], "step 1: expected a count.*got 2.5.*Normal"),
