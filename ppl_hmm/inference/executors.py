@@ -1,9 +1,13 @@
 """Running restarts and chains on the user's executor, or else on this machine's cores."""
 
+import pickle
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
+
+import cloudpickle
 
 from ppl_hmm.data.bags import is_client
 from ppl_hmm.data.containers import is_bag
@@ -43,3 +47,29 @@ def each_of(function: Callable[[Item], Result], items: Sequence[Item], executor:
 def _on_one_thread(task: Callable[[], Result]) -> Result:
     with one_thread():
         return task()
+
+
+class Copies:
+    """Something that is slow to set up, such as a density, of which each of an executor's threads keeps a copy."""
+
+    _last = threading.local()
+
+    def __init__(self, original: Any, executor: Executor | None) -> None:
+        self._original, self._executor = original, executor
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return cloudpickle.dumps(self._original)  # a program is often local to a function or a notebook
+
+    def each(self, method: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> list[Result]:
+        """`method(the thing, *own)` for each of `arguments`: in turn on the original, if there is no executor."""
+        if self._executor is None:
+            return [method(self._original, *own) for own in arguments]
+        return each_of(partial(Copies._call, self._pickled, method), arguments, self._executor)
+
+    @staticmethod
+    def _call(pickled: bytes, method: Callable[..., Result], own: tuple[Any, ...]) -> Result:
+        last = Copies._last
+        if getattr(last, "pickled", None) != pickled:
+            last.copy, last.pickled = pickle.loads(pickled), pickled
+        return method(last.copy, *own)

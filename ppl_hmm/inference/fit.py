@@ -1,7 +1,5 @@
 """Point estimates."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,21 +11,14 @@ import pandas as pd
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.inference import report
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning, warn
-from ppl_hmm.inference.em import Climber, Run
+from ppl_hmm.inference.estimates import AVOID_COLLAPSE, Goal, estimate
 from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.output import Estimate
-from ppl_hmm.inference.problem import Problem
-from ppl_hmm.inference.starts import varied_starts
-from ppl_hmm.inference.structured.subject import OfStructured
-from ppl_hmm.inference.subject import NeedsAllData, NoClosedForm, Subject, subject_of
-from ppl_hmm.inference.symmetry import Symmetry, relabelled
+from ppl_hmm.inference.subject import NeedsAllData, Subject, subject_of
 from ppl_hmm.model.hmm import Params
-from ppl_hmm.model.priors import NotConjugate
 from ppl_hmm.queries.binding import Model
-from ppl_hmm.queries.checks import Seed, check_count, generator
+from ppl_hmm.queries.checks import Seed, check_count
 from ppl_hmm.queries.params import Draws, read_params
-
-_AVOID_COLLAPSE = 'Use method="map" with priors that keep scales from zero, as the default ones do, or fewer states.'
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,16 +121,8 @@ def fit(
     if isinstance(given := read_params(init), Draws):
         raise TypeError("init: expected a dict of values or a Fit, got a posterior.")
     start = None if init is None else given
-    subject, found = subject_of(model, data, method, start, executor), None
-    executor = executor_for(executor, data)
-    with suppress(NoClosedForm, NotConjugate):
-        found = _fit_by_em(subject, method, restarts, start, max_iter, float(tol), lambda: generator(seed), executor)
-    if isinstance(subject, OfStructured):
-        found = subject.estimate(restarts, start, max_iter, float(tol), generator(seed))
-    if found is None:
-        from ppl_hmm.inference.general.engines import maximise
-
-        found = maximise(subject, restarts, start, max_iter, float(tol), generator(seed))
+    subject = subject_of(model, data, method, start, executor)
+    found = estimate(subject, Goal(method, restarts, start, max_iter, float(tol), seed, executor_for(executor, data)))
     if abs(found.log_likelihood) < 1e-6 and not subject.observations():
         raise ValueError("data: every value is missing, so there is nothing to fit. Check the column.")
     _warn_of_trouble(found, max_iter, tol)
@@ -147,73 +130,12 @@ def fit(
     return Fit(params, found.log_likelihood, np.asarray(found.history), converged, method, subject)
 
 
-def _fit_by_em(
-    subject: Subject,
-    method: Any,
-    restarts: int | None,
-    init: Params | None,
-    max_iter: int,
-    tol: float,
-    rng: Callable[[], np.random.Generator],
-    executor: Executor | None,
-) -> Estimate:
-    problem = subject.conjugate()
-    priors, log_constant = problem.priors(method)
-    climber, labels = Climber(problem, priors, max_iter, executor), problem.evidence.labels
-    is_counted = (
-        init is None
-        and len(labels)
-        and labels.min() >= 0
-        and not getattr(problem.evidence.observations, "partial", None)
-    )
-    if is_counted:
-        climber.max_iter = min(max_iter, 1)
-        run = climber.finish(Run(varied_starts(problem, 1, generator(0))[0]), 0.0)
-        run.converged = max_iter > 0
-    elif init is not None:
-        run = climber.finish(Run(_start_at(problem, subject.to_conjugate(init), rng)), tol)
-    else:
-        run = climber.finish(climber.optima(restarts, rng())[0], tol, leap=True)
-        symmetry = Symmetry.of(problem.model, labels, with_priors=method == "map")
-        run.theta = relabelled(problem.model, symmetry, run.theta[None], 0)[0]
-    if climber.worst_collapse and not run.collapsed and climber.worst_collapse > _usual_repeats(problem):
-        warn(
-            "The likelihood is degenerate: it grows without bound as a state's variance collapses onto about "
-            f"{climber.worst_collapse:.0f} repeated values. This fit is the best local maximum away from that. "
-            + _AVOID_COLLAPSE,
-            DegenerateWarning,
-        )
-    collapsed = ""
-    if run.collapsed:
-        collapsed = f"a state's variance collapsed onto about {run.collapsed:.3g} repeated or collinear values"
-    values, history = subject.from_conjugate(problem.model.unpack(run.theta)), np.add(run.history, log_constant)
-    return Estimate(values, run.log_likelihood, history, run.converged, collapsed)
-
-
-def _usual_repeats(problem: Problem) -> float:
-    """A collapse onto this many steps is no news: any few points allow one, and rounding repeats many values."""
-    steps = len(problem.steps.values)
-    values = problem.at(np.arange(0, steps, stride := steps // 2**16 + 1))[0]
-    repeats = np.sort(np.unique(values.reshape(len(values), -1)[:, 0], return_counts=True)[1])
-    return max(values[0].size + 8, 2.5 * (1 + (repeats[-5] - 1) * stride) if len(repeats) >= 5 else 0)
-
-
-def _start_at(problem: Problem, given: Params, rng: Callable[[], np.random.Generator]) -> np.ndarray:
-    model = problem.model
-    values = {name: p.values for name, p in model.fixed_at(given).parameters.items() if p.is_fixed}
-    if len(values) < len(model.parameters):
-        values = model.unpack(varied_starts(problem, 1, rng())[0]) | values
-    if any(parameter.values is not None for parameter in model.parameters.values()):
-        return problem.theta_from(values)  # type: ignore[arg-type]
-    return model.pack(values)  # type: ignore[arg-type]
-
-
 def _warn_of_trouble(found: Estimate, max_iter: int, tol: float) -> None:
     history = found.history
     if found.collapsed:
         warn(
             f"The fit is degenerate: {found.collapsed}, where the objective has no bound. It was held at its last "
-            f"valid value. {_AVOID_COLLAPSE}",
+            f"valid value. {AVOID_COLLAPSE}",
             DegenerateWarning,
         )
     elif not found.converged and tol > 0 and len(history) > max_iter:

@@ -34,6 +34,11 @@ class NutsResult:
     draws: Floats  # (chains, draws, dimension)
     stats: dict[str, NDArray[Any]]  # each (chains, draws), under ArviZ's names
 
+    @classmethod
+    def joined(cls, parts: "list[NutsResult]") -> "NutsResult":
+        stats = {name: np.concatenate([part.stats[name] for part in parts]) for name in _NUTPIE_NAMES}
+        return cls(np.concatenate([part.draws for part in parts]), stats)
+
 
 def sample_nuts(
     new_density: Callable[[], Density],
@@ -46,6 +51,7 @@ def sample_nuts(
     max_depth: int = 10,
     progress: bool | None = False,
     threads: int | None = None,
+    first_chain: int = 0,
 ) -> NutsResult:
     """Run one chain from each row of `starts` (chains, dimension), with a low-rank mass matrix.
 
@@ -53,6 +59,7 @@ def sample_nuts(
     A point where either is not finite counts as a divergence; an exception stops every chain and is raised here.
     Up to `threads` chains run at once (by default, one for each core): pass 1 for a density that is not
     thread-safe. The draws depend on `seed`, and not on `threads`. `progress=None` shows a bar after a second.
+    To run a seed's chains in several calls, give each call the number of its `first_chain`.
     """
     starts = np.array(starts, dtype=np.float64)
     if starts.ndim != 2 or not starts.size:
@@ -63,7 +70,7 @@ def sample_nuts(
         raise ValueError(f"target_accept: expected a probability strictly between 0 and 1, got {target_accept}.")
     stop = threading.Event()
     chains = [_Chain(number, new_density(), start, warmup + draws, stop) for number, start in enumerate(starts)]
-    seeds = np.random.SeedSequence(seed).generate_state(len(chains), np.uint64).tolist()
+    seeds = np.random.SeedSequence(seed).generate_state(first_chain + len(chains), np.uint64)[first_chain:].tolist()
     settings = {"draws": draws, "tune": warmup, "target_accept": target_accept, "maxdepth": max_depth}
     bar = tqdm(
         total=len(chains) * (warmup + draws),

@@ -88,10 +88,10 @@ def sample_posterior(
 
         if method == "nuts":
             settings = {"warmup": warmup_of(method), "target_accept": target_accept, "progress": progress}
-            drawn = engines.nuts(subject, chains, draws, thin or 1, relabel, generator(seed), **settings)
+            drawn = engines.nuts(subject, chains, draws, thin or 1, relabel, generator(seed), executor, **settings)
             trouble = _trouble_with_nuts(drawn, target_accept)
         else:
-            drawn = engines.approximate(subject, chains, draws, warmup_of(method), relabel, generator(seed))
+            drawn = engines.approximate(subject, chains, draws, warmup_of(method), relabel, generator(seed), executor)
             trouble = explain_approximation(drawn.record["pareto_k"], drawn.record["kl"], drawn.record["modes"])
         drawn.record.update({"warning": trouble} if trouble else {})
     if "warning" in drawn.record:

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -55,6 +56,14 @@ class Ascent:
         self._pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=10)
         self._metric: np.ndarray | None = None
         self._gain, self._age = 1 / max(1.0, float(np.linalg.norm(self.slope))), np.inf
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An evaluator belongs to one thread, so a copy is given its own by `using`."""
+        return vars(self) | {"_evaluate": None}
+
+    def using(self, evaluate: Evaluator) -> "Ascent":
+        self._evaluate = evaluate
+        return self
 
     @np.errstate(all="ignore")
     def climb(self, updates: int, tol: float) -> "Ascent":

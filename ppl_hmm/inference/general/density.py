@@ -44,6 +44,10 @@ class Density:
         self._guides: Mapping[str, np.ndarray] = {}
         self._summed: dict[str, SummedChain] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A compiled density holds addresses, so a copy compiles its own."""
+        return {name: value for name, value in vars(self).items() if name != "compiled" or not value} | {"_summed": {}}
+
     def _surveyed(self, values: Mapping[str, Any]) -> Survey:
         survey = Survey(values, holds_params=self.use == "draw")
         survey.then(self.program, self.data, Survey.log_evidence, seed=0)

@@ -1,38 +1,39 @@
 """The general path's point estimate and posteriors, from a `Subject`'s density."""
 
 import json
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ppl_hmm.inference.estimates import Goal
+from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.general.approximations import Gaussian, divergence, pareto_k, variational
 from ppl_hmm.inference.general.ascent import Ascent, checked, covariance_root
 from ppl_hmm.inference.general.density import Density
 from ppl_hmm.inference.general.labels import relabelled, relabelled_rows
 from ppl_hmm.inference.general.search import Search
 from ppl_hmm.inference.gibbs import MODE_GAP
-from ppl_hmm.inference.nutpie_adapter import sample_nuts
+from ppl_hmm.inference.nutpie_adapter import NutsResult, sample_nuts
 from ppl_hmm.inference.output import Drawn, Estimate, StateAxes
 from ppl_hmm.inference.structured.subject import OfStructured
 from ppl_hmm.inference.subject import Subject
 from ppl_hmm.model.family import Values
-from ppl_hmm.model.hmm import Params
 from ppl_hmm.queries.binding import bind
-from ppl_hmm.queries.checks import check_size
+from ppl_hmm.queries.checks import check_size, generator
 
 _MOST_DENSE = 2000  # unknowns for which a covariance matrix is worth its cost
 
 
-def maximise(
-    subject: Subject, restarts: int | None, init: Params | None, max_iter: int, tol: float, rng: np.random.Generator
-) -> Estimate:
-    density = subject.density
+def maximise(subject: Subject, goal: Goal) -> Estimate:
+    density, (_, restarts, init, max_iter, tol, seed, executor) = subject.density, goal
     if not density.dimension:
         point = np.zeros(0)
         if not np.isfinite(total := density.log_likelihood(point)):
             _refuse_impossible(density, point)
         return Estimate(subject.from_sites(density.values(point)), total, [total], True, "")
-    search = Search(density, rng, max_iter)
+    search = Search(density, generator(seed), max_iter, executor)
     if init is None:
         runs = search.optima(restarts, subject.starts, seconds=1.5)
     else:
@@ -40,7 +41,7 @@ def maximise(
         for name, unknown in density.unknowns.items():
             if np.isnan(spread[unknown.place]).any():
                 raise ValueError(f"init[{name!r}]: expected a value within the support of its prior.")
-        runs = [search.ascent(search.completed(centre, spread))]
+        runs = [search.ascent(search.completed(search.scattered(centre, spread), spread != 0))]
     for run in runs:  # a run may show only now that it collapses
         if run.climb(max_iter, tol).value == -np.inf or not search.collapsed(run):
             break
@@ -76,10 +77,10 @@ def _refuse_impossible(density: Density, point: np.ndarray) -> None:
     )
 
 
-def _modes(subject: Subject, count: int, rng: np.random.Generator) -> list[Gaussian]:
+def _modes(subject: Subject, count: int, rng: np.random.Generator, executor: Executor | None) -> list[Gaussian]:
     """Laplace's approximation at the best optimum, and at any other within MODE_GAP of it."""
     density = subject.density
-    search, evaluate = Search(density, rng, 1000), density.new_evaluator()
+    search, evaluate = Search(density, rng, 1000, executor), density.new_evaluator()
     best, *others = search.optima(None, subject.starts, seconds=0.2)
     if best.value == -np.inf:
         _refuse_impossible(density, best.x)
@@ -118,15 +119,29 @@ def _drawn(subject: Subject, points: np.ndarray, stats: dict[str, Any], relabel:
     return Drawn(by_chain, stats, axes, record)
 
 
+def _chain(settings: dict[str, Any], density: Density, number: int, start: np.ndarray) -> NutsResult:
+    return sample_nuts(density.new_evaluator, [start], first_chain=number, **settings | {"progress": False})
+
+
 def nuts(
-    subject: Subject, chains: int, draws: int, thin: int, relabel: bool, rng: np.random.Generator, **settings: Any
+    subject: Subject,
+    chains: int,
+    draws: int,
+    thin: int,
+    relabel: bool,
+    rng: np.random.Generator,
+    executor: Executor | None,
+    **settings: Any,
 ) -> Drawn:
     density = subject.density
     check_size("The posterior", (chains, draws * thin + settings["warmup"], density.dimension))
-    modes = _modes(subject, chains, rng)
+    modes = _modes(subject, chains, rng, executor)
     starts = [_scattered(density, modes[chain % len(modes)], rng) for chain in range(chains)]
-    threads, seed = None if density.compiled else 1, int(rng.integers(2**63))
-    found = sample_nuts(density.new_evaluator, starts, draws=draws * thin, seed=seed, threads=threads, **settings)
+    settings |= {"draws": draws * thin, "seed": int(rng.integers(2**63))}
+    if executor is None:
+        found = sample_nuts(density.new_evaluator, starts, threads=None if density.compiled else 1, **settings)
+    else:
+        found = NutsResult.joined(Copies(density, executor).each(partial(_chain, settings), list(enumerate(starts))))
     stats: dict[str, Any] = {name: values[:, thin - 1 :: thin] for name, values in found.stats.items()}
     stats["diverging"] = found.stats["diverging"].reshape(chains, draws, thin).any(-1)
     record: dict[str, Any] = {"modes": len(modes), "thin": thin, "divergences": int(stats["diverging"].sum())}
@@ -136,7 +151,13 @@ def nuts(
 
 
 def approximate(
-    subject: Subject, chains: int, draws: int, steps: int, relabel: bool, rng: np.random.Generator
+    subject: Subject,
+    chains: int,
+    draws: int,
+    steps: int,
+    relabel: bool,
+    rng: np.random.Generator,
+    executor: Executor | None,
 ) -> Drawn:
     """Laplace's approximation, improved by `steps` of variational inference."""
     density = subject.density
@@ -146,7 +167,7 @@ def approximate(
             'Use method="nuts", or a Pyro autoguide on ph.marginalize(program).'
         )
     check_size("The posterior", (chains, draws, density.dimension))
-    evaluate, modes = density.new_evaluator(), _modes(subject, chains, rng)
+    evaluate, modes = density.new_evaluator(), _modes(subject, chains, rng, executor)
     points, log_q = variational(evaluate, modes[0], steps, rng).draw(chains * draws, rng)
     lp = np.array([checked(evaluate, point)[0] for point in points])
     ratios = lp - log_q

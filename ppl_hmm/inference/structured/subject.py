@@ -10,6 +10,7 @@ import torch
 
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, warn
+from ppl_hmm.inference.estimates import Goal, estimate
 from ppl_hmm.inference.output import Estimate, StateAxes, Variables, layout_of
 from ppl_hmm.inference.problem import Problem, steps_seen
 from ppl_hmm.inference.structured.em import EM
@@ -21,6 +22,7 @@ from ppl_hmm.model.part import Values
 from ppl_hmm.model.priors import NotConjugate, Use
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.tables import ages_for
+from ppl_hmm.queries.checks import generator
 
 if TYPE_CHECKING:
     from ppl_hmm.inference.general.density import Density
@@ -59,7 +61,7 @@ class OfStructured(_OfHMM):
         from ppl_hmm.inference.general.density import Density
 
         if self._use == "draw" and 0 < self._ages < self._longest:
-            mode = OfStructured(self.resolved, self._data, "map").estimate(6, None, 200, 1e-2, np.random.default_rng(0))
+            mode = OfStructured(self.resolved, self._data, "map").estimate(Goal("map", 6, None, 200, 1e-2, 0))
             self._ages = min(self._longest, self._ages_at(mode.values, _FIT_ERROR) * 5 // 4 + 2)
         model, layout, ages = self.resolved, self._layout, self._ages
         return Density(lambda _: model.declare(model.sample_parameters(), layout, ages), None, self._use)
@@ -67,30 +69,31 @@ class OfStructured(_OfHMM):
     def _ages_at(self, values: Values, error: float) -> int:
         return ages_for(self._model, {name: torch.tensor(value) for name, value in values.items()}, self._layout, error)
 
-    def estimate(self, restarts: int | None, init: Params | None, max_iter: int, tol: float, rng: Any) -> Estimate:
+    def estimate(self, goal: Goal) -> Estimate:
         """By EM where it applies, and by gradients where it does not, or where it has slowed to a crawl."""
-        found = None
+        goal, found = goal._replace(seed=(rng := generator(goal.seed))), None
+        _, restarts, init, max_iter, tol, _, _ = goal
         with suppress(NoClosedForm, NotConjugate, np.linalg.LinAlgError):
             em = EM(self._model if self._use == "mle" else self.resolved, self._layout, self._use)
             given = init and {name: p.values for name, p in self._model.fixed_at(init).parameters.items() if p.is_fixed}
             found = em.fit(restarts, given, min(max_iter, _MOST_EM_UPDATES) if tol else max_iter, tol, rng)  # type: ignore[arg-type]
             found = found._replace(values=self.from_sites(found.values))
         if found is None:
-            found = self._by_gradients(restarts, init, max_iter, tol, rng)
+            found = self._by_gradients(goal)
         elif not found.converged and (left := max_iter + 1 - len(found.history)):
-            rest = self._by_gradients(None, Params(found.values), left, tol, rng)
+            rest = self._by_gradients(goal._replace(init=Params(found.values), max_iter=left))
             found = rest._replace(history=[*found.history[:-1], *rest.history])
         return found if init is not None else found._replace(values=self._in_order(found.values))
 
-    def _by_gradients(self, restarts: int | None, init: Params | None, max_iter: int, tol: float, rng: Any) -> Estimate:
+    def _by_gradients(self, goal: Goal) -> Estimate:
         """If the stays prove longer than they were followed, it goes on with more ages."""
         from ppl_hmm.inference.general.engines import maximise
 
-        found = maximise(self, restarts, init, max_iter, tol, rng)
+        found = maximise(self, goal)
         while self._ages and self._ages < (needed := self._ages_at(found.values, _FIT_ERROR)):
             self._ages = min(self._longest, max(needed, self._ages * 3 // 2))
             del self.density
-            rest = maximise(self, None, Params(found.values), max_iter, tol, rng)
+            rest = maximise(self, goal._replace(init=Params(found.values)))
             found = rest._replace(history=[*found.history[:-1], *rest.history])
         return found
 
@@ -155,3 +158,6 @@ class OfStructured(_OfHMM):
             **({"column": (("column",), streams)} if "column" in dims else {}),
             **layout_of(self._layout.steps, np.zeros(0) if labels is None else labels),
         }
+
+
+estimate.register(OfStructured, OfStructured.estimate)
