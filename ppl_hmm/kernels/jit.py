@@ -11,6 +11,10 @@ from numba import types
 from numba.core.compiler import Compiler
 from numba.extending import overload, overload_method
 
+from ppl_hmm.kernels.boxing import box_without_python
+
+box_without_python()
+
 # The target of a raw pointer or a vector register has no Python type.
 Pointer = Any
 Vector = Any

@@ -95,6 +95,27 @@ def test_ctrl_c_stops_every_chain(monkeypatch):
     assert draws_of(quick_posterior(ph.HMM(2), data), "A").shape == (4, 20, 2, 2)
 
 
+INTERRUPTED = """
+import os, signal, threading
+import numpy as np, ppl_hmm as ph
+signal.signal(signal.SIGINT, signal.default_int_handler)
+data = np.random.default_rng(0).integers(5, size=20_000)
+ph.fit(ph.HMM(4), data, max_iter=2, tol=0)
+for _ in range(10):
+    try:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        while True:
+            ph.fit(ph.HMM(4), data, seed=0)
+    except KeyboardInterrupt:
+        print("heard")
+"""
+
+
+def test_ctrl_c_inside_a_kernel_does_not_crash_the_process():
+    output = subprocess.check_output([sys.executable, "-c", INTERRUPTED], cwd=Path(__file__).parents[2], timeout=600)
+    assert output.split() == [b"heard"] * 10
+
+
 @pytest.mark.parametrize("model", EXAMPLES.values(), ids=EXAMPLES)
 def test_the_likelihood_needs_no_memory_for_each_step(model):
     data = simulated(model, 2_000_000)
