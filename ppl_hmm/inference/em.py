@@ -10,6 +10,7 @@ from ppl_hmm.inference.executors import each_of
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.starts import variations, varied_starts
 from ppl_hmm.kernels.learning import Passes, Priors, climb, compiled_climb
+from ppl_hmm.queries.checks import check_size
 
 # Each round of a race: how many updates the runners get, and the share of the starts that go on to the next.
 _ROUNDS = ((8, 1 / 2), (12, 1 / 4), (25, 1 / 8), (60, 1 / 16), (200, 1 / 16))
@@ -93,7 +94,8 @@ class Climber:
     def optima(self, restarts: int | None, rng: np.random.Generator) -> list[Run]:
         """The best few optima that a race finds, best first, each close to converged."""
         problem = self.problem
-        count = restarts or int(np.clip(6400 / problem.nanoseconds_a_step, 8, 64))
+        count = restarts or min(int(np.clip(6400 / problem.nanoseconds_a_step, 8, 64)), 2**25 // problem.free.size + 1)
+        check_size("The starts", (4, count, problem.free.size))  # they are made through a few copies
         passes, is_sample = self._track(rng)
         runs = self._race(varied_starts(problem, count, rng), passes)
         # Search about the best. Where the finalists disagree there are many optima, and it pays to be patient.

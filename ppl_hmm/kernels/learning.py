@@ -23,6 +23,9 @@ from ppl_hmm.kernels.sweeps import Chain
 # The log-likelihood, and the counts of pi, of A and of the emission. Those of separate data add up.
 Statistics = tuple[float, np.ndarray]
 
+# Without a prior, EM drives unused moves towards zero. Smaller ones add nothing, and send passes to log space.
+_LEAST_MOVE = 1e-30
+
 
 class Evidence(NamedTuple):
     lanes: Lanes
@@ -98,6 +101,9 @@ def _update(priors: Priors, counts: np.ndarray, theta: np.ndarray, rng: Random, 
     update_chances(priors.pi, at(counts, 0), one, at(theta, 0), width, rng, relax)
     for state in range(states):
         update_chances(priors.A[state], at(counts[1 + state], 0), one, at(theta, state * width + 1), one, rng, relax)
+        for column in range(1, 1 + states if rng is None else 1):
+            if priors.A[state, column - 1] >= 0 and 0 < theta[state, column] < _LEAST_MOVE:
+                theta[state, column] = _LEAST_MOVE
     return priors.emission.update(counts[1 + states :], theta, rng, relax)
 
 

@@ -178,3 +178,20 @@ def test_the_history_begins_at_init_and_a_fit_resumes():
     assert_allclose(first.history[0], ph.log_likelihood(ph.HMM(2), data, init))
     assert_array_equal(first.history, whole.history[:4])
     assert_allclose(ph.fit(ph.HMM(2), data, method="mle", init=first, max_iter=3, tol=0).history, whole.history[3:])
+
+
+def test_moves_that_the_likelihood_drives_to_zero_stop_where_they_no_longer_matter():
+    rng = np.random.default_rng(0)
+    data = [np.sort(rng.integers(3, size=12)) for _ in range(50)]  # so no move goes back
+    init = {"pi": np.ones(3) / 3, "A": np.ones((3, 3)) / 3, "B": 0.7 * np.eye(3) + 0.1}
+    fit = ph.fit(ph.HMM(3), data, method="mle", init=init, max_iter=300, tol=0)
+    counted = ph.fit(ph.HMM(3), ph.Sequences(data, labels=data), method="mle")
+    assert (np.diff(fit.history) > -1e-9).all()
+    assert_allclose(fit.log_likelihood, counted.log_likelihood, 1e-9)
+    assert set(fit.params["A"][np.tril_indices(3, -1)]) <= {0, 1e-30}
+    assert not counted.params["A"][np.tril_indices(3, -1)].any()
+
+
+def test_too_many_restarts_are_refused():
+    with pytest.raises(ValueError, match="restarts: expected at most 10,000"):
+        ph.fit(ph.HMM(2), [0, 1, 1], restarts=10**10)
