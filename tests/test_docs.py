@@ -1,5 +1,6 @@
 """The manual and the main example run as written."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pyro
 import pytest
+
+import ppl_hmm as ph
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -30,13 +33,30 @@ def test_every_code_block_runs(page):
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], page, "exec"), namespace)
 
 
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     links = [
-        (page, link) for page in pages for link in re.findall(r"\]\((?!http)([\w./-]+\.\w+)", page.read_text("utf-8"))
+        (page.parent / path if path else page, anchor)
+        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+        for path, anchor in re.findall(r"\]\((?=[\w./-]+\.\w+[#)]|#)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8"))
     ]
-    assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert any(anchor for _, anchor in links)
+    assert [(path, at) for path, at in links if not path.exists() or (at and at not in anchors_in(path))] == []
+
+
+def test_the_reference_has_every_public_name_with_its_arguments():
+    listed = dict(
+        re.findall(r"^\| `(\w+)(\(.*?\))?` \|", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE)
+    )
+    assert set(ph.__all__) - set(listed) == {"__version__"}
+    for name in filter(listed.get, ph.__all__):
+        own = inspect.signature(getattr(ph, name)).parameters.values()
+        shown = [each.replace(annotation=each.empty) for each in own if each.name not in ("_", "validate_args")]
+        assert name + listed[name] == name + str(inspect.Signature(shown))
 
 
 @pytest.mark.filterwarnings("error::ppl_hmm.ConvergenceWarning")
