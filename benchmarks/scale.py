@@ -52,7 +52,7 @@ def long_sequences():
             mapped = np.memmap(file.name, dtype, "r")
             sizes = [mapped[:200_000].astype(int if dtype == "u1" else float), mapped[: 5 * 10**7], mapped]
             for job, (run, passes) in jobs_for(model, params).items():
-                times = best_times({len(data): lambda data=data, run=run: run(data) for data in sizes}, rounds=3)
+                times = best_times({len(data): lambda data=data, run=run: run(data) for data in sizes}, rounds=2)
                 cells = [f"{seconds / steps / passes * 1e9:.1f}" for steps, seconds in times.items()]
                 peak = peak_megabytes(lambda run=run, mapped=mapped: run(mapped))
                 print(f"| {name} | {job} |", " | ".join(cells), f"| {peak:.0f} |", flush=True)
@@ -65,13 +65,13 @@ def gibbs(name, model, data):
     def seconds(draws):
         began = time.perf_counter()
         ph.sample_posterior(model, data, draws=draws, warmup=0, thin=1, chains=1, seed=0, progress=False)
-        return time.perf_counter() - began
+        times.append(time.perf_counter() - began)
 
-    peak = peak_megabytes(lambda: seconds(1))
-    sweep = (seconds(26) - (start := seconds(1))) / 25
-    print(
-        f"| {name} | Gibbs sweep (start: {start:.0f} s) | | | {sweep / len(data) * 1e9:.1f} | {peak:.0f} |", flush=True
-    )
+    times = []
+    ph.sample_posterior(model, data[: 10**6], draws=1, warmup=0, chains=1, seed=0, progress=False)
+    peak, _ = peak_megabytes(lambda: seconds(1)), seconds(16)
+    sweep = (times[1] - times[0]) / 15 / len(data) * 1e9
+    print(f"| {name} | Gibbs sweep (start: {times[0]:.0f} s) | | | {sweep:.1f} | {peak:.0f} |", flush=True)
 
 
 def workers(updates):

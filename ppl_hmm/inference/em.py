@@ -14,6 +14,7 @@ from ppl_hmm.queries.checks import check_size
 
 # Each round of a race: how many updates the runners get, and the share of the starts that go on to the next.
 _ROUNDS = ((8, 1 / 2), (12, 1 / 4), (25, 1 / 8), (60, 1 / 16), (200, 1 / 16))
+MODE_GAP = 5.0  # an optimum whose log density is within this of the best is a rival
 _STRIDE = 5
 _SAME_OPTIMUM = 0.05
 _RACE_TOL = 1e-3
@@ -34,6 +35,11 @@ class Run:
     def rank(self) -> tuple[bool, float]:
         """Smaller is better. A collapsed run's likelihood is unbounded, and so says nothing."""
         return self.collapsed > 0, -self.history[-1]
+
+    @property
+    def reach(self) -> float:
+        """The most that it is likely to gain yet."""
+        return 50 * (self.history[-1] - self.history[-2:][0])
 
 
 def _advanced(passes: Passes, priors: Priors, max_iter: int, updates: int, tol: float, alone: bool, run: Run) -> Run:
@@ -107,13 +113,18 @@ class Climber:
             nearby = self._race(variations(problem, best.theta, fresh, rng), passes)
             runs = sorted(runs + nearby, key=lambda run: run.rank)
             patience -= runs[0].history[-1] < best.history[-1] + _SAME_OPTIMUM
-        distinct = _distinct(runs)
-        if not is_sample:
-            return distinct
-        runs = [Run(run.theta) for run in distinct[:3]]
-        for run in runs:
-            self.advance(run, 20, _RACE_TOL)
-        return sorted(runs, key=lambda run: run.rank)
+        return self._final([Run(run.theta) for run in _distinct(runs)[:3]]) if is_sample else _distinct(runs)
+
+    def _final(self, runs: list[Run]) -> list[Run]:
+        """A sample's best optima, on all the data. Passes are dear, so those that cannot catch up are dropped."""
+        for updates in (2, 4, 14):
+            for run in runs:
+                self.advance(run, updates, _RACE_TOL)
+            best, *others = sorted(runs, key=lambda run: run.rank)
+            runs = [best, *(run for run in others if run.history[-1] + run.reach + MODE_GAP > best.history[-1])]
+            if len(runs) == 1:
+                break
+        return runs
 
     def _race(self, thetas: np.ndarray, passes: Passes) -> list[Run]:
         runs = [Run(np.ascontiguousarray(theta)) for theta in thetas]

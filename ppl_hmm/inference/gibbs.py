@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl_hmm.inference.diagnostics import GOOD_R_HAT, Diagnosis, diagnose
-from ppl_hmm.inference.em import Climber
+from ppl_hmm.inference.em import MODE_GAP, Climber
 from ppl_hmm.inference.executors import each_of
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.symmetry import Symmetry, relabelled
 from ppl_hmm.kernels.learning import Passes, Priors, Swaps, compiled_gibbs, gibbs
 from ppl_hmm.queries.checks import check_size
 
-MODE_GAP = 5.0  # chains also start at any optimum whose log density is within this of the best
 MOST_PATH_STEPS = 10**10
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_hmm.inference.em import MODE_GAP
 from ppl_hmm.inference.estimates import Goal
 from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.general.approximations import Gaussian, divergence, pareto_k, variational
@@ -14,7 +15,6 @@ from ppl_hmm.inference.general.ascent import Ascent, checked, covariance_root
 from ppl_hmm.inference.general.density import Density
 from ppl_hmm.inference.general.labels import relabelled, relabelled_rows
 from ppl_hmm.inference.general.search import Search
-from ppl_hmm.inference.gibbs import MODE_GAP
 from ppl_hmm.inference.nutpie_adapter import NutsResult, sample_nuts
 from ppl_hmm.inference.output import Drawn, Estimate, StateAxes
 from ppl_hmm.inference.structured.subject import OfStructured
