@@ -18,6 +18,8 @@ from ppl_hmm.data.numbers import SUM_TOLERANCE, as_chances
 from ppl_hmm.kernels.moves import MOST_STATES, SAME_MATRIX, Moves, lanes_for, make_moves
 from ppl_hmm.kernels.paths import draw_from_prior
 
+_MOST_DRAWN = 2**20  # entries at a time
+
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
     return np.require(tensor.double().numpy(force=True), requirements=["C", "W"])
@@ -31,8 +33,12 @@ def as_tensor(given: Any) -> Tensor:
 
 
 def _check_chances(name: str, chances: Tensor) -> None:
-    """A per-step A is as large as the data, so it leaves its GPU only to have a fault named."""
-    if not (gpu_of(chances) and (chances.min() >= 0) & ((chances.sum(-1) - 1).abs().max() <= SUM_TOLERANCE)):
+    """A per-step A is as large as the data, so it leaves its GPU only to have a fault named.
+
+    In a block of draws, where only torch's checks are on, it cannot become an array at all.
+    """
+    stays = gpu_of(chances) or not pyro.distributions.util.is_validation_enabled()
+    if not (stays and (chances.min() >= 0) & ((chances.sum(-1) - 1).abs().max() <= SUM_TOLERANCE)):
         as_chances(name, as_numpy(chances))
 
 
@@ -117,7 +123,7 @@ class Declaration:
             step = np.arange(observed.longest)
             is_used = torch.as_tensor((step > 0) & (step < lengths), device=A.device)
             A = torch.where(is_used[..., None, None], A, 1 / A.shape[-1])
-        if pyro.distributions.util.is_validation_enabled():
+        if pyro.distributions.util.is_validation_enabled() or dist.Distribution._validate_args:
             _check_chances("pi", pi)
             _check_chances("A", A)
         return cls(pi / pi.sum(-1, keepdim=True), A / A.sum(-1, keepdim=True), emission, observed)
@@ -153,7 +159,8 @@ class Declaration:
         if not values.is_floating_point():
             return values, None
         with untraced():
-            if not math.isnan(values.detach().sum()):  # one pass, and no table of flags
+            # One pass with no table of flags, and one answer for a whole block of draws.
+            if not torch._is_any_true(values.detach().sum().isnan()):
                 return values, None
             missing = values.isnan().reshape(len(values), -1)
         if not missing.any():
@@ -235,8 +242,26 @@ class Declaration:
         """Observations end to end, and the path that made them. Randomness comes from torch's generator."""
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
         path = draw_from_prior(self.moves(), self.observed.steps.offsets, rng)
+        return self.emitted_on(path), path
+
+    def emitted_on(self, path: np.ndarray) -> Tensor:
+        if not self.is_steady:
+            return self.picked_on(torch.from_numpy(path).long())
+        size = max(1, _MOST_DRAWN // (self.states * self.emission.event_shape.numel()))
+        return torch.cat([self._dealt(path[start : start + size]) for start in range(0, len(path), size)])
+
+    def picked_on(self, paths: Tensor) -> Tensor:
+        """(..., steps, *event), from one draw of what each state would emit at each step."""
         every = self.observed.flatten(self.draw_every_state(), 1 + len(self.emission.event_shape))
-        return every[torch.arange(len(path), device="cpu"), torch.from_numpy(path).long()], path
+        return every[torch.arange(len(every), device="cpu"), paths]
+
+    def _dealt(self, path: np.ndarray) -> Tensor:
+        """A distribution draws for all its states at once, so draw as often as the commonest state needs."""
+        counts, order = np.bincount(path), path.astype(np.int16).argsort(kind="stable")
+        turns = np.empty_like(order)  # how often each step's state has come before
+        turns[order] = np.arange(len(path)) - np.repeat(counts.cumsum() - counts, counts)
+        drawn = self.emission.sample((int(counts.max()),)).reshape(-1, *self.emission.event_shape)
+        return drawn[torch.from_numpy(turns * self.states + path)]
 
 
 def moves_of(pi: np.ndarray, A: np.ndarray, which: np.ndarray, as_logs: bool) -> Moves:

@@ -16,6 +16,8 @@ from ppl_hmm.data.steps import Steps
 
 def gpu_of(held: Any) -> torch.device | None:
     """The GPU that a tensor, or any of a distribution's parameters, lies on."""
+    if not torch.cuda.is_initialized():
+        return None
     if isinstance(held, dist.Distribution):
         return next(filter(None, map(gpu_of, vars(held).values())), None)
     return held.device if isinstance(held, Tensor) and held.is_cuda else None

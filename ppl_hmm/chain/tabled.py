@@ -54,6 +54,10 @@ class Tabled(Declaration):
     def scores(self) -> tuple[Tensor, np.ndarray | None]:
         return self.table, self.codes
 
+    @property
+    def is_steady(self) -> bool:
+        return False  # its emission's shape does not tell
+
     def draw_every_state(self) -> Tensor:
         return self.observed.pad(self.emission.draw(len(self.observed.steps.values)), 0.0)
 

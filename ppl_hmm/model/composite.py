@@ -87,9 +87,9 @@ class Independent(Part):
         ]
 
     def adapted(self, steps: Steps | None) -> Self:
-        if steps is None:
-            return self._with(streams={key: part.adapted(None) for key, part in self.streams.items()})
-        return self._with(streams={key: part.adapted(own) for key, part, own in self._each(steps)})
+        each: Any = self._each(steps) if steps else [(key, part, None) for key, part in self.streams.items()]
+        streams = {key: part.adapted(own) for key, part, own in each}
+        return self if streams == self.streams else self._with(streams=streams)
 
     def read(self, steps: Steps) -> np.ndarray:
         return np.stack([part.read(own) for _, part, own in self._each(steps)], 1)
@@ -154,7 +154,7 @@ class _Wrapper(Part):
         return self._with(family=self.family.with_coords(coords))
 
     def adapted(self, steps: Steps | None) -> Self:
-        return self._with(family=self.family.adapted(steps))
+        return self if (family := self.family.adapted(steps)) is self.family else self._with(family=family)
 
     def columns_in(self, steps: Steps) -> dict[Any, np.ndarray]:
         return self.family.columns_in(steps)

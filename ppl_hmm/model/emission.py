@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ppl_hmm.chain.running import bounded_log_prob, support_of
+from ppl_hmm.data.covariates import distinct_rows
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.model.family import Family
+from ppl_hmm.model.family import EVERY, Family, row_sums
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Coords, Tensors, Values
 from ppl_hmm.model.priors import FlatInLogs, default_dirichlet
@@ -134,8 +135,9 @@ class Emission(Family):
         numbers = as_numbers(steps.values, "data", steps.where)
         if self.event_dim and numbers.shape[1] != self.size:
             raise ValueError(f"data: expected {self.size} values a step, got shape {numbers.shape}.")
-        missing, example = np.isnan(numbers).reshape(len(numbers), -1), self._example()
-        for step in np.flatnonzero(missing.any(1) & ~missing.all(1))[:1]:
+        is_missing, example = np.isnan(row_sums(numbers)), self._example()
+        gaps = np.flatnonzero(is_missing)
+        for step in gaps[~np.isnan(numbers.reshape(len(numbers), -1)[gaps]).all(1)][:1]:
             raise ValueError(
                 f"data, {steps.where(int(step))}: only part of this step is missing, which {self.kind.__name__} "
                 "cannot score. Mark the whole step as missing."
@@ -148,13 +150,11 @@ class Emission(Family):
                 )
         if constraints.is_dependent(self.kind.support) and not self.is_discrete:
             return numbers  # what is possible depends on the parameters
-        rows = np.flatnonzero(~missing.any(1))
-        seen = torch.tensor(numbers[rows])
-        is_legal = support_of(example).check(seen)
-        is_legal[is_legal.clone()] = example.log_prob(seen[is_legal]).isfinite() if is_legal.any() else False
-        if self.is_discrete:
-            is_legal &= (seen == seen.round()).reshape(len(seen), missing.shape[1]).all(1)
-        for step in rows[~is_legal.numpy()][:1]:
+        is_discrete = self.is_discrete
+        rows, codes = distinct_rows([numbers], len(numbers)) if is_discrete else (EVERY, EVERY)
+        blocks = np.array_split(numbers[rows], len(numbers[rows]) // _BLOCK + 1)
+        is_legal = np.concatenate([_is_legal(example, torch.tensor(block), is_discrete) for block in blocks])
+        for step in np.flatnonzero(~(is_legal[codes] | is_missing))[:1]:
             remedy = "For exact zeros use ZeroInflated(...)" if not numbers[step].any() else "NaN marks a missing value"
             raise ValueError(
                 f"data, {steps.where(int(step))}: expected a value inside the support of {self.kind.__name__}, "
@@ -207,6 +207,17 @@ class Emission(Family):
 
 
 _ORDINARY = {"unit": 0.4, "simplex": 0.4}
+_BLOCK = 2**15  # steps that are checked at a time
+
+
+def _is_legal(example: Distribution, values: Tensor, is_discrete: bool) -> np.ndarray:
+    is_legal = support_of(example).check(values) & ~values.isnan().reshape(len(values), -1)[:, 0]
+    if is_discrete:
+        is_legal &= (values == values.round()).reshape(len(values), -1).all(1)
+    found = is_legal.numpy().copy()
+    if found.any():  # a density may raise an error outside its support
+        found[found] = np.isfinite(example.log_prob(values if found.all() else values[is_legal]).numpy(force=True))
+    return found
 
 
 def _parameter(kind: type[Distribution], name: str, limit: Any, given: Any) -> Parameter:

@@ -115,6 +115,10 @@ class Family(Part):
     def is_plain(self) -> bool:
         return all(parameter.is_plain for parameter in self.parameters.values())
 
+    def plain_at(self, values: Values) -> "Family | None":
+        """The same at these values (K, ...), if the kernels can then score it themselves."""
+        return self.fixed_at(values)
+
     def arguments(self, lead: tuple[str, ...]) -> dict[str, Parameter]:
         return {name: parameter.over(lead) for name, parameter in self.parameters.items()}
 
@@ -148,12 +152,17 @@ class Family(Part):
         return distribution.mean[(..., *[0] * self.event_dim)]
 
 
+def row_sums(numbers: np.ndarray) -> np.ndarray:
+    """NumPy's `sum(1)` and `any(1)` are ten times slower over short rows."""
+    return np.einsum("ij->i", numbers.reshape(len(numbers), -1))
+
+
 def scores_under(distribution: Distribution, numbers: np.ndarray, depth: int) -> Tensor:
     """Zero where a step is missing. A value that was seen stands in there, or the gradient would be NaN."""
-    seen, apart = ~np.isnan(numbers).reshape(len(numbers), -1).any(1), (len(numbers), *[1] * depth)
+    seen, apart = ~np.isnan(row_sums(numbers)), (len(numbers), *[1] * depth)
     if not seen.any():
         return torch.zeros((len(numbers), *distribution.batch_shape[1:]), dtype=torch.float64)
-    filled = numbers[np.where(seen, np.arange(len(seen)), seen.argmax())]
+    filled = numbers if seen.all() else numbers[np.where(seen, np.arange(len(seen)), seen.argmax())]
     logs = bounded_log_prob(distribution, torch.tensor(filled).double().reshape(*apart, *numbers.shape[1:]))
     return logs if seen.all() else torch.where(torch.tensor(seen).reshape(apart), logs, 0.0)
 

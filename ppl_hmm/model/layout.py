@@ -144,7 +144,8 @@ class Layout:
     @cached_property
     def scored(self) -> tuple[Any, Designs, np.ndarray | None]:
         """The steps that are scored, their designs, and each step's row among them; or None if that is its own."""
-        if len(np.unique(self.numbers.reshape(len(self.numbers), -1)[:1024, 0])) > 1000:  # too varied to repay a search
+        firsts = self.numbers.reshape(len(self.numbers), -1)[:1024, 0]
+        if len(firsts) <= 64 or len(np.unique(firsts)) > 0.97 * len(firsts):  # too few or too varied to repay a search
             return slice(None), self.emitting, None
         labels = [self.labels] if self._has_durations and self.labels is not None else []
         rows, codes = self._distinct(self.emitting, self.numbers, *labels)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.data.covariates import distinct_rows
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.conjugate import Measurements
-from ppl_hmm.model.family import EVERY, Rows, Values, scores_under
+from ppl_hmm.model.family import EVERY, Family, Rows, Values, scores_under
 from ppl_hmm.model.gaussian import Gaussian, bounds_of, outline_of, spreads_of
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Coords, Tensors
@@ -20,6 +21,7 @@ from ppl_hmm.model.priors import InverseWishart, NotConjugate, RootInverseGamma,
 from ppl_hmm.model.values import read_parameter
 
 MOST_DIMENSIONS = 1000
+_MOST_AS_FULL = 12  # dimensions; past them, a table of scores is quicker than a full matrix of mostly zeros
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -41,7 +43,8 @@ class Normal(Gaussian):
 
     @classmethod
     def of(cls, distribution: Distribution) -> Self | None:
-        return cls(distribution.loc, distribution.scale) if is_exactly(distribution, "Normal") else None
+        is_plain = is_exactly(distribution, "Normal")
+        return cls(as_numpy(distribution.loc), as_numpy(distribution.scale)) if is_plain else None
 
     def in_own_terms(self, values: dict[str, Any]) -> dict[str, Any]:
         own, other = ("scale", "variance") if "scale" in self.parameters else ("variance", "scale")
@@ -124,7 +127,7 @@ class MultivariateNormal(Gaussian):
     @classmethod
     def of(cls, distribution: Distribution) -> Self | None:
         is_plain = is_exactly(distribution, "MultivariateNormal")
-        return cls(distribution.loc, distribution.covariance_matrix) if is_plain else None
+        return cls(as_numpy(distribution.loc), as_numpy(distribution.covariance_matrix)) if is_plain else None
 
     @property
     def _size(self) -> int | None:
@@ -228,6 +231,13 @@ class DiagonalNormal(MultivariateNormal):
     @property
     def is_plain(self) -> bool:
         return False
+
+    def plain_at(self, values: Values) -> Family | None:
+        if (size := values["loc"].shape[1]) > _MOST_AS_FULL:
+            return None
+        return MultivariateNormal(values["loc"], np.eye(size) * values["scale"][..., None] ** 2)._with(
+            columns=self.columns
+        )
 
     def dimensions(self) -> Coords:
         return {dim: names for dim, names in super().dimensions().items() if dim == "feature"}

@@ -11,6 +11,7 @@ from scipy.special import gammaln
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.data.numbers import as_counts
 from ppl_hmm.data.scans import own_codes
 from ppl_hmm.data.steps import Steps
@@ -32,7 +33,7 @@ class Poisson(Family):
 
     @classmethod
     def of(cls, distribution: Distribution) -> Self | None:
-        return cls(distribution.rate) if is_exactly(distribution, "Poisson") else None
+        return cls(as_numpy(distribution.rate)) if is_exactly(distribution, "Poisson") else None
 
     def observe(self, steps: Steps) -> Counts:
         """Each distinct count is scored once."""

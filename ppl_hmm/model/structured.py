@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.chain.observed import from_steps
 from ppl_hmm.chain.running import untraced
 from ppl_hmm.chain.tabled import Emits, declare_tables, to_draw
@@ -19,12 +20,14 @@ from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.terms import Coding
 from ppl_hmm.model.composite import arguments_under, merged, prefixed, under
 from ppl_hmm.model.defaults import default_priors
+from ppl_hmm.model.emission import Emission
+from ppl_hmm.model.family import Family
 from ppl_hmm.model.formula import Direct, Regressed
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import Designs, Layout, designs_at, longest_lag
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Coords, Part, Tensors
-from ppl_hmm.model.tables import Tables, ages_for, emission_values, tables_at
+from ppl_hmm.model.tables import Tables, ages_for, emission_values, moves_at, start_at, tables_at
 from ppl_hmm.model.transitions import checked_durations, recurrent_states, stationary, without_staying
 
 
@@ -156,6 +159,22 @@ class StructuredHMM(HMM):
     def moves_by_step(self) -> bool:
         return any(self.arguments[name].formula for name in self.moved)
 
+    @cached_property
+    def only_ties_values(self) -> bool:
+        """Whether its structure is no more than a stationary start, Shared values or a diagonal covariance."""
+        is_known = isinstance(self.emission, Family) and not isinstance(self.emission, Emission)
+        return is_known and self.durations is None and not any(p.formula for p in self.arguments.values())
+
+    @cached_property
+    def plain(self) -> HMM | None:
+        """The same chain with each value written out, for a fixed model that `only_ties_values`."""
+        sites = self.known()
+        values = {name: as_numpy(value[0]) for name, value in emission_values(self, sites, {}).items()}
+        if (family := self.emission.plain_at(values)) is None:
+            return None
+        pi, A = as_numpy(start_at(self, sites, {}, 0)[0]), as_numpy(moves_at(self, sites, {}, 0)[0])
+        return HMM(len(self.states), pi, A, family)._with(states=self.states, column=self.column)
+
     @property
     def theta(self) -> np.ndarray:
         raise TypeError("This model has more structure than one matrix holds. Its chain comes from ph.queries.binding.")
@@ -163,16 +182,19 @@ class StructuredHMM(HMM):
     def adapted(self, steps: Steps | None) -> Self:
         if steps is not None and any(p.formula and name not in self.codings for name, p in self.arguments.items()):
             return self.laid_out(steps)[0]
-        return self._with(emission=self.emission.adapted(steps))
+        return self._with_emission(self.emission.adapted(steps))
+
+    def _with_emission(self, emission: Part) -> Self:
+        return self if emission is self.emission else self._with(emission=emission)
 
     def laid_out(self, steps: Steps) -> tuple[Self, Layout]:
         """This model with the symbols and codings that it lacks taken from the data, and those data's layout."""
-        model = self._with(emission=self.emission.adapted(steps))
+        model = self._with_emission(self.emission.adapted(steps))
         return model._named(steps.columns)._coded(Layout(model, steps))
 
     def to_draw(self, steps: Steps, has_data: bool) -> tuple[Self, Layout]:
         """As `laid_out`, for drawing an observation at every step. Without data, the steps give only their lengths."""
-        model = self._with(emission=self.emission.adapted(steps if has_data else None))
+        model = self._with_emission(self.emission.adapted(steps if has_data else None))
         names = getattr(model.emission, "streams", None) or model._dimensions.get("feature") or [None]
         observed = model.emission.columns_in(steps) if has_data else dict.fromkeys(names, steps.values)
         return model._coded(
@@ -180,7 +202,7 @@ class StructuredHMM(HMM):
         )
 
     def _coded(self, layout: Layout) -> tuple[Self, Layout]:
-        return self._with(codings=layout.codings) if layout.designs else self, layout
+        return self if self.codings == (found := layout.codings) or not found else self._with(codings=found), layout
 
     def with_coords(self, coords: Coords) -> Self:
         if not coords:
@@ -212,7 +234,7 @@ class StructuredHMM(HMM):
         found = {name: model.parameters[name].given(value) for name, value in values.items()}
         if "A" in found and self.durations is not None:
             found["A"] = without_staying(found["A"], len(self.states))
-        return model._with(settled=model.settled | found)._checked()
+        return model._with(settled=model.settled | found)._checked() if found else model
 
     def _sized_by(self, values: Mapping[str, Any]) -> Self:
         """Without data, the values tell how many symbols or measurements there are."""

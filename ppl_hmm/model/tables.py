@@ -15,8 +15,9 @@ from ppl_hmm.kernels.forward import forward
 from ppl_hmm.kernels.moves import MOST_STATES
 from ppl_hmm.kernels.plan import rows_for
 from ppl_hmm.kernels.sweeps import Chain
+from ppl_hmm.kernels.threads import in_parallel
 from ppl_hmm.model.composite import under
-from ppl_hmm.model.layout import Designs, Layout
+from ppl_hmm.model.layout import Designs, Layout, taken
 from ppl_hmm.model.normal_scores import has_normal_scores, normal_scores
 from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.transitions import Ages, recurrent_states, stationary, stay_chances
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 TRUNCATION_ERROR = 1e-9  # in the log-likelihood, from following stays only so far
 FIRST_LEFT = 1e-3  # the share of stays beyond the ages at which the search for enough begins
 _MOST_ENTRIES = 2**27
+_BLOCK = 2**15 - 1  # scores; torch would share any more among threads of its own
 
 
 class Tables(NamedTuple):
@@ -87,12 +89,30 @@ def tables_at(
     if not scored:
         return Tables(pi, A, which, torch.zeros(0), None, owners)
     rows, designs, codes = layout.scored
-    numbers, values = layout.numbers[rows], emission_values(model, sites, designs)
-    if not gradients and has_normal_scores(model, numbers):
-        scores = torch.from_numpy(normal_scores({name: v.numpy()[None] for name, v in values.items()}, numbers)[0])
-    else:
-        scores = model.emission.scores(values, numbers, 1).expand(len(numbers), len(model.states))
+    scores = (_scores if gradients else _scores_by_block)(model, sites, designs, layout.numbers[rows])
     return Tables(pi, A, which, by_pair(scores, layout, owners), codes, owners)
+
+
+def _scores(model: "StructuredHMM", sites: Tensors, designs: Designs, numbers: np.ndarray) -> Tensor:
+    scores = model.emission.scores(emission_values(model, sites, designs), numbers, 1)
+    return scores.expand(len(numbers), len(model.states))
+
+
+def _scores_by_block(model: "StructuredHMM", sites: Tensors, designs: Designs, numbers: np.ndarray) -> Tensor:
+    """Without gradients. Blocks go to all the cores, and what a density makes on its way stays in their caches."""
+    table, is_normal = np.empty((len(numbers), len(model.states))), has_normal_scores(model, numbers)
+    size = max(_BLOCK * (4 if is_normal else 1) // len(model.states), 256)
+
+    def score(block: int) -> None:
+        rows = slice(block * size, (block + 1) * size)
+        if is_normal:
+            values = emission_values(model, sites, taken(designs, rows))
+            table[rows] = normal_scores({name: v.numpy()[None] for name, v in values.items()}, numbers[rows])[0]
+        else:
+            table[rows] = _scores(model, sites, taken(designs, rows), numbers[rows]).numpy(force=True)
+
+    in_parallel(score, -(-len(numbers) // size))
+    return torch.from_numpy(table)
 
 
 def by_pair(scores: Tensor, layout: Layout, owners: np.ndarray | None) -> Tensor:
@@ -102,7 +122,7 @@ def by_pair(scores: Tensor, layout: Layout, owners: np.ndarray | None) -> Tensor
     if layout.labels is not None:
         labels = layout.labels[layout.scored[0], None]
         scores = torch.where(torch.tensor((labels < 0) | (labels == np.arange(scores.shape[-1]))), scores, -torch.inf)
-    return scores[..., owners]
+    return scores[..., torch.from_numpy(owners)]
 
 
 def chain_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, as_logs: bool = False) -> Chain:

@@ -117,10 +117,10 @@ class Ages:
         stay = torch.where(is_reached, last[..., 1 : ages + 1] / reached, 0.0).clamp(max=1).flatten(1)
         leave = torch.where(is_reached, end / reached, 1.0).clamp(max=1).flatten(1)
 
-        every = np.arange(size)
+        every, index = np.arange(size), torch.from_numpy  # inside `isolated`, torch reads NumPy's indices one by one
         origins, targets = np.nonzero(self.owners[:, None] != np.arange(self.states))
-        leaving = leave[:, origins] * A[:, self.owners[origins], targets]
+        leaving = leave[:, index(origins)] * A[:, index(self.owners[origins]), index(targets)]
         moves = leaving.new_zeros(len(leaving), size * size)
-        moves[:, every * size + every + (every % ages < ages - 1)] = stay
-        moves[:, origins * size + targets * ages] = leaving
+        moves[:, index(every * size + every + (every % ages < ages - 1))] = stay
+        moves[:, index(origins * size + targets * ages)] = leaving
         return moves.reshape(-1, size, size)

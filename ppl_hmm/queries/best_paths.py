@@ -57,10 +57,10 @@ def best_paths(model: Model, data: Data, params: Any = None, *, k: int = 5, chai
     [[0, 0, 0], [0, 0, 1], [1, 1, 1]]
     """
     check_count("k", k)
-    bound = bind("best_paths", model, data, params, chain)
+    bound = bind("best_paths", model, data, params, chain, as_logs=True)
     count, states = len(bound.steps.values), bound.chain.moves.states
     check_size("The table of paths", (min(k, states ** min(count, 64)), count))
-    found, trellis = [best_of_chain(model, data, params, chain)[1]], trellis_of(bound)
+    found, trellis = [best_of_chain(bound)], trellis_of(bound)
     best = _best_prefixes(trellis)
 
     # Any path is an earlier one with a single detour: the same after some step, another state there, and the best

@@ -16,9 +16,9 @@ from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.graphs.adapter import WithChain
-from ppl_hmm.kernels.learning import chain_at
+from ppl_hmm.kernels.learning import Evidence, chain_at
 from ppl_hmm.kernels.moves import Moves
-from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
+from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.model.normal import MultivariateNormal, Normal
 from ppl_hmm.model.part import Tensors
@@ -51,11 +51,21 @@ def binder_for(
     if isinstance(params, Draws):
         params.check_is_of(model)
     steps = read(data, model.emission.event_dim)
+    model, params = simplest(model, params, steps)
     return (
         StructuredBinder(model, steps, params)
         if isinstance(model, StructuredHMM)
         else PlainBinder(model, steps, params)
     )
+
+
+def simplest(model: HMM, params: Params | Draws, steps: Steps | None) -> tuple[HMM, Params | Draws]:
+    """At one setting, some structure is no more than values, which the kernels read with no table of scores."""
+    if isinstance(model, StructuredHMM) and model.only_ties_values and not isinstance(params, Draws):
+        fixed = model.fixed_at(params, steps) if params or not model.emission.shapes(1) else model
+        if fixed.plain is not None:
+            return fixed.plain, Params()
+    return model, params
 
 
 def bind_each(
@@ -190,14 +200,14 @@ def _bind_declared(run: Run, name: str, as_logs: bool) -> Bound:
     steps._plans = observed.steps._plans
     if ((scales := as_numpy(run.scales[name]).reshape(-1)) != 1).any():
         steps = replace(steps, weights=scales * (1 if steps.weights is None else steps.weights))
+    moves = declaration.moves(as_logs)
+    # The kernels score these families themselves, with no steps-by-states table.
+    for kind in (Normal, Poisson, MultivariateNormal) if len(declaration.emission.batch_shape) == 1 else ():
+        if family := kind.of(declaration.emission):
+            values: Any = {name: parameter.values for name, parameter in family.parameters.items()}
+            theta = np.concatenate([moves.pi[0, : len(states), None], moves.A[0], family.pack(values)], 1)
+            labels = NO_LABELS if observed.labels is None else observed.labels
+            chain = chain_at(Evidence(moves.lanes, family.observe(steps), labels), theta, False)
+            return Bound(chain._replace(moves=moves), steps, states)
     with isolated(), torch.no_grad():
-        moves = declaration.moves(as_logs)
-        # The kernels score these families themselves, with no steps-by-states table.
-        for kind in (Normal, Poisson, MultivariateNormal) if len(declaration.emission.batch_shape) == 1 else ():
-            if family := kind.of(declaration.emission):
-                model = HMM(len(states), moves.pi[0, : len(states)], moves.A[0], family)
-                emitter = chain_at(model.evidence(replace(steps, labels=None)), model.theta, False).emitter
-                return Bound(
-                    Chain(moves, emitter, NO_LABELS if observed.labels is None else observed.labels), steps, states
-                )
         return Bound(chain_of(moves, *declaration.scores(), observed), steps, states)

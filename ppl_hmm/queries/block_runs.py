@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from pyro.distributions.util import scale_and_mask
 from torch.distributions import Distribution
 
@@ -19,11 +18,6 @@ class _RunOfMany(Run):
         if not site["is_given"]:
             density = scale_and_mask(exact_log_prob(site["fn"], site["value"]), site["scale"], site["mask"])
             self.other_evidence = self.other_evidence + density.sum()
-
-    def _pyro_post_sample(self, site: dict[str, Any]) -> None:
-        super()._pyro_post_sample(site)
-        if isinstance(prior := getattr(site["fn"], "base_dist", site["fn"]), torch.distributions.Dirichlet):
-            prior._validate_sample(site["value"])  # as a chain's pi or A, it would be normalised unchecked
 
 
 def run_of_many(binder: ProgramBinder, values: Mapping[str, Any], read: Callable[[Run], Any]) -> Any:

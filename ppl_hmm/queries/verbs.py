@@ -16,12 +16,13 @@ from scipy.special import logsumexp
 from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data, one_a_step
 from ppl_hmm.kernels import viterbi as decoding
+from ppl_hmm.kernels.moves import make_moves
 from ppl_hmm.queries.bags import OnBag
 from ppl_hmm.queries.batching import batches_of, each_bound
 from ppl_hmm.queries.binding import Model, StructuredBinder, bind, binder_for
 from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.checks import Seed, check_bytes, check_count, check_size, generator
-from ppl_hmm.queries.gpu import Device, gpu_named
+from ppl_hmm.queries.gpu import Device, Gpu, gpu_named
 from ppl_hmm.queries.params import Draws, read_params
 from ppl_hmm.queries.results import Path, Probabilities
 
@@ -156,15 +157,13 @@ def viterbi(
     """
     if is_bag(data):
         return OnBag(model, data, params, chain, device, executor).result_of(viterbi)
-    bound, found = best_of_chain(model, data, params, chain, device)
+    gpu, bound = gpu_named(device), bind("viterbi", model, data, params, chain, as_logs=True)
+    found = best_of_chain(bound, gpu)
     return found if bound.owners is None else replace(found, path=bound.owners[found.path])
 
 
-def best_of_chain(
-    model: Model, data: Data, params: Any, chain: str | None, device: Device = None
-) -> tuple[Bound, Path]:
-    """The best path in the chain's own states."""
-    gpu, bound = gpu_named(device), bind("viterbi", model, data, params, chain, as_logs=True)
+def best_of_chain(bound: Bound, gpu: Gpu | None = None) -> Path:
+    """The best path in the chain's own states, from moves that are laid out `as_logs`."""
     steps, states = len(bound.steps.values), bound.chain.moves.states
     if steps > 10**6:
         long = int(bound.plan().cut["owned"].sum())  # only long sequences keep their back-pointers
@@ -174,9 +173,11 @@ def best_of_chain(
         )
     path, totals = gpu.viterbi(bound) if gpu else decoding.viterbi(bound.chain, bound.plan(), steps)
     if totals.min() == -np.inf:
-        bind("viterbi", model, data, params, chain).refuse_impossible()
+        moves = bound.chain.moves
+        moves = make_moves(moves.lanes, np.exp(moves.log_pi), moves.A, moves.which, False)
+        replace(bound, chain=bound.chain._replace(moves=moves)).refuse_impossible()
     log_probs = bound.weighted(totals if gpu else bound.by_sequence(totals))
-    return bound, Path(
+    return Path(
         bound.steps, bound.states, path, float(log_probs.sum()) + (bound.rest() if bound.rest else 0.0), log_probs
     )
 

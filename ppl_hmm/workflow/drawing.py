@@ -73,9 +73,3 @@ def emitted_at(rows: np.ndarray, declaration: Declaration, paths: Tensor) -> Ten
         every = expanded.sample((len(part),)).reshape(len(part), -1, declaration.states, *emission.event_shape)
         parts.append(every[torch.arange(len(part))[:, None], cells, part])
     return torch.cat(parts)
-
-
-def emitted_throughout(declaration: Declaration, paths: Tensor) -> Tensor:
-    """For one copy of all the steps."""
-    every = declaration.observed.flatten(declaration.draw_every_state(), 1 + len(declaration.emission.event_shape))
-    return every[torch.arange(len(every)), paths]

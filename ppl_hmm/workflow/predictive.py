@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppl_hmm.chain.capture import Simulation
+from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.angles import nearest_to
 from ppl_hmm.data.sequences import Data, read
@@ -20,7 +21,7 @@ from ppl_hmm.queries.binding import Model, PlainBinder, StructuredBinder, bind_e
 from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
 from ppl_hmm.queries.params import Draws
 from ppl_hmm.queries.simulate import simulate
-from ppl_hmm.workflow.drawing import emitted_throughout, observations_from, paths_from
+from ppl_hmm.workflow.drawing import observations_from, paths_from
 from ppl_hmm.workflow.emissions import holds_angles, part_at, symbols_in
 from ppl_hmm.workflow.future import Ready
 from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of, with_data
@@ -99,7 +100,7 @@ def _simulated(model: Model, data: Data, draws: Draws, rng: np.random.Generator,
         for batch in batches_of(binder):
             steps, own = batch.first.steps, copies[batch.numbers]
             paths.append(paths_from(batch, batch.moves()[0], np.arange(len(steps.values)), steps.lengths, own, rng))
-        return observations_from(binder, emitted_throughout, np.concatenate(paths), copies, rng)
+        return observations_from(binder, Declaration.picked_on, np.concatenate(paths), copies, rng)
     return np.stack([simulate(model, data, values, seed=rng, chain=chain).observations for values in draws.each()])
 
 

@@ -135,8 +135,8 @@ def with_uneven_weights(values):
         ph.hidden_chain("z", PI, A, dist.Normal(loc, 1.0), obs=values)
 
 
-BATCHED = [program, with_more_evidence, with_a_covariance, as_a_loop]
-OTHERS = [with_residuals, with_a_branch, with_numpy, that_catches_errors, with_uneven_weights]
+BATCHED = [program, with_more_evidence, with_a_covariance, with_residuals, as_a_loop]
+OTHERS = [with_a_branch, with_numpy, that_catches_errors, with_uneven_weights]
 
 
 @pytest.mark.parametrize("model", BATCHED + OTHERS)
@@ -169,6 +169,21 @@ def test_a_later_draw_that_is_invalid_or_rules_the_data_out_is_named():
     for message, fault in faults.items():
         with pytest.raises(ValueError, match=message):
             ph.smooth(free, torch.tensor([0.0, 1.0]), posterior_of(good, good, good | fault, good))
+
+
+@pytest.mark.parametrize("name", ["pi", "A"])
+@pytest.mark.parametrize("faulty", [[2], [1, 2, 3]])
+def test_later_draws_whose_chances_do_not_sum_to_one_are_refused(name, faulty):
+    def scaled(values):
+        chances = {"pi": torch.tensor(PI), "A": torch.tensor(A)}
+        chances[name] = chances[name] * pyro.sample("factor", dist.LogNormal(0.0, 1.0))
+        ph.hidden_chain("z", *chances.values(), dist.Normal(torch.tensor([0.0, 3.0]), 1.0), obs=values)
+
+    assert sizes_of(scaled, VALUES, [{"factor": 1.0}] * 4) == [4]
+    posterior = posterior_of(*[{"factor": 1.01 if number in faulty else 1.0} for number in range(4)])
+    for verb in (ph.log_likelihood, ph.smooth, ph.posterior_predictive):
+        with pytest.raises(ValueError, match=f"{name}.*sum to 1, got a sum of 1.01"):
+            verb(scaled, VALUES, posterior)
 
 
 @pytest.mark.parametrize("model", [ph.HMM(2, PI, A, ph.Normal(scale=1.0)), program, with_a_branch])
