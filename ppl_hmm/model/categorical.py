@@ -15,7 +15,7 @@ from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.kernels.conjugate import DirichletPrior, Symbols
 from ppl_hmm.kernels.emitters import codes_of
-from ppl_hmm.model.family import EVERY, Family, Rows, Values, decoded
+from ppl_hmm.model.family import EVERY, Family, Rows, Values, decoded, steps_by_state
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.priors import Added, Use, default_dirichlet, dirichlet_counts
 
@@ -134,7 +134,6 @@ class Categorical(Family):
 
     def draw(self, values: Values, path: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         codes = np.empty(len(path), np.int64)
-        for state, chances in enumerate(values["B"]):
-            steps = np.flatnonzero(path == state)
-            codes[steps] = rng.choice(len(chances), len(steps), p=chances)
+        for totals, steps in zip(values["B"].cumsum(1), steps_by_state(path, len(values["B"]))):
+            codes[steps] = (totals / totals[-1]).searchsorted(rng.random(len(steps)), "right")
         return self._alphabet.array[codes]

@@ -1,6 +1,7 @@
 """What an emission family provides."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -150,6 +151,12 @@ class Family(Part):
         if isinstance(distribution, torch.distributions.Categorical):
             return (distribution.probs * torch.arange(distribution.param_shape[-1])).sum(-1)
         return distribution.mean[(..., *[0] * self.event_dim)]
+
+
+def steps_by_state(path: np.ndarray, states: int) -> list[np.ndarray]:
+    """In one sort, which for narrow integers takes linear time however many states there are."""
+    order, ends = path.astype(np.min_scalar_type(states)).argsort(kind="stable"), np.bincount(path, minlength=states)
+    return [order[start:stop] for start, stop in pairwise([0, *ends.cumsum().tolist()])]
 
 
 def row_sums(numbers: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.data.covariates import distinct_rows
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.conjugate import Measurements
-from ppl_hmm.model.family import EVERY, Family, Rows, Values, scores_under
+from ppl_hmm.model.family import EVERY, Family, Rows, Values, scores_under, steps_by_state
 from ppl_hmm.model.gaussian import Gaussian, bounds_of, outline_of, spreads_of
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Coords, Tensors
@@ -203,8 +203,9 @@ class MultivariateNormal(Gaussian):
 
     def draw(self, values: Values, path: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         drawn = rng.standard_normal((len(path), values["loc"].shape[1]))
-        for state, (loc, lower) in enumerate(zip(values["loc"], np.linalg.cholesky(values["covariance"]))):
-            drawn[path == state] = loc + drawn[path == state] @ lower.T
+        lowers = np.linalg.cholesky(values["covariance"])
+        for loc, lower, steps in zip(values["loc"], lowers, steps_by_state(path, len(lowers))):
+            drawn[steps] = loc + drawn.take(steps, 0) @ lower.T
         return drawn
 
     def scores(self, values: Tensors, numbers: np.ndarray, depth: int) -> Tensor:

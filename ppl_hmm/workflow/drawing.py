@@ -18,7 +18,7 @@ from ppl_hmm.queries.params import first_of
 from ppl_hmm.queries.vectorised import at_each
 from ppl_hmm.workflow.emissions import MOST_AT_ONCE, emission_changes
 
-_DRAWS_A_CALL = 32  # a family may scan the whole path for each state
+_STEPS_A_CALL = 2**16  # about so many, which stay in cache
 
 Emit = Callable[[Declaration, Tensor], Tensor]  # from paths (copies, steps) to their observations
 
@@ -43,9 +43,9 @@ def observations_from(
     """(copies, steps, ...). Only a program needs to be told how to `emit`."""
     ends = np.append(0, copies.cumsum())
     if isinstance(binder, PlainBinder):
-        model, parts = binder.model, []
-        for start in range(0, binder.count, _DRAWS_A_CALL):  # as if the states of all these draws were one model's
-            stop = min(start + _DRAWS_A_CALL, binder.count)
+        model, parts, size = binder.model, [], max(1, min(32, _STEPS_A_CALL * binder.count // paths.size))
+        for start in range(0, binder.count, size):  # as if the states of all these draws were one model's
+            stop = min(start + size, binder.count)
             thetas = binder.thetas[start:stop, :, 1 + len(model.states) :]
             shifts = len(model.states) * np.arange(stop - start).repeat(copies[start:stop])
             states = (paths[ends[start] : ends[stop]] + shifts[:, None]).reshape(-1)

@@ -1,6 +1,7 @@
 """Data lengthened by steps that are still to come, and the index of those steps."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -165,13 +166,18 @@ def times_of(steps: Steps) -> pd.Index | None:
 
 def index_after(steps: Steps, count: int) -> pd.Index:
     """The data's own times, continued; or where they cannot be, the steps' numbers."""
-    times, spans = times_of(steps), list(zip(steps.offsets, steps.offsets[1:]))
-    parts: list[Any] = [None] if times is None else [times_after(times[start:stop], count) for start, stop in spans]
-    name = None if times is None else times.name
-    if any(part is None for part in parts):
-        parts, name = [pd.RangeIndex(length, length + count) for length in steps.lengths], "step"
-    later = parts[0].append(parts[1:]).rename(name)
+    later = None if (times := times_of(steps)) is None else _continued(times, steps, count)
+    if later is None:
+        later = pd.Index((steps.lengths[:, None] + np.arange(count)).reshape(-1), name="step")
     if not steps.several:
         return later
     names = pd.RangeIndex(steps.count) if steps.names is None else steps.names.to_flat_index()
-    return pd.MultiIndex.from_arrays([names.repeat(count), later], names=["sequence", name])
+    return pd.MultiIndex.from_arrays([names.repeat(count), later], names=["sequence", later.name])
+
+
+def _continued(times: pd.Index, steps: Steps, count: int) -> pd.Index | None:
+    if isinstance(times, pd.RangeIndex) and times.step > 0 and steps.lengths.min() > 1:  # all sequences at once
+        rows = (steps.offsets[1:, None] + np.arange(count)).reshape(-1)
+        return pd.Index(times.start + times.step * rows, name=times.name)
+    parts: list[Any] = [times_after(times[start:stop], count) for start, stop in pairwise(steps.offsets)]
+    return None if any(part is None for part in parts) else parts[0].append(parts[1:]).rename(times.name)

@@ -1,5 +1,6 @@
 """The log-likelihood of each observation at each draw, in the form that makes `az.loo` valid for a chain."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -7,7 +8,9 @@ import numpy as np
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.subject import subject_of
+from ppl_hmm.kernels.threads import in_parallel
 from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.queries.batch import Batch
 from ppl_hmm.queries.batching import batches_of
 from ppl_hmm.queries.binding import Model, binder_for
 from ppl_hmm.queries.bound import Bound
@@ -43,7 +46,7 @@ def pointwise_log_likelihood(
     found = pointwise(model, data, draws := draws_in(posterior), by, chain)
     groups = with_data(groups_of(posterior), observed_by(model, subject_of(model, data, "draw", draws.one(0))))
     dim = "sequence" if by == "sequence" else "step"
-    is_repeated = len(np.unique(found.points)) < len(found.points)
+    is_repeated = not np.diff(found.points).all()
     dims, coords = (("point",), {dim: ("point", found.points)}) if is_repeated else ((dim,), {dim: found.points})
     observed = [str(name) for name in groups["observed_data"] if str(name).endswith("_obs")]
     name = f"{chain}_obs" if chain else "z_obs" if isinstance(model, HMM) or not observed else observed[0]
@@ -63,10 +66,14 @@ def pointwise(model: Model, data: Data, params: Any, by: By, chain: str | None) 
         own = logs[batch.numbers.start : batch.numbers.stop]
         if by == "sequence":
             own[:] = batch.log_likelihoods()[:, points]
-        for place in range(0 if by == "sequence" else len(own)):
-            own[place] = each_held_out(batch.bound(place), by)[1][points]
+        else:
+            in_parallel(partial(_hold_out, batch, by, points, own), len(own))
         batch.check_possible(own)
     return Pointwise(logs, points, batch.first.steps)
+
+
+def _hold_out(batch: Batch, by: str, points: np.ndarray, logs: np.ndarray, place: int) -> None:
+    logs[place] = each_held_out(batch.bound(place), by)[1][points]
 
 
 def each_held_out(bound: Bound, by: str) -> tuple[np.ndarray, np.ndarray]:

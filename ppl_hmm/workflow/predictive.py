@@ -18,6 +18,7 @@ from ppl_hmm.model.layout import own_lag
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.queries.batching import ages_to_draw, batches_of
 from ppl_hmm.queries.binding import Model, PlainBinder, StructuredBinder, bind_each, binder_for
+from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
 from ppl_hmm.queries.params import Draws
 from ppl_hmm.queries.simulate import simulate
@@ -26,6 +27,8 @@ from ppl_hmm.workflow.emissions import holds_angles, part_at, symbols_in
 from ppl_hmm.workflow.future import Ready
 from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of, with_data
 from ppl_hmm.workflow.replicas import replicas
+
+_MOST_CELLS = 2**14  # steps times states
 
 
 def posterior_predictive(
@@ -95,13 +98,18 @@ def _simulated(model: Model, data: Data, draws: Draws, rng: np.random.Generator,
         if own_lag(binder.model, steps) or len(steps.values) < 2 * draws.count:
             binder.ages = ages_to_draw(binder, int(steps.lengths.max()))
             return replicas(binder, np.arange(draws.count), steps, rng)[1]
-    elif isinstance(binder, PlainBinder) or not chain:  # one of several chains may read what another draws
+    # One of several chains may read what another draws. And a block draws for every state, which suits only short data.
+    elif isinstance(binder, PlainBinder) or not (chain or _cells_in(binder.bound(0)) > _MOST_CELLS):
         copies, paths = np.ones(draws.count, np.int64), []
         for batch in batches_of(binder):
             steps, own = batch.first.steps, copies[batch.numbers]
             paths.append(paths_from(batch, batch.moves()[0], np.arange(len(steps.values)), steps.lengths, own, rng))
         return observations_from(binder, Declaration.picked_on, np.concatenate(paths), copies, rng)
     return np.stack([simulate(model, data, values, seed=rng, chain=chain).observations for values in draws.each()])
+
+
+def _cells_in(bound: Bound) -> int:
+    return len(bound.steps.values) * len(bound.states)
 
 
 def _group(subject: Subject, simulated: Callable[[], np.ndarray], like: Any, observed: Any, chain: str | None) -> Any:
