@@ -1,4 +1,4 @@
-"""The grid's four jobs in hmmlearn and in dynamax, each in its best set-up. Every job returns what can be compared."""
+"""The same jobs in hmmlearn and in dynamax, each in its best set-up. Every job returns what can be compared."""
 
 import logging
 from functools import partial
@@ -12,33 +12,46 @@ from hmmlearn import hmm
 jax.config.update("jax_enable_x64", True)
 logging.getLogger("hmmlearn").setLevel(logging.ERROR)
 
+TRIALS = 9  # of a Multinomial
+
+
+def hmmlearn_model(family, params, updates=1, tol=-np.inf, pseudocount=0.0):
+    """At these parameters. `pseudocount` is added to the counts of pi and A."""
+    states, priors = len(params["pi"]), {"startprob_prior": 1 + pseudocount, "transmat_prior": 1 + pseudocount}
+    options = {"implementation": "scaling", "init_params": "", "n_iter": updates, "tol": tol, **priors}
+    if family == "symbols":
+        model = hmm.CategoricalHMM(states, n_features=params["B"].shape[1], **options)
+        model.emissionprob_ = params["B"]
+    elif family == "Multinomial":
+        model = hmm.MultinomialHMM(states, n_trials=TRIALS, **options)
+        model.emissionprob_ = params["probs"]
+    elif family == "Poisson":
+        model = hmm.PoissonHMM(states, **options)
+        model.lambdas_ = params["rate"][:, None]
+    elif family == "Mixture":
+        model = hmm.GMMHMM(states, params["loc"].shape[1], **options)
+        model.weights_, model.n_features = params["mixture_weights"], 1
+        model.means_, model.covars_ = params["loc"][..., None], params["scale"][..., None] ** 2
+        # Its own start runs k-means even when no parameter is left to it.
+        model._init = lambda *_: (model._init_covar_priors(), model._fix_priors_shape())
+    else:
+        kind = {"multivariate": "full", "shared": "tied"}.get(family, "diag")
+        model = hmm.GaussianHMM(states, kind, **options)
+        model.means_ = params["loc"].reshape(states, -1)
+        model.covars_ = params["scale"].reshape(states, -1) ** 2 if kind == "diag" else params["covariance"]
+        # Its prior on the covariance stays on: without one, it fails where a state collapses.
+        model.covars_prior = 1e-6 if kind == "diag" else 1e-6 * np.eye(model.means_.shape[1])
+    model.startprob_, model.transmat_ = params["pi"], params["A"]
+    return model
+
 
 def hmmlearn_jobs(family, params, values, lengths, updates):
-    states, column = len(params["pi"]), values.reshape(len(values), -1)
-
-    def build():
-        options = {"implementation": "scaling", "init_params": "", "n_iter": updates, "tol": -np.inf}
-        if family == "symbols":
-            model = hmm.CategoricalHMM(states, n_features=params["B"].shape[1], **options)
-            model.emissionprob_ = params["B"]
-        elif family == "Poisson":
-            model = hmm.PoissonHMM(states, **options)
-            model.lambdas_ = params["rate"][:, None]
-        else:
-            # Its prior on the covariance stays on: without one, it fails where a state collapses.
-            model = hmm.GaussianHMM(states, "diag" if family == "Normal" else "full", **options)
-            model.means_ = params["loc"].reshape(states, -1)
-            model.covars_ = params["scale"][:, None] ** 2 if family == "Normal" else params["covariance"]
-            model.covars_prior = 1e-6 if family == "Normal" else 1e-6 * np.eye(column.shape[1])
-        model.startprob_, model.transmat_ = params["pi"], params["A"]
-        return model
-
-    model = build()
+    model, column = hmmlearn_model(family, params), values.reshape(len(values), -1)
     return {
         "likelihood": lambda: model.score(column, lengths),
         "smoothing": lambda: model.predict_proba(column, lengths),
         "Viterbi": lambda: model.decode(column, lengths)[1],
-        "EM": lambda: build().fit(column, lengths).transmat_,
+        "EM": lambda: hmmlearn_model(family, params, updates).fit(column, lengths).transmat_,
     }
 
 
@@ -72,12 +85,16 @@ def _wait_for(job, args):
     return job(*args).block_until_ready()
 
 
-def dynamax_jobs(family, params, values, lengths, updates):
-    """Jitted, under vmap, on data padded beforehand. Padding is scored as missing, and left out of EM's counts."""
+def padded_for_jax(values, lengths):
     mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
     padded = np.zeros(mask.shape + values.shape[1:], values.dtype)
     padded[mask] = values
-    args = jax.device_put((params, padded, mask))
+    return jax.device_put((padded, mask))
+
+
+def dynamax_jobs(family, params, values, lengths, updates):
+    """Jitted, under vmap, on data padded beforehand. Padding is scored as missing, and left out of EM's counts."""
+    args = (jax.device_put(params), *padded_for_jax(values, lengths))
 
     def each(inference, params, x, mask):
         def one(x, mask):
@@ -96,8 +113,31 @@ def dynamax_jobs(family, params, values, lengths, updates):
 
     jobs = {
         "likelihood": lambda *args: each(hmm_filter, *args).marginal_loglik.sum(),
+        "filtering": lambda *args: each(hmm_filter, *args).filtered_probs,
         "smoothing": lambda *args: each(hmm_smoother, *args).smoothed_probs,
         "Viterbi": lambda *args: each(hmm_posterior_mode, *args),
         "EM": lambda params, *data: jax.lax.fori_loop(0, updates, lambda _, p: update(p, *data), params)["A"],
     }
-    return {name: partial(_wait_for, jax.jit(job), args) for name, job in jobs.items()}, mask
+    return {name: partial(_wait_for, jax.jit(job), args) for name, job in jobs.items()}, np.asarray(args[2])
+
+
+def statsmodels_model(family, params, y, x):
+    """A switching regression with a stationary start, and these parameters in its own order."""
+    from statsmodels.tsa.api import MarkovRegression
+
+    states = len(params["scale"])
+    y, x = (y[1:], y[:-1]) if family == "loc~lag" else (y, x)
+    if family == "A~x":
+        options = {"exog_tvtp": np.c_[np.ones(len(x)), x]}
+        logits = np.zeros((states, states, 2))
+        logits[~np.eye(states, dtype=bool)] = params["A_coef"]
+        moves = (logits - logits[:, -1:])[:, :-1].reshape(states, -1)  # against the last state, not against staying
+    else:
+        options, moves = {"exog": x}, params["A"][:, :-1]
+    model = MarkovRegression(y, states, switching_variance=True, **options)
+    vector = np.empty(model.k_params)
+    for state in range(states):
+        vector[model.parameters[state, "regime_transition"]] = moves[state]
+        vector[model.parameters[state, "exog"]] = params.get("loc_coef", params.get("loc"))[state]
+        vector[model.parameters[state, "variance"]] = params["scale"][state] ** 2
+    return model, vector
