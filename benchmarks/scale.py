@@ -89,7 +89,7 @@ def workers(updates):
         return time.perf_counter() - began, fit.history
 
     for count in (1, 2):
-        with Client(n_workers=count, threads_per_worker=1, host="127.0.0.1", dashboard_address=None):
+        with Client(n_workers=count, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
             bag = bag_of(400, 100_000, 8)
             timed_fit(bag, 1)
             found[count] = timed_fit(bag, updates)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ import pandas as pd
 from ppl_hmm.data.containers import read_several
 from ppl_hmm.data.sequences import Sequences
 from ppl_hmm.data.steps import Steps, offsets_of
+from ppl_hmm.data.symbols import Alphabet, distinct_values
 from ppl_hmm.kernels.threads import one_thread
 
 
@@ -55,7 +57,7 @@ class Partitions:
     sequences: list[slice]  # of each partition
 
     @classmethod
-    def of(cls, bag: Any, event_dim: int, executor: Any) -> "Partitions":
+    def of(cls, bag: Any, event_dim: int, states: Alphabet, executor: Any) -> "Partitions":
         """Each value is the partition's `Sequences`."""
         import dask
 
@@ -70,12 +72,21 @@ class Partitions:
             steps.weights = np.concatenate([np.ones(len(n)) if w is None else w for n, w in zip(lengths, weights)])
         kept = [number for number, part in enumerate(lengths) if part.any()]
         found = cls(client, [held[n] for n in kept], steps, [slice(*firsts[n : n + 2]) for n in kept])
-        return found.mapped(_numbered, found.sequences)
+        return found.mapped(_numbered, found.sequences)._with_labels_among(states)
 
     @property
     def firsts(self) -> list[int]:
         """The place of each partition's first step among all."""
         return [int(self.steps.offsets[rows.start]) for rows in self.sequences]
+
+    def _with_labels_among(self, states: Alphabet) -> "Partitions":
+        """Labels are read as names, or else as numbers. That choice is made once, from the labels of all."""
+        if states.is_range or not (found := dict.fromkeys(chain.from_iterable(self.gather(_labels)))):
+            return self
+        numbers = states.states_in(np.fromiter(found, object), "labels", lambda _: "somewhere in the bag")
+        if all(states.number_of(label) == number for label, number in zip(found, numbers)):
+            return self
+        return self.mapped(partial(_renamed, {label: states[number] for label, number in zip(found, numbers)}))
 
     def by_sequence(self, parts: list[np.ndarray]) -> np.ndarray:
         """Join each partition's values for its sequences. Those of a partition with no steps are zero."""
@@ -102,6 +113,8 @@ class Partitions:
         return _in_order(self.client, self._submit(_applying, function, each))
 
     def _submit(self, wrapper: Any, function: Callable[..., Any], each: tuple[Iterable[Any], ...]) -> list[Any]:
+        if self.client.status != "running":
+            raise RuntimeError("This result lay on workers whose client has closed. Call its .compute() before that.")
         # Dask would search plain arguments for tasks, and rebuild their tuples.
         own = [_Arguments(*arguments) for _, *arguments in zip(self.held, *each)]
         return self.client.map(partial(wrapper, function), self.held, own, key="ppl_hmm", pure=False)
@@ -118,7 +131,9 @@ def _applying(function: Callable[..., Any], held: _Held, arguments: _Arguments) 
 
 
 def _keeping(function: Callable[..., Any], held: _Held, arguments: _Arguments) -> _Held:
-    return _Held(_applying(function, held, arguments), held.size)
+    value = _applying(function, held, arguments)
+    arrays = [field for field in getattr(value, "__dict__", {}).values() if isinstance(field, np.ndarray)]
+    return _Held(value, held.size + sum(array.nbytes for array in arrays))
 
 
 def _in_order(client: Any, futures: list[Any]) -> list[Any]:
@@ -137,6 +152,11 @@ class Partition(Sequences):
 
 def _read(items: Iterable[Any], number: int, event_dim: int) -> _Held:
     argument, items = f"data, partition {number}", list(items)
+    if len(items) > 20 and all(isinstance(item, str) and len(item) == 1 for item in items):
+        raise ValueError(
+            f"{argument}: each item must be a sequence, but all are single letters. "
+            "A partition is a list of sequences, even if it has only one."
+        )
     if any(isinstance(item, Sequences) for item in items):
         parts = [
             i.read(event_dim) if isinstance(i, Sequences) else read_several([i], event_dim, argument) for i in items
@@ -159,6 +179,19 @@ def _numbered(partition: Partition, rows: slice) -> Partition:
     if isinstance(steps.index, pd.MultiIndex) and steps.frame is None and steps.index.names[0] == "sequence":
         steps.index = steps.index.set_levels(steps.index.levels[0] + rows.start, level=0)
     return Partition(steps)
+
+
+def _labels(partition: Partition) -> list[Any]:
+    return [] if partition.steps.labels is None else distinct_values(partition.steps.labels)
+
+
+def _renamed(names: dict[Any, Any], partition: Partition) -> Partition:
+    labels = partition.steps.labels
+    return (
+        partition
+        if labels is None
+        else Partition(replace(partition.steps, labels=pd.Series(labels).map(names).to_numpy()))
+    )
 
 
 def joined(parts: list[Steps]) -> Steps:

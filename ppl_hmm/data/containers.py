@@ -41,6 +41,8 @@ def as_array(values: Any, argument: str = "data") -> np.ndarray:
                 "or to use these letters as symbols, pass them as a list."
             )
         return np.frombuffer(values.encode("utf-32-le"), "<U1")
+    if isinstance(values, bytes | bytearray):
+        return np.frombuffer(values, "S1")
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
@@ -53,7 +55,7 @@ def as_array(values: Any, argument: str = "data") -> np.ndarray:
             f"{argument}: only log_likelihood, filter, smooth, viterbi, fit and sample_posterior take a Dask bag. "
             "Anything else needs the data here: pass bag.compute(). For labels or weights, fill the bag with Sequences."
         )
-    elif isinstance(values, Iterable) and not isinstance(values, Mapping | Set | bytes):
+    elif isinstance(values, Iterable) and not isinstance(values, Mapping | Set):
         if not hasattr(values, "__array__"):
             return _from_list(list(values), argument)
     elif not hasattr(values, "__array__"):

@@ -36,6 +36,11 @@ class Steps:
     def lengths(self) -> np.ndarray:
         return self.offsets[1:] - self.offsets[:-1]
 
+    @property
+    def copies(self) -> np.ndarray:
+        """How many times each sequence counts."""
+        return np.ones(self.count) if self.weights is None else self.weights
+
     def positions(self) -> tuple[np.ndarray, np.ndarray]:
         """Each step's sequence, and its place in that sequence."""
         sequence = np.repeat(np.arange(self.count), self.lengths)
@@ -101,7 +106,7 @@ class Steps:
             return _plan_of_one(int(self.offsets[1]), states, in_order, rows)
         key = (states, in_order, weighted and self.weights is not None, rows)
         if key not in self._plans:
-            weights = self.weights if weighted and self.weights is not None else np.ones(self.count)
+            weights = self.copies if weighted else np.ones(self.count)
             lengths = self.lengths * (weights > 0)
             self._plans[key] = make_plan(self.offsets[:-1], lengths, weights, states, in_order=in_order, rows=rows)
         return self._plans[key]

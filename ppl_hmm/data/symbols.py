@@ -182,14 +182,22 @@ class Alphabet(tuple[Any, ...]):
                 is_sparse = largest > len(values)  # then a code for each step makes the smaller table
                 return (np.arange(len(values)), values.astype(int)) if is_sparse else (values, np.arange(largest + 1))
         codes, found = _distinct(values, "data")
+        if " " in found and " " not in self and any(isinstance(name, str) and len(name) > 1 for name in self):
+            found[found.index(" ")] = None  # these few values are letters, but the symbols are words
         numbers = [len(self) if value is None else self.number_of(value) for value in found]
-        if None in numbers and (not unknown_is_missing or all(map(self._is_spelt_out, found))):
+        if None in numbers and (not unknown_is_missing or self._are_of_another_kind(found)):
             stray = numbers.index(None)
             raise ValueError(
-                f"data, {where(int((codes == stray).argmax()))}: {found[stray]!r} is not one of the {len(self)} "
+                f"data, {where(int((codes == stray).argmax()))}: {found[stray]!r:.60} is not one of the {len(self)} "
                 f"symbols {self}. {self._remedy(found[stray])}"
             )
         return codes, np.array([len(self) if number is None else number for number in numbers], np.int64)
+
+    def _are_of_another_kind(self, found: list[Any]) -> bool:
+        """Whether the data as a whole were surely not meant to be read as these symbols, and so skipped."""
+        found, texts = [value for value in found if value is not None], {isinstance(name, str) for name in self}
+        is_foreign = (isinstance(value, str) not in texts and self.number_of(value) is None for value in found)
+        return all(map(self._is_spelt_out, found)) or (len(found) > 1 and all(is_foreign))
 
     def _is_spelt_out(self, value: Any) -> bool:
         """Whether a value is no symbol, but a whole sequence of them."""
@@ -199,6 +207,8 @@ class Alphabet(tuple[Any, ...]):
     def _remedy(self, stray: Any) -> str:
         if len(matches := self._loose.get(_loosely(stray), [])) > 1:
             return f"It could be any of {[self[number] for number in matches]}: spell it exactly."
+        if isinstance(stray, int) and 32 < stray < 127 and self.number_of(chr(stray)) is not None:
+            return 'If the data are the bytes of letters, pass data.view("S1").'
         if self._is_spelt_out(stray):
             return "If each item is a whole sequence, pass [list(item) for item in data]."
         return (

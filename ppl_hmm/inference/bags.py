@@ -8,9 +8,10 @@ import numpy as np
 
 from ppl_hmm.data.bags import Partitions
 from ppl_hmm.data.scans import extremes_of
-from ppl_hmm.inference.output import Variables
+from ppl_hmm.inference.estimates import Goal, estimate
+from ppl_hmm.inference.output import Estimate, Variables
 from ppl_hmm.inference.problem import Problem
-from ppl_hmm.inference.subject import NeedsAllData, _OfHMM
+from ppl_hmm.inference.subject import _OfHMM
 from ppl_hmm.kernels.conjugate import Measurements, measurements_of
 from ppl_hmm.kernels.learning import Evidence, Passes, Statistics
 from ppl_hmm.kernels.moves import lanes_for
@@ -28,42 +29,44 @@ _ONLY_CONJUGATE = (
 
 
 class OfBag(_OfHMM):
+    has_data = False
+
     def __init__(self, model: Any, bag: Any, use: Use, init: Params | None, executor: Any) -> None:
         if not isinstance(model, HMM) or isinstance(model, StructuredHMM) or model.moves_by_step:
-            raise NeedsAllData(_ONLY_CONJUGATE)
+            raise ValueError(_ONLY_CONJUGATE)
         self._problem = BagProblem(model.with_coords(init.coords) if init else model, bag, executor)
         self._model, self._use = self._problem.model, use
 
     @property
     def density(self) -> Any:
-        raise NeedsAllData(_ONLY_CONJUGATE)
+        raise ValueError(_ONLY_CONJUGATE)
 
     def observed_data(self) -> Variables:
         return {}
+
+
+@estimate.register
+def _(subject: OfBag, goal: Goal) -> Estimate:
+    """The Fit keeps its subject, which must not keep the data in the workers' memory."""
+    try:
+        return estimate.dispatch(object)(subject, goal)
+    finally:
+        del subject.conjugate().parts  # type: ignore[attr-defined]
 
 
 class BagProblem(Problem):
     """Its `evidence` is an outline, which gives the same default priors as all the data, and the labels in use."""
 
     def __init__(self, model: HMM, bag: Any, executor: Any) -> None:
-        partitions = Partitions.of(bag, model.emission.event_dim, executor)
+        partitions = Partitions.of(bag, model.emission.event_dim, model.states, executor)
         self.steps, self.states = partitions.steps, len(model.states)
         self.model = model.adapted(outline_of_bag(partitions, model))
-        self._parts: Partitions | None = partitions.mapped(partial(Problem, self.model))
+        self.parts = partitions.mapped(partial(Problem, self.model))
         summaries, labels, seen = zip(*self.parts.gather(_summary))
         self._seen = sum(seen)
         used = np.unique(np.concatenate(labels))
         self.evidence = Evidence(lanes_for(self.states), None, used if used[-1] >= 0 else NO_LABELS)
         self.evidence = self.evidence._replace(observations=self._outline(summaries))
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy of a fit does not need the cluster."""
-        return vars(self) | {"_parts": None}
-
-    @property
-    def parts(self) -> Partitions:
-        assert self._parts is not None
-        return self._parts
 
     def _outline(self, summaries: tuple[Any, ...]) -> Any:
         emission, steps = self.model.emission, len(self.steps.values)

@@ -139,8 +139,7 @@ class Climber:
     def _track(self, rng: np.random.Generator) -> tuple[Passes, bool]:
         """What to race on: all the data, or if they are long, blocks from all over them. Also whether it is those."""
         problem, steps = self.problem, self.problem.steps
-        weights = np.ones(steps.count) if steps.weights is None else steps.weights
-        lengths = steps.lengths * (weights > 0)
+        weights, lengths = steps.copies, steps.lengths * (steps.copies > 0)
         if lengths.sum() <= 2 * _RACE_STEPS:
             return problem.sample(steps.offsets[:-1], lengths, weights, self._blur), False
         # A block from mid-sequence does not start from pi, which matters if the model rules some starts out.

@@ -1,6 +1,5 @@
 """Point estimates."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -14,7 +13,7 @@ from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning,
 from ppl_hmm.inference.estimates import AVOID_COLLAPSE, Goal, estimate
 from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.output import Estimate
-from ppl_hmm.inference.subject import NeedsAllData, Subject, subject_of
+from ppl_hmm.inference.subject import Subject, subject_of
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, check_count
@@ -66,9 +65,8 @@ class Fit:
         """In the shapes of `params`, with NaN for what is fixed or on its boundary. Empty where none is valid."""
         from ppl_hmm.inference.uncertainty import standard_errors
 
-        with suppress(NeedsAllData):
-            return standard_errors(self._subject, self.params, self.log_likelihood) if self.converged else {}
-        return {}
+        is_known = self.converged and getattr(self._subject, "has_data", True)
+        return standard_errors(self._subject, self.params, self.log_likelihood) if is_known else {}
 
     def quick_errors(self) -> dict[str, np.ndarray]:
         """`standard_errors`, if they are known or take at most a few seconds."""

@@ -47,6 +47,8 @@ def _pieces(fit: "Fit") -> tuple[str, pd.DataFrame, str]:
         notes.append(f"se is from the curvature of the log-{'likelihood' if fit.method == 'mle' else 'posterior'}.")
     elif not fit.converged:
         notes.append("There are no standard errors, as the fit has not converged.")
+    elif not getattr(fit._subject, "has_data", True):
+        notes.append("There are no standard errors, and working them out needs the data, which this fit does not hold.")
     elif "standard_errors" not in vars(fit):
         notes.append("Standard errors take a while at this size; .summary() computes them.")
     elif fit.free_parameters:

@@ -9,7 +9,7 @@ import numpy as np
 from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, observed_data
-from ppl_hmm.inference.problem import Problem, steps_seen  # noqa: F401
+from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.starts import varied_starts
 from ppl_hmm.model.family import Values
 from ppl_hmm.model.hmm import HMM, Params
@@ -25,10 +25,6 @@ MOST_OBSERVED = 2_000_000  # steps, past which a posterior holds no copy of the 
 
 class NoClosedForm(ValueError):
     """A model whose structure EM and Gibbs cannot take."""
-
-
-class NeedsAllData(ValueError):
-    """What cannot be done while the data lie on a cluster's workers."""
 
 
 class Subject(Protocol):

@@ -10,7 +10,7 @@ from ppl_hmm.data.scans import any_partly_missing, extremes_of, middles_and_rang
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.conjugate import FIXED, GaussianPrior, Measurements, measurements_of
 from ppl_hmm.kernels.emitters import read_only
-from ppl_hmm.kernels.floats import KINDS
+from ppl_hmm.kernels.floats import KINDS, ROOM
 from ppl_hmm.model.family import Family, Values
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.priors import Added, NotConjugate, Use, argument, is_exactly
@@ -70,7 +70,9 @@ class Gaussian(Family):
         return list(self.parameters.values())[1]
 
     def _measurements(self, values: np.ndarray, steps: Steps) -> Measurements:
-        values = read_only(as_numbers(values, "data", steps.where, KINDS).reshape(len(values), -1))
+        values = read_only(
+            as_numbers(values, "data", steps.where, KINDS * (values[0:1].size <= ROOM)).reshape(len(values), -1)
+        )
         is_partial = values.shape[1] > 1 and values.dtype.kind == "f" and any_partly_missing(values)
         return measurements_of(values, is_partial or None)
 

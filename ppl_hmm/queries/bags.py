@@ -16,7 +16,7 @@ from ppl_hmm.queries.batching import batches_of
 from ppl_hmm.queries.binding import binder_for, check_model
 from ppl_hmm.queries.gpu import Device, gpu_named
 from ppl_hmm.queries.params import count_of, first_of, read_params
-from ppl_hmm.queries.results import Path, Probabilities
+from ppl_hmm.queries.results import Path, Probabilities, checked_sequence
 
 
 def outline_of_bag(partitions: Partitions, model: HMM) -> Steps:
@@ -43,7 +43,7 @@ class OnBag:
         check_model(model, chain)
         if not isinstance(model, HMM):
             raise TypeError("data: a program reads all its data at once, so it cannot take a Dask bag. Use an HMM.")
-        self._parts = parts = Partitions.of(bag, model.emission.event_dim, executor)
+        self._parts = parts = Partitions.of(bag, model.emission.event_dim, model.states, executor)
         self._params, self._device, first = (params := read_params(params)), device, first_of(params)
         model = model.with_coords(first.coords)
         if isinstance(model, StructuredHMM):
@@ -55,7 +55,7 @@ class OnBag:
                 )
         elif model.moves_by_step:
             raise ValueError("A: a Dask bag needs one matrix for all steps, or a Formula.")
-        elif model.emission.shapes(1) is None:
+        elif model.emission.event_dim or model.emission.shapes(1) is None:
             outline = outline_of_bag(parts, model)
             model = model.with_coords(model.fixed_at(first, outline).adapted(outline).coords())
         self._model = model
@@ -98,11 +98,11 @@ class OnWorkers:
         return self._results.steps.count
 
     def __getitem__(self, number: int) -> Path | Probabilities:
-        number = range(len(self))[number]
-        for place, rows in enumerate(self._results.sequences):
+        number = checked_sequence(number, len(self))
+        for place, rows in enumerate([] if "_whole" in vars(self) else self._results.sequences):
             if rows.start <= number < rows.stop:
                 return self._results.only(place).gather(_sequence, [number - rows.start])[0]
-        return self._whole[number]  # an empty sequence
+        return self._whole[number]  # which is here already, or an empty sequence
 
     def __iter__(self) -> Iterator[Path | Probabilities]:
         return iter(self._whole)
@@ -111,6 +111,9 @@ class OnWorkers:
         if name not in ("path", "states", "probs", "lengths", "to_frame"):
             raise AttributeError(f"The result has no attribute {name!r}.")
         return getattr(self._whole, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return replace, (self._whole,)
 
     def __repr__(self) -> str:
         return f"A result for {len(self)} sequences, on the workers"

@@ -142,10 +142,6 @@ def ages_over(binder: StructuredBinder, least: int | None = None) -> int:
     return ages
 
 
-def _weights_of(steps: Steps) -> np.ndarray:
-    return np.ones(steps.count) if steps.weights is None else steps.weights
-
-
 def _of_program(binder: ProgramBinder, first: Bound) -> Iterator[tuple[range, Batch | None]]:
     seen = torch.tensor(first.steps.values)
     found_in_run: dict[str, Any] = {}  # what is not a tensor
@@ -157,7 +153,7 @@ def _of_program(binder: ProgramBinder, first: Bound) -> Iterator[tuple[range, Ba
     def tabulate(run: Run) -> tuple[Tensor, ...]:
         declaration = run.chains[name := binder.chosen(run)]
         emission, observed, (pi, A, _) = declaration.emission, declaration.observed, declaration.transitions()
-        weights = run.scales[name].reshape(-1) * torch.tensor(_weights_of(observed.steps))
+        weights = run.scales[name].reshape(-1) * torch.tensor(observed.steps.copies)
         found_in_run.update(codes=None, others=[other for other in run.chains if other != name])
         if is_exactly(emission, "Normal") and len(emission.batch_shape) == 1 and is_seen_at_first(observed.values):
             return pi, A, torch.as_tensor(run.other_evidence), weights, emission.loc[None], emission.scale[None]
@@ -180,9 +176,9 @@ def _of_program(binder: ProgramBinder, first: Bound) -> Iterator[tuple[range, Ba
         if len(emitted) > 1:
             emitted = [normal_scores(dict(zip(("loc", "scale"), emitted)), first.steps.values)]
         chains = _stacked(first, [pi, A, *emitted], found_in_run["codes"])
-        if not chains or np.isnan(evidence).any() or (weights != _weights_of(first.steps)).any():
+        if not chains or np.isnan(evidence).any() or (weights != first.steps.copies).any():
             yield numbers, None
-        elif not numbers.start and not _agree(first, chains):
+        elif not numbers.start and not _agree(first, chains, evidence[0], binder):
             yield range(binder.count), None  # it tells a block from a draw, as by catching the error that vmap raises
             return
         else:
@@ -190,5 +186,6 @@ def _of_program(binder: ProgramBinder, first: Bound) -> Iterator[tuple[range, Ba
             yield numbers, Many(first, numbers, chains, rest=others)
 
 
-def _agree(first: Bound, chains: Stacked) -> bool:
-    return np.allclose(Many(first, range(1), chains).log_likelihoods(), Batch(first, range(1)).log_likelihoods(), 1e-9)
+def _agree(first: Bound, chains: Stacked, evidence: float, binder: ProgramBinder) -> bool:
+    in_block, alone = Many(first, range(1), chains).log_likelihoods(), Batch(first, range(1)).log_likelihoods()
+    return np.allclose(np.append(in_block, evidence), np.append(alone, binder.run(0).other_evidence), 1e-9)

@@ -79,7 +79,7 @@ class Gpu(NamedTuple):
 
     def _gaussian_scores(self, emitter: Gaussians) -> Tensor:
         """Scored here, so that only the observations travel. Each pattern of seen columns has its own marginal."""
-        values, (states, size, _) = self._sent(emitter.values), emitter.covariances.shape
+        values, (states, size, _) = self._sent(emitter.values).double(), emitter.covariances.shape
         means = emitter.terms.reshape(1 + size + size * size, -1)[1 : 1 + size, :states].T
         scores, is_seen = values.new_zeros(states, len(values)), ~values.isnan()
         for pattern in is_seen.unique(dim=0) if emitter.partial else is_seen.new_ones(1, size):

@@ -12,6 +12,16 @@ from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 
 
+def checked_sequence(number: Any, count: int) -> int:
+    if not isinstance(number, int | np.integer):
+        raise TypeError(
+            f"Expected a sequence's number, got {number!r}. Steps are in the result's arrays and in to_frame()."
+        )
+    if not -count <= number < count:
+        raise IndexError(f"There are {count} sequence(s), so none numbered {number}. Steps are in the result's arrays.")
+    return int(number % count)
+
+
 @dataclass(frozen=True, eq=False)
 class _BySequence:
     _steps: Steps = field(repr=False)
@@ -24,15 +34,7 @@ class _BySequence:
         return (self[number] for number in range(len(self)))
 
     def __getitem__(self, number: int) -> Self:
-        if not isinstance(number, int | np.integer):
-            raise TypeError(
-                f"Expected a sequence's number, got {number!r}. Steps are in the result's arrays and in to_frame()."
-            )
-        if not -len(self) <= number < len(self):
-            raise IndexError(
-                f"There are {len(self)} sequence(s), so none numbered {number}. Steps are in the result's arrays."
-            )
-        number %= len(self)
+        number = checked_sequence(number, len(self))
         rows, index = slice(*self._steps.offsets[number : number + 2]), self._steps.index
         steps = Steps(
             self._steps.values[rows],

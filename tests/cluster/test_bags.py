@@ -97,6 +97,30 @@ def test_labels_weights_and_a_duplicated_column(client):
     assert_same_fit(ph.fit(model, bag, seed=0), ph.fit(model, data, seed=0))
 
 
+def test_columns_labels_and_blanks_are_read_alike_in_every_partition(client):
+    truth, _, items = case("vectors", [30, 40])
+    frames = [pd.DataFrame(items[0], columns=["a", "b"]), pd.DataFrame(items[1], columns=["a", "b"])[["b", "a"]]]
+    assert_allclose(ph.log_likelihood(truth, bag_of(frames, [1])), ph.log_likelihood(truth, items))
+
+    values, labels = [[0, 3, 6, 0.1], [3.1, 6, 6.2, 3]], [[0, 1, 2, 0], [1, 2, 2, 1]]  # the second could be names
+    model, bag = (
+        ph.HMM([1, 2, 3], emission=ph.Normal()),
+        bag_of([ph.Sequences(v, labels=n) for v, n in zip(values, labels)], [1]),
+    )
+    assert_same_fit(ph.fit(model, bag), ph.fit(model, ph.Sequences(values, labels=labels)))
+
+    words = [["I", " ", "a", "I"], ["the", "a", " ", "the", "I"]]
+    assert_same_fit(*(ph.fit(ph.HMM(1), data, seed=0) for data in (bag_of(words, [1]), words)))
+
+
+def test_a_fit_keeps_no_data_on_the_workers_and_a_result_declares_its_size(client):
+    truth, model, items = case("measurements")
+    fit = ph.fit(model, bag_of(items, [3]), restarts=1, seed=0)
+    assert not hasattr(fit._subject.conjugate(), "parts")
+    result = ph.smooth(truth, bag_of(items, []))
+    assert client.nbytes([result._results.held[0].key], summary=False).popitem()[1] > 3 * 8 * sum(LENGTHS)
+
+
 def test_covariates_and_the_index_of_frames(client):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"id": np.repeat(list("abcd"), 30), "x": rng.normal(size=120), "y": rng.normal(size=120)})
@@ -123,7 +147,7 @@ def test_only_a_bounded_sample_and_statistics_leave_the_workers(client, monkeypa
     assert_allclose(fit.params["loc"], [0, 3], atol=0.01)
     assert sum(received) < 1e6  # of 32e6
     assert pickle.loads(pickle.dumps(fit)).bic == fit.bic
-    assert "loc" in repr(fit)
+    assert "needs the data" in repr(fit)
 
 
 @pytest.mark.parametrize("method", ["expected", "drawn"])
@@ -176,6 +200,8 @@ def test_what_needs_all_the_data_at_once_is_refused(client):
     ):
         with pytest.raises((TypeError, ValueError), match=r"bag\.compute\(\)"):
             job()
+    with pytest.raises(ValueError, match="all are single letters"):
+        ph.fit(ph.HMM(2), bag_of(list("ab" * 20), []))
     with pytest.raises(ValueError, match="the bag is empty"):
         ph.fit(model, bag_of([[]], [1]))
 
@@ -184,3 +210,15 @@ def test_a_bag_without_workers_says_how_to_start_them():
     truth, _, items = case("measurements", [20, 30])
     with pytest.raises(ValueError, match=r"dask\.distributed\.Client\(\)"):
         ph.log_likelihood(truth, bag_of(items, [1]))
+
+
+def test_a_result_outlives_its_client_once_it_is_fetched(cluster):
+    truth, _, items = case("measurements", [20, 30])
+    with type(cluster)(cluster.scheduler.address, set_as_default=False) as client:
+        fetched, left = (ph.viterbi(truth, bag_of(items, [1]), executor=client) for _ in range(2))
+        copy = pickle.loads(pickle.dumps(fetched))
+        with pytest.raises(IndexError, match="There are 2 sequence"):
+            left[2]
+    assert_array_equal(fetched[1].path, copy[1].path)
+    with pytest.raises(RuntimeError, match=r"Call its \.compute\(\) before"):
+        left[1]

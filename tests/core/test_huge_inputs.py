@@ -129,3 +129,12 @@ def test_a_job_past_the_free_memory_is_refused_with_its_size(monkeypatch):
         ):
             verb(model, data)
     assert np.isfinite(ph.log_likelihood(model, data))
+
+
+def test_bytes_are_letters_and_their_numbers_are_not_skipped_as_unknown():
+    model = ph.HMM(2, PI, A, ph.Categorical(B, "ACGT", unknown="missing"))
+    assert ph.log_likelihood(model, b"AcGNT") == ph.log_likelihood(model, ["A", "C", "G", None, "T"])
+    assert ph.log_likelihood(model, "NnN") == pytest.approx(0)
+    for steps in (1, 2000):
+        with pytest.raises(ValueError, match=r"65 is not one of the 4 symbols .* pass data.view\(.S1.\)"):
+            ph.log_likelihood(model, np.frombuffer(b"ACGT" * steps, np.uint8))

@@ -45,6 +45,7 @@ CASES = {
     **{f"{kind} symbols": (SYMBOLS, np.array([3, 0, 1, 2, 2], kind)) for kind in ("int8", "int16", "uint32", "int64")},
     "Poisson": (ph.HMM(3, PI, A, ph.Poisson([0.5, 3.0, 9.0])), [4, 0, None, 700, 2]),
     "Normal with an outlier": (NORMAL, VALUES),
+    **{f"{kind} Normal": (NORMAL, np.array([3, 0, 1, 2], kind)) for kind in ("float32", "int8", "uint16")},
     "vectors": (VECTORS, np.array([[0.1, 1.0], [NAN, NAN], [2.0, -1.0]])),
     "vectors partly missing": (VECTORS, np.array([[0.1, NAN], [NAN, NAN], [2.0, -1.0], [NAN, 0.3]])),
     "A by step": (ph.HMM(3, PI, RNG.dirichlet(np.ones(3), (4, 3)), ph.Categorical(B)), [0, 3, 1, 1]),

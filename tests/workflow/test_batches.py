@@ -129,6 +129,14 @@ def that_catches_errors(values):
     ph.hidden_chain("z", PI, A, dist.Normal(loc, scale), obs=values)
 
 
+def that_catches_errors_beside_its_chain(values):
+    loc, scale = located(), 1.0
+    with suppress(RuntimeError):
+        scale = float(loc[1])
+    pyro.sample("other", dist.Normal(0.0, scale), obs=torch.tensor(4.0))
+    ph.hidden_chain("z", PI, A, dist.Normal(loc, 1.0), obs=values)
+
+
 def with_uneven_weights(values):
     loc = located()
     with pyro.poutine.scale(scale=loc[1]):
@@ -136,7 +144,7 @@ def with_uneven_weights(values):
 
 
 BATCHED = [program, with_more_evidence, with_a_covariance, with_residuals, as_a_loop]
-OTHERS = [with_a_branch, with_numpy, that_catches_errors, with_uneven_weights]
+OTHERS = [with_a_branch, with_numpy, that_catches_errors, that_catches_errors_beside_its_chain, with_uneven_weights]
 
 
 @pytest.mark.parametrize("model", BATCHED + OTHERS)

@@ -20,8 +20,7 @@ from ppl_hmm.inference.general.labels import evident_axes
 from ppl_hmm.inference.general.recognition import Recognised, recognise
 from ppl_hmm.inference.general.walk import Walk
 from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, layout_of
-from ppl_hmm.inference.problem import Problem
-from ppl_hmm.inference.subject import steps_seen
+from ppl_hmm.inference.problem import Problem, steps_seen
 from ppl_hmm.model.family import Values
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.priors import Use

@@ -189,6 +189,8 @@ def _is_coding(stored: Any, block: Block) -> bool:
 class _Loaded:
     """What a Fit asks of its model and data, once the data are gone."""
 
+    has_data = False
+
     def __init__(self, model: HMM, free_parameters: int, observations: float) -> None:
         self.resolved, self._free_parameters, self._observations = model, free_parameters, observations
 
