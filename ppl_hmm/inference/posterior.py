@@ -26,6 +26,7 @@ from ppl_hmm.model.priors import NotConjugate
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, check_count, generator, recordable
 
+MOST_OBSERVED = 2_000_000  # steps, past which a posterior holds no copy of the data
 _WARMUP = {"gibbs": 300, "nuts": 300, "svi": 400, "laplace": 0}
 
 
@@ -96,7 +97,8 @@ def sample_posterior(
         drawn.record.update({"warning": trouble} if trouble else {})
     if "warning" in drawn.record:
         warn(drawn.record["warning"], ConvergenceWarning)
-    (posterior, coords), observed = subject.variables(drawn.values, drawn.axes), subject.observed_data()
+    posterior, coords = subject.variables(drawn.values, drawn.axes)
+    observed = subject.observed_data() if subject.steps() <= MOST_OBSERVED else {}
     record = {"method": method, "seed": str(seed), "warmup": warmup_of(method), "priors": subject.priors()}
     record |= model.families() if isinstance(model, HMM) else {}
     record |= drawn.record | {"sampling_time": time.perf_counter() - began}

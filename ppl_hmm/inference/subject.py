@@ -20,8 +20,6 @@ from ppl_hmm.queries.binding import Model, check_model
 if TYPE_CHECKING:
     from ppl_hmm.inference.general.density import Density
 
-MOST_OBSERVED = 2_000_000  # steps, past which a posterior holds no copy of the data
-
 
 class NoClosedForm(ValueError):
     """A model whose structure EM and Gibbs cannot take."""
@@ -61,6 +59,8 @@ class Subject(Protocol):
     def free_parameters(self) -> int: ...
 
     def observations(self) -> float: ...
+
+    def steps(self) -> int: ...
 
     def params(self, values: Values) -> Params: ...
 
@@ -166,6 +166,9 @@ class _OfHMM:
     def observations(self) -> float:
         return self._problem.steps_seen()
 
+    def steps(self) -> int:
+        return len(self._problem.steps.values)
+
     def params(self, values: Values) -> Params:
         return Params({name: value.copy() for name, value in values.items()}, self._model.coords())
 
@@ -178,7 +181,7 @@ class _OfHMM:
         return found, self._model.coords()
 
     def observed_data(self) -> Variables:
-        return observed_data(self._problem) if len(self._problem.steps.values) <= MOST_OBSERVED else {}
+        return observed_data(self._problem)
 
     def priors(self) -> str:
         return describe_priors({name: p.prior for name, p in self.resolved.parameters.items() if p.prior is not None})

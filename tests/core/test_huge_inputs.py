@@ -131,6 +131,15 @@ def test_a_job_past_the_free_memory_is_refused_with_its_size(monkeypatch):
     assert np.isfinite(ph.log_likelihood(model, data))
 
 
+@pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning")
+def test_a_posterior_that_holds_no_data_can_still_replicate_them(monkeypatch):
+    monkeypatch.setattr("ppl_hmm.inference.posterior.MOST_OBSERVED", 10)
+    model, data = ph.HMM(2, PI, None, ph.Categorical(B)), np.arange(20) % 4
+    posterior = ph.sample_posterior(model, data, draws=4, warmup=0, seed=0)
+    assert "observed_data" not in posterior or "z_obs" not in posterior.observed_data
+    assert_array_equal(ph.posterior_predictive(model, data, posterior).observed_data["z_obs"], data)
+
+
 def test_bytes_are_letters_and_their_numbers_are_not_skipped_as_unknown():
     model = ph.HMM(2, PI, A, ph.Categorical(B, "ACGT", unknown="missing"))
     assert ph.log_likelihood(model, b"AcGNT") == ph.log_likelihood(model, ["A", "C", "G", None, "T"])

@@ -74,6 +74,9 @@ class OfProgram:
         others = sum(site["value"].numel() for site in self._survey.observed.values() if not site["is_given"])
         return others + sum(steps_seen(as_numpy(chain.values), chain.labels, chain.steps) for chain in chains)
 
+    def steps(self) -> int:
+        return sum(len(chain.observed.steps.values) for chain in self._survey.chains.values())
+
     def params(self, values: Values) -> Params:
         return Params({name: value.copy() for name, value in values.items()})
 

@@ -139,6 +139,9 @@ class OfStructured(_OfHMM):
     def observations(self) -> float:
         return steps_seen(self._layout.numbers, self._layout.labels, self._layout.steps)
 
+    def steps(self) -> int:
+        return len(self._layout.steps.values)
+
     def variables(self, values: Values, axes: StateAxes) -> tuple[Variables, dict[str, list[Any]]]:
         parameters = self._model.parameters
         dims = {name: p.dims for name, p in parameters.items() if not p.is_fixed}
