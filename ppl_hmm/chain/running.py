@@ -23,13 +23,14 @@ class _InFloat64(TorchFunctionMode):
     """Widen the float32 tensors that a program closes over, wherever it reads them."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        # Attribute access and in-place writes must reach the tensor itself, not a wider copy.
+        if (name := getattr(func, "__name__", "")) == "__get__":
+            return func(*args)
         if name == "float":
             return args[0].double()
         if not (_may_be_narrow(args) or (kwargs and _may_be_narrow(kwargs.values()))):
             return func(*args, **(kwargs or {}))
-        # Attribute access and in-place writes must reach the tensor itself, not a wider copy.
-        kept = int(name in ("__get__", "__set__", "__setitem__", "__hash__") or (name[-1:] == "_" != name[-2:-1]))
+        kept = int(name in ("__set__", "__setitem__", "__hash__") or (name[-1:] == "_" != name[-2:-1]))
         return func(*args[:kept], *_widened(args[kept:]), **{k: _widened(v) for k, v in (kwargs or {}).items()})
 
 

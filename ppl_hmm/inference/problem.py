@@ -32,9 +32,8 @@ class Problem:
         return self.model.with_default_priors(self.evidence.observations)
 
     def priors(self, use: Use) -> Added:
-        model = self.model if use == "mle" else self.resolved
-        pi, A = model.flat_chances if use == "mle" else model.chances(use)
-        emission = model.emission.prior_counts(self.evidence.observations, self.states, use)
+        pi, A = self.model.chances(use)
+        emission = self.model.emission.prior_counts(self.evidence.observations, self.states, use)
         priors = Priors(pi.counts, A.counts, emission.counts, use == "draw")
         return Added(priors, pi.log_constant + A.log_constant + emission.log_constant)
 

@@ -86,6 +86,7 @@ class Family(Part):
         raise NotImplementedError
 
     def prior_counts(self, observations: Observations, states: int, use: Use) -> Added:
+        """Defaults stand in for the priors that it lacks. To build them as distributions would outlast a short fit."""
         raise NotImplementedError
 
     def guess(self, sample: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:

@@ -1,6 +1,8 @@
 """What the Normal families share: their priors as the kernels take them, and the data's own scale."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import gammaln
@@ -11,6 +13,7 @@ from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.conjugate import FIXED, GaussianPrior, Measurements, measurements_of
 from ppl_hmm.kernels.emitters import read_only
 from ppl_hmm.kernels.floats import KINDS, ROOM
+from ppl_hmm.kernels.jit import kernel
 from ppl_hmm.model.family import Family, Values
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.priors import Added, NotConjugate, Use, argument, is_exactly
@@ -44,25 +47,47 @@ def spreads_of(values: np.ndarray, ranges: np.ndarray, states: int) -> np.ndarra
 
     The standard deviation would not do. It measures how far apart the states are, and would swamp narrow ones.
     """
-    spreads = ranges / 10
-    for number, column in enumerate(values.T):
-        distinct = np.unique(column[column == column])
-        if (bins := min(4 * states, 32, len(distinct) - 1)) > 0:
-            edges = distinct[np.arange(bins + 1) * (len(distinct) - 1) // bins]
-            gaps = np.sort(edges[1:] - edges[:-1])
-            # Values that differ only by rounding must not set the width, and nor must one far outlier.
-            least = min(max(gaps[bins // 2], 1e-12 * ranges[number]), 1e-6 * ranges[number])
-            spreads[number] = min(spreads[number], max(gaps[0], least))
+    return _spreads_of_sorted(np.sort(np.array(values.T, float, order="C")), ranges, states)
+
+
+@kernel
+def _spreads_of_sorted(columns: np.ndarray, ranges: np.ndarray, states: int) -> np.ndarray:
+    spreads, gaps = np.empty(len(columns)), np.empty(32)
+    for number in range(len(columns)):
+        column, distinct, spreads[number] = columns[number], 0, ranges[number] / 10
+        for value in column:  # each is gathered to the front
+            if value == value and (distinct == 0 or value > column[distinct - 1]):
+                column[distinct], distinct = value, distinct + 1
+        bins = min(4 * states, len(gaps), distinct - 1)
+        if bins <= 0:
+            continue
+        for new in range(bins):
+            gaps[new] = column[(new + 1) * (distinct - 1) // bins] - column[new * (distinct - 1) // bins]
+            for place in range(new, 0, -1):  # into order; Numba's own sort takes seconds to compile
+                gaps[place - 1], gaps[place] = min(gaps[place - 1], gaps[place]), max(gaps[place - 1], gaps[place])
+        # Values that differ only by rounding must not set the width, and nor must one far outlier.
+        least = min(max(gaps[bins // 2], 1e-12 * ranges[number]), 1e-6 * ranges[number])
+        spreads[number] = min(spreads[number], max(gaps[0], least))
     return spreads
+
+
+def defaults_for(observations: Measurements, states: int) -> tuple[np.ndarray, np.ndarray, float, np.ndarray]:
+    """The default priors: each column's Normal, and an inverse Wishart's degrees of freedom and diagonal scale."""
+    middle, ranges = bounds_of(outline := outline_of(observations.values))
+    return middle, ranges, len(middle) + 1.0, 2 * spreads_of(outline, ranges, states) ** 2
+
+
+def _diagonals(matrices: np.ndarray) -> np.ndarray:
+    """A view that can be written."""
+    return matrices.reshape(len(matrices), -1)[:, :: matrices.shape[1] + 1]
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Gaussian(Family):
     """To the kernels, a Normal is a MultivariateNormal of one dimension."""
 
-    def _spread_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray, float, float]:
-        """As an inverse Wishart: degrees of freedom (K,), scale (K, D, D), and what the declared coordinates add to
-        the degrees of freedom of its density and to its log."""
+    def _spread_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """As an inverse Wishart: degrees of freedom (K,), and scale (K, D, D)."""
         raise NotImplementedError
 
     @property
@@ -77,40 +102,53 @@ class Gaussian(Family):
         return measurements_of(values, is_partial or None)
 
     def prior_counts(self, observations: Measurements, states: int, use: Use) -> Added:
-        size, loc, log_constant = observations.size, self.parameters["loc"], 0.0
-        free_mean, free_spread = _free_states(loc, states), _free_states(self._spread, states)
+        size, (loc, spread), log_constant = observations.size, self.parameters.values(), 0.0
+        free_mean, free_spread = _free_states(loc, states), _free_states(spread, states)
         mean, precision = np.zeros((states, size)), np.zeros((states, size, size))
-        if use != "mle" and loc.prior is not None:
-            shape = (states, size)[: 1 + self.event_dim]
-            if is_exactly(loc.prior, "Normal"):
-                scales = argument(loc.prior, "scale", shape).reshape(states, size)
-                precision, log_determinant = np.eye(size) / scales[..., None] ** 2, -2 * np.log(scales).sum(-1)
-            elif self.event_dim and is_exactly(loc.prior, "MultivariateNormal"):
-                precision = np.linalg.inv(argument(loc.prior, "covariance_matrix", precision.shape))
-                log_determinant = np.linalg.slogdet(precision)[1]
-            else:
-                raise NotConjugate("loc", loc.prior, "Normal")
-            mean, precision = (
-                argument(loc.prior, "loc", shape).reshape(states, size),
-                precision * free_mean[:, None, None],
-            )
-            log_constant += float((log_determinant - size * np.log(2 * np.pi)) @ free_mean) / 2
-
-        count, scatter, least_scale = np.zeros(states), np.zeros((states, size, size)), np.zeros(size)
-        uncounted = 0.0
+        count, scatter, least_scale, uncounted = np.zeros(states), np.zeros((states, size, size)), np.zeros(size), 0.0
         if use == "mle":
             least_scale = 1e-10 * bounds_of(observations.values)[1]
-        elif self._spread.prior is not None:
-            df, scatter, more_df, more_log = self._spread_prior(states, size)
-            log_gamma = gammaln((df[:, None] - np.arange(size)) / 2).sum(-1) + size * (size - 1) / 4 * np.log(np.pi)
-            log_constant += float(
-                (df / 2 * (np.linalg.slogdet(scatter)[1] - size * np.log(2)) - log_gamma + more_log) @ free_spread
+        elif loc.lacks_prior or spread.lacks_prior:
+            middle, ranges, default_df, default_scatter = defaults_for(observations, states)
+
+        if use != "mle" and not loc.is_fixed:
+            if loc.prior is None:
+                mean[:], _diagonals(precision)[:], log_determinant = middle, ranges**-2, -2 * np.log(ranges).sum()
+            else:
+                mean, precision, log_determinant = self._mean_prior(states, size)
+            precision *= free_mean[:, None, None]
+            log_constant += float(((log_determinant - size * math.log(2 * math.pi)) * free_mean).sum()) / 2
+
+        if use != "mle" and not spread.is_fixed:
+            df: Any
+            if spread.prior is None:
+                df, _diagonals(scatter)[:], log_determinant = default_df, default_scatter, np.log(default_scatter).sum()
+            else:
+                df, scatter = self._spread_prior(states, size)
+                log_determinant = np.linalg.slogdet(scatter)[1]
+            # What the declared coordinates add to the degrees of freedom of the density, and to its log.
+            more_df, more_log = (1, math.log(2)) if spread.name == "scale" else (size + 1, 0.0)
+            log_gamma = sum(gammaln((df - axis) / 2) for axis in range(size)) + size * (size - 1) / 4 * math.log(
+                math.pi
             )
+            each = df / 2 * (log_determinant - size * math.log(2)) - log_gamma + more_log
+            log_constant += float((each * free_spread).sum())
             count, uncounted = (df + more_df, 0.0) if use == "map" else (df, float(more_df))
         prior = GaussianPrior(
             free_mean, mean, precision, np.where(free_spread, count, FIXED), scatter, least_scale, uncounted
         )
         return Added(prior, log_constant)
+
+    def _mean_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Its mean (K, D), its precision (K, D, D), and that one's log determinant."""
+        prior, shape = self.parameters["loc"].prior, (states, size)[: 1 + self.event_dim]
+        if is_exactly(prior, "Normal"):
+            precision = np.eye(size) / argument(prior, "scale", shape).reshape(states, size, 1) ** 2
+        elif self.event_dim and is_exactly(prior, "MultivariateNormal"):
+            precision = np.linalg.inv(argument(prior, "covariance_matrix", (states, size, size)))
+        else:
+            raise NotConjugate("loc", prior, "Normal")
+        return argument(prior, "loc", shape).reshape(states, size), precision, np.linalg.slogdet(precision)[1]
 
     def guess(self, sample: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:
         sample = sample.reshape(len(sample), -1)

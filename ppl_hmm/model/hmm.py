@@ -190,14 +190,10 @@ class HMM(Immutable):
         return self.pack(values | {"A": values["A"].reshape(-1, *self.shapes["A"])[0]})
 
     def chances(self, use: Use) -> list[Added]:
-        """What the priors of pi and A add to their counts."""
+        """What the priors of pi and A, or else their defaults, add to their counts."""
         return [
             dirichlet_counts(p.name, p.prior, p.free(self.shapes[p.name]), use, p.values) for p in (self._pi, self._A)
         ]
-
-    @cached_property
-    def flat_chances(self) -> list[Added]:
-        return self.chances("mle")
 
     def evidence(self, steps: Steps) -> Evidence:
         labels = NO_LABELS if steps.labels is None else self.states.states_in(steps.labels, "labels", steps.where)

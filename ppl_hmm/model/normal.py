@@ -14,7 +14,7 @@ from ppl_hmm.data.covariates import distinct_rows
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.conjugate import Measurements
 from ppl_hmm.model.family import EVERY, Family, Rows, Values, scores_under, steps_by_state
-from ppl_hmm.model.gaussian import Gaussian, bounds_of, outline_of, spreads_of
+from ppl_hmm.model.gaussian import Gaussian, defaults_for
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Coords, Tensors
 from ppl_hmm.model.priors import InverseWishart, NotConjugate, RootInverseGamma, argument, is_exactly
@@ -62,22 +62,20 @@ class Normal(Gaussian):
         return np.asarray(observations.values[rows, 0], float)
 
     def default_priors(self, observations: Measurements, states: int) -> dict[str, Distribution]:
-        middle, ranges = bounds_of(outline := outline_of(observations.values))
-        loc, scale, one, rate = torch.from_numpy(
-            np.concatenate([middle, ranges, [1], spreads_of(outline, ranges, states) ** 2])
-        )
+        middle, ranges, df, scatter = defaults_for(observations, states)
+        loc, scale, power, rate = torch.from_numpy(np.concatenate([middle, ranges, [df / 2], scatter / 2]))
         kind = RootInverseGamma if "scale" in self.parameters else dist.InverseGamma
         return {
             "loc": dist.Normal(loc, scale, validate_args=False),
-            self._spread.name: kind(one, rate, validate_args=False),
+            self._spread.name: kind(power, rate, validate_args=False),
         }
 
-    def _spread_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray, float, float]:
+    def _spread_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         name, prior = self._spread.name, self._spread.prior
         if not (type(prior) is RootInverseGamma if name == "scale" else is_exactly(prior, "InverseGamma")):
             raise NotConjugate(name, prior, "given as variance=dist.InverseGamma(...)")
         df, scale = 2 * argument(prior, "concentration", (states,)), 2 * argument(prior, "rate", (states,))
-        return df, scale[:, None, None], *((1, np.log(2)) if name == "scale" else (2, 0.0))
+        return df, scale[:, None, None]
 
     def pack(self, values: Values) -> np.ndarray:
         variance = values["variance"] if "variance" in self.parameters else values["scale"] ** 2
@@ -172,17 +170,16 @@ class MultivariateNormal(Gaussian):
         return np.asarray(observations.values[rows], float)
 
     def default_priors(self, observations: Measurements, states: int) -> dict[str, Distribution]:
-        middle, ranges = bounds_of(outline := outline_of(observations.values))
-        scale = torch.from_numpy(np.diag(2 * spreads_of(outline, ranges, states) ** 2))
+        middle, ranges, df, scatter = defaults_for(observations, states)
         return {
             "loc": dist.Normal(torch.from_numpy(middle), torch.from_numpy(ranges), validate_args=False),
-            "covariance": InverseWishart(len(scale) + 1.0, scale, validate_args=False),
+            "covariance": InverseWishart(df, torch.from_numpy(np.diag(scatter)), validate_args=False),
         }
 
-    def _spread_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray, float, float]:
+    def _spread_prior(self, states: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         if type(prior := self._spread.prior) is not InverseWishart:
             raise NotConjugate("covariance", prior, "ph.InverseWishart")
-        return argument(prior, "df", (states,)), argument(prior, "scale", (states, size, size)), size + 1, 0.0
+        return argument(prior, "df", (states,)), argument(prior, "scale", (states, size, size))
 
     def pack(self, values: Values) -> np.ndarray:
         return np.concatenate([values["loc"], values["covariance"].reshape(*values["loc"].shape[:-1], -1)], -1)

@@ -22,6 +22,10 @@ from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.priors import Added, NotConjugate, Use, argument, is_exactly
 
 
+def _default_gamma(observations: Counts) -> tuple[float, float]:
+    return 0.5, 0.5 / observations.values.max(initial=1.0)
+
+
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Poisson(Family):
     """Counts with a mean `rate` in each state. Its conjugate prior is a Gamma."""
@@ -50,18 +54,21 @@ class Poisson(Family):
         return decoded(observations.codes, observations.values, rows)
 
     def default_priors(self, observations: Counts, states: int) -> dict[str, Distribution]:
-        shape, rate = torch.tensor([0.5, 0.5 / observations.values.max(initial=1.0)], dtype=torch.float64)
+        shape, rate = torch.tensor(_default_gamma(observations), dtype=torch.float64)
         return {"rate": dist.Gamma(shape, rate, validate_args=False)}
 
     def prior_counts(self, observations: Counts, states: int, use: Use) -> Added:
         parameter = self.parameters["rate"]
         prior, free = parameter.prior, parameter.free((states,))
         events, exposure, log_constant = np.zeros(states), np.zeros(states), 0.0
-        if use != "mle" and prior is not None:
-            if not (is_exactly(prior, "Gamma") or is_exactly(prior, "Exponential")):
+        if use != "mle" and not parameter.is_fixed:
+            if prior is None:
+                events[:], exposure[:] = _default_gamma(observations)
+            elif is_exactly(prior, "Gamma") or is_exactly(prior, "Exponential"):
+                events = argument(prior, "concentration", (states,)) if is_exactly(prior, "Gamma") else np.ones(states)
+                exposure = argument(prior, "rate", (states,))
+            else:
                 raise NotConjugate("rate", prior, "Gamma")
-            events = argument(prior, "concentration", (states,)) if is_exactly(prior, "Gamma") else np.ones(states)
-            exposure = argument(prior, "rate", (states,))
             log_constant = float((events * np.log(exposure) - gammaln(events)) @ free)
             if use == "map":
                 events -= events >= 1  # below one the density has no mode, so it is taken in log coordinates

@@ -139,20 +139,29 @@ class Added(NamedTuple):
     log_constant: float
 
 
+def _default_concentration(width: int) -> float:
+    return min(0.5, 10 / width)  # at most 10 over a row, so that a large vocabulary is not drowned by its prior
+
+
 def default_dirichlet(width: int) -> Distribution:
-    # At most 10 over a row, so that a large vocabulary is not drowned by its prior.
-    return dist.Dirichlet(torch.full((width,), min(0.5, 10 / width), dtype=torch.float64), validate_args=False)
+    return dist.Dirichlet(torch.full((width,), _default_concentration(width), dtype=torch.float64), validate_args=False)
 
 
 def dirichlet_counts(
     name: str, prior: Distribution | None, free: np.ndarray, use: Use, values: np.ndarray | None = None
 ) -> Added:
-    """The prior is on the shares that a row's free entries take of what its fixed `values` leave."""
-    if use == "mle" or prior is None:
+    """The prior, or else the default, is on the shares that a row's free entries take of what its `values` leave."""
+    if use == "mle" or (values is not None and not free.any()):
         return Added(np.zeros(free.shape) if values is None else np.where(free, 0.0, FIXED), 0.0)
-    if not is_exactly(prior, "Dirichlet"):
+    if prior is None:
+        default, width = _default_concentration(free.shape[-1]), free.shape[-1]
+        concentration = np.full(free.shape, default)
+        if values is None:  # the commonest case, where all that follows comes to this
+            return Added(concentration, free.size * (math.lgamma(width * default) / width - math.lgamma(default)))
+    elif is_exactly(prior, "Dirichlet"):
+        concentration = argument(prior, "concentration", free.shape)
+    else:
         raise NotConjugate(name, prior, "Dirichlet")
-    concentration = argument(prior, "concentration", free.shape)
     concentration[~free] = 1.0
     totals = (concentration * free).sum(-1)
     log_constant = float(gammaln(totals[totals > 0]).sum() - gammaln(concentration).sum())

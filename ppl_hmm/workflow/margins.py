@@ -59,7 +59,8 @@ def _of_part(part: Any, values: Tensors, numbers: Tensor, draws: int) -> Tensor:
 
 def _of_distribution(emission: dist.Distribution, values: Tensor, draws: int) -> Tensor:
     if isinstance(emission, dist.Multinomial):  # its score is given each step's own total
-        emission = dist.Binomial(values.sum(-1, keepdim=True), emission.probs, validate_args=False)
+        least, most = (totals := values.sum(-1, keepdim=True)).aminmax()
+        emission = dist.Binomial(most if least == most else totals, emission.probs, validate_args=False)
     return torch.stack(_by_formula(_margins(emission), values) or _by_rank(emission, values, draws))
 
 
@@ -99,10 +100,14 @@ def _summed(emission: dist.Distribution, values: Tensor) -> tuple[Tensor, Tensor
     below = upto = torch.zeros(torch.broadcast_shapes(values.shape, emission.batch_shape))
     emission = copy(emission)
     emission._validate_args = False  # a count may exceed one state's bound
-    for part in counts.split(max(1, MOST_AT_ONCE // below.numel())):
-        part = part.reshape(-1, *[1] * below.dim())
-        chances = bounded_log_prob(emission, part).exp()
-        below, upto = below + (chances * (part < values)).sum(0), upto + (chances * (part <= values)).sum(0)
+    for part in counts.split(max(1, MOST_AT_ONCE // emission.batch_shape.numel())):
+        chances = bounded_log_prob(emission, part.reshape(-1, *[1] * below.dim())).exp()
+        totals = torch.cat([torch.zeros_like(chances[:1]), chances.cumsum(0)]).expand(-1, *below.shape)
+        places = (values - part[0]).long()
+        below, upto = (
+            so_far + totals.gather(0, ends.clamp(0, len(part)).expand(1, *below.shape))[0]
+            for so_far, ends in ((below, places), (upto, places + 1))
+        )
     return below, upto
 
 

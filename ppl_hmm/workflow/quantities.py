@@ -133,6 +133,7 @@ def _switches(paths: np.ndarray, switched: np.ndarray, steps: Steps, states: Alp
             lower, upper = interval_of(when, prob) if len(when) else (step, step)
             name = sequence[step] if steps.names is None else steps.names[sequence[step]]
             moved = states[likeliest[before]], states[likeliest[step]]
-            rows.append((name, times[step], *moved, len(when) / len(paths), times[int(lower)], times[int(upper)]))
+            rows.append((name, step, *moved, len(when) / len(paths), lower, upper))
     table = pd.DataFrame(rows, columns=["sequence", "at", "from", "to", "prob", "earliest", "latest"])
+    table = table.assign(**{name: times[table[name].to_numpy(int)] for name in ("at", "earliest", "latest")})
     return table if steps.several else table.drop(columns="sequence")

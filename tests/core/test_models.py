@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import ppl_hmm as ph
+from ppl_hmm.inference.problem import Problem
 from tests.core.common import EXAMPLES, GAUSSIAN, PI, PLANE, WEATHER, A, B, M, dirichlet, simulated, tensor, unknown
 
 
@@ -177,3 +178,24 @@ def test_frames_keep_the_datas_own_index():
         pd.testing.assert_index_equal(result.to_frame().index, series.index)
     like = pd.DataFrame(np.zeros((3, 2)), columns=["x", "y"])
     assert ph.simulate(PLANE, like)[0].to_frame().columns.tolist() == ["state", "x", "y"]
+
+
+@pytest.mark.parametrize("use", ["map", "draw"])
+@pytest.mark.parametrize(
+    "emission",
+    [
+        ph.Categorical(symbols=range(40)),
+        ph.Poisson([None, 2, None]),
+        ph.Normal([None, 2, None]),
+        ph.Normal(variance=[1, None, None]),
+        ph.MultivariateNormal(),
+    ],
+)
+def test_default_priors_add_what_their_distributions_would(emission, use):
+    data = np.random.default_rng(0).poisson(9, (50, 3))
+    data = data if emission.event_dim else data[:, 0]
+    model = ph.HMM(3, A=[[None, None, 0.2], [None] * 3, [0, 0, 1]], emission=emission)
+    (found, constant), (stated, expected) = (Problem(each, data).priors(use) for each in (model, model.resolve(data)))
+    assert constant == pytest.approx(expected, rel=1e-12)
+    for own, other in zip([*found[:2], *found.emission], [*stated[:2], *stated.emission]):
+        np.testing.assert_allclose(own, other, 1e-12)

@@ -225,3 +225,13 @@ def test_the_remedy_for_an_explosion_works():
     values, lagged = np.random.default_rng(0).poisson(3, 120), ph.Formula("log1p(lag(y))", dist.Normal(0.0, 0.3))
     drawn = ph.prior_predictive(ph.HMM(2, emission=ph.Poisson(lagged)), values, draws=100, seed=0).prior_predictive
     assert (drawn["z_obs"] >= 0).all()
+
+
+@pytest.mark.parametrize("most", [7, 2**22])
+def test_a_counts_residual_lies_within_its_jump_however_the_sum_is_divided(most, monkeypatch):
+    monkeypatch.setattr("ppl_hmm.workflow.margins.MOST_AT_ONCE", most)
+    counts = np.arange(25)
+    model = ph.HMM(2, [0.3, 0.7], [[0.3, 0.7]] * 2, ph.Poisson([4, 11]))
+    below, upto = (stats.poisson([4, 11]).cdf(ends[:, None]) @ [0.3, 0.7] for ends in (counts - 1, counts))
+    shares = (ph.residuals(model, counts, seed=0).uniform - below) / (upto - below)
+    assert 0 < shares.min() < 0.2 and 0.8 < shares.max() < 1
