@@ -98,6 +98,9 @@ def grouped(steps: Steps, keys: dict[str, Key]) -> tuple[Steps, Any]:
                 "value. Fill it in, or drop the row."
             )
         kept[lacking] = False
+    if "by" in keys and kept.all() and ((codes := keys["by"].codes)[1:] >= codes[:-1]).all():  # no row need move
+        _refuse_near_duplicates(steps.title("by"), found := keys["by"].found.rename(None))
+        return replace(steps, offsets=offsets_of(np.bincount(codes)), several=True, names=found), slice(None)
     rows, names = np.flatnonzero(kept), steps.names
     if "by" in keys:
         sequence, used = pd.factorize(keys["by"].codes[rows])

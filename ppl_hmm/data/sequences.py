@@ -144,4 +144,6 @@ def _split_frame(frame: pd.DataFrame, columns: Any, roles: dict[str, Any]) -> tu
     names = list(columns) if isinstance(columns, list | tuple | pd.Index) else [columns]
     if not names:
         raise ValueError("columns: the frame has no column left to observe. Name one with columns=.")
+    if len(names) == 1:  # a third of the time
+        return column("columns", names[0]).to_frame(), values
     return pd.DataFrame({name: column("columns", name).array for name in names}, frame.index), values
