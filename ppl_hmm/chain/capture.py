@@ -26,6 +26,8 @@ Program = Callable[[Any], Any]
 class Run(ChainHandler, ParamSetter):
     """What one run of a program declared. Use it inside `isolated`."""
 
+    _NO_CHAIN = "model: the program declares no chain. Call ph.hidden_chain(name, pi, A, emission, obs=data) in it."
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         super().__init__()
         self._given = values
@@ -101,9 +103,7 @@ class Run(ChainHandler, ParamSetter):
             with self:
                 program(data)
             if not self.chains:
-                raise ValueError(
-                    "model: the program declares no chain. Call ph.hidden_chain(name, pi, A, emission, obs=data) in it."
-                )
+                raise ValueError(self._NO_CHAIN)
             return read(self)
 
     def of(self, program: Program, data: Any, seed: int | None = None) -> "Run":
@@ -157,6 +157,11 @@ def _value_for(name: str, given: Any, distribution: Any) -> torch.Tensor:
 
 class Simulation(Run):
     """A run in which every unknown is drawn from its prior, and every chain draws its observations."""
+
+    _NO_CHAIN = (
+        "model: drawing new data needs a hidden_chain, and this program has none; a pyro.markov loop can only be "
+        "scored. Replace the loop by ph.hidden_chain(name, pi, A, emission, obs=data)."
+    )
 
     def __init__(self, values: Mapping[str, Any], length: int | None) -> None:
         super().__init__(values)

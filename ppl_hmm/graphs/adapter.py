@@ -120,14 +120,14 @@ class _Divider(Messenger):
         self.values[site["name"]] = site["value"]
 
 
-class _Scored(TorchDistribution):
-    """An emission whose log densities (..., steps, K) at the `seen` values (..., steps) are worked out already."""
+class Scored(TorchDistribution):
+    """A loop's observed `sites`, as their log densities (..., steps, K) at the `seen` values (..., steps)."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real
 
-    def __init__(self, log_probs: Tensor, seen: Tensor) -> None:
-        self._log_probs, self._seen = log_probs, seen[..., None]
+    def __init__(self, log_probs: Tensor, seen: Tensor, sites: Collection[str] = ()) -> None:
+        self._log_probs, self._seen, self.sites = log_probs, seen[..., None], sites
         super().__init__(log_probs.shape, validate_args=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -160,16 +160,15 @@ def _declare(unrolled: Unrolled, scores: Scores) -> None:
         values.nan_to_num() if values.isnan().all() else values, steps, Alphabet(range(unrolled.states))
     )
     A = scores.moves[places].exp()
-    hidden_chain(
-        CHAIN, A[..., 0, 0, :], A, _Scored(scores.emitted[places], observed.pad(values, torch.nan)), obs=observed
-    )
+    emission = Scored(scores.emitted[places], observed.pad(values, torch.nan), unrolled.emitting)
+    hidden_chain(CHAIN, A[..., 0, 0, :], A, emission, obs=observed)
     if unrolled.free:
         pyro.factor(f"{CHAIN}_rest", scores.rest)
 
 
 def _declare_total(log_evidence: float) -> None:
     """A chain of one step in one state, which carries the whole likelihood."""
-    emission = _Scored(torch.tensor([log_evidence]), seen := torch.zeros(1))
+    emission = Scored(torch.tensor([log_evidence]), seen := torch.zeros(1))
     hidden_chain(CHAIN, torch.ones(1), torch.ones(1, 1), emission, obs=seen)
 
 

@@ -69,6 +69,11 @@ class Unrolled:
         """Whether other `values` could give another structure."""
         return bool(self._escaped & PARAMS)
 
+    @property
+    def emitting(self) -> frozenset[str]:
+        """The observed sites that depend on a state."""
+        return frozenset().union(*self._emitters.values())
+
     def tabulate(self, values: Mapping[str, Any]) -> Scores:
         """Moves (rows, from, to) and emissions (rows, state). A first step has pi for every `from`."""
         return self._tables_in(self._score_each(values, self._steady_paths))

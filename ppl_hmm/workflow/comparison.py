@@ -33,8 +33,8 @@ def compare(
       are any, or if the sampler warned.
     - `log_likelihood`, `aic` and `bic` are at the maximum of the likelihood. With random effects they are blank.
 
-    All are scored on the `points` that every model scores. `by` is as in `pointwise_log_likelihood`: by default
-    "step", or "next" if any model has lags. Other `options` go to `sample_posterior`.
+    All are scored on the `points` that every model scores. `by`, a column too, is as in `pointwise_log_likelihood`:
+    by default "step", or "next" if any model has lags. Other `options` go to `sample_posterior`.
     """
     if not isinstance(models, Mapping) or not models:
         raise TypeError(f'models: expected a dict by name, as in {{"two": ..., "three": ...}}, got {models!r:.80}.')
@@ -72,14 +72,13 @@ def compare(
         total = best.log_likelihood - at_best[name].logs[0, ~kept].sum() if best.method == "mle" else np.nan
         size, seen = best.free_parameters, best.observations - (~kept).sum()
         rows[name] |= {"parameters": size, "log_likelihood": total, "aic": 2 * (size - total)}
-        rows[name] |= {"bic": size * np.log(seen) - 2 * total, "points": logs.shape[1]}
+        rows[name] |= {"bic": size * np.log(seen) - 2 * total, "points": logs.shape[1], "by": by}
 
     order = sorted(rows, key=lambda name: -rows[name]["elpd_loo"])
     table = pd.DataFrame([rows[name] for name in order], pd.Index(order, name="model", tupleize_cols=False))
     behind = np.array([elpds[order[0]] - elpds[name] for name in order])
     table.insert(2, "elpd_diff", behind.sum(1))
     table.insert(3, "dse", np.sqrt(behind.shape[1] * behind.var(1)))
-    table.attrs["by"] = by
     return table
 
 

@@ -39,6 +39,7 @@ from ppl_hmm.workflow.emissions import (
 from ppl_hmm.workflow.future import Ready, index_after, joined, lengthened
 from ppl_hmm.workflow.intervals import interval_of
 from ppl_hmm.workflow.lags import is_lagged, observes_residuals
+from ppl_hmm.workflow.loops import refuse_loop
 from ppl_hmm.workflow.replicas import continued, full_ages
 
 
@@ -152,6 +153,7 @@ def forecast(
         whole = Ready(past if is_steady else lengthened(model, past, steps, future))
     else:
         first = next(bind_each(model, data, values, chain))
+        refuse_loop("forecast", first)
         past = _none_empty(first.steps)
         _check_program(model, data, first_of(values), chain, first, steps)
         is_steady = future is None and past.lengths.max() > 2 and not changes_by_step(first)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ppl_hmm.chain.capture import Program
 from ppl_hmm.chain.declaration import Declaration, as_numpy
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.sequences import Data, read
@@ -17,7 +18,8 @@ from ppl_hmm.model.layout import own_lag
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.queries.binding import Model, bind_each
 from ppl_hmm.queries.bound import Bound
-from ppl_hmm.workflow.emissions import changes_by_step, numbers_of
+from ppl_hmm.workflow.emissions import changes_by_step, is_seen, numbers_of
+from ppl_hmm.workflow.loops import AsAtFirst, loop_of
 
 _MOST_PARTS = 64
 
@@ -30,6 +32,8 @@ def is_lagged(model: Model, data: Data, values: Params, chain: str | None) -> bo
     bound = next(bind_each(model, data, values, chain))
     if observes_residuals(model, data, values, chain, bound):
         return True
+    if (loop := loop_of(bound)) is not None:
+        return _is_loop_lagged(model, data, values, AsAtFirst(loop.sites))
     if not changes_by_step(bound):
         return False
     seen, expected = numbers_of(bound), _expectations(bound, bound)
@@ -39,6 +43,24 @@ def is_lagged(model: Model, data: Data, values: Params, chain: str | None) -> bo
             is_changed = np.array_equal(other.steps.offsets, bound.steps.offsets) and not _same(numbers_of(other), seen)
             if is_changed and not all(map(_same, _expectations(other, bound), expected)):
                 return True
+    return False
+
+
+def _is_loop_lagged(program: Program, data: Data, values: Params, as_at_first: AsAtFirst) -> bool:
+    def bound_to(given: Data) -> Bound:
+        as_at_first.own.clear()
+        return next(bind_each(as_at_first(program), given, values, None))
+
+    bound = bound_to(data)
+    moves, scores = _expectations(bound, bound)
+    for altered in _each_part_shifted(data):
+        with suppress(ValueError, IndexError, RuntimeError):
+            other = bound_to(altered)
+            if as_at_first.is_changed and np.array_equal(other.steps.offsets, bound.steps.offsets):
+                other_moves, other_scores = _expectations(other, other)
+                both = is_seen(bound) & is_seen(other)  # a loop may skip the site of a missing value
+                if not (_same(other_moves, moves) and _same(other_scores[both], scores[both])):
+                    return True
     return False
 
 

@@ -1,7 +1,9 @@
 """The distribution of each observed column in each state: its cumulative probabilities, and its density."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,40 +26,69 @@ _SAMPLES = 4000  # in all, for an emission whose cdf has no formula
 _ROWS = 100  # that stand for all the steps, where the emission changes from one to the next
 
 
-def cumulative(bound: Bound, draws: int, rng: np.random.Generator) -> np.ndarray:
-    """P(X < x) and P(X <= x) for each observation in each state: (2, steps, K, ...), anything where x is missing.
+# Two expectations at some values, under a distribution or, for None, under a point mass at zero.
+Measure = Callable[[dist.Distribution | None, Tensor], Tensor]
+
+
+def cumulative(bound: Bound, values: np.ndarray, draws: int, seed: int) -> np.ndarray:
+    """P(X < x) and P(X <= x) for each of the `values` in each state: (2, steps, K, ...), anything where x is missing.
 
     They are to be averaged over so many `draws` of the parameters. Where there is no formula, that average is the
-    observation's rank among the samples of all the draws, which is as uniform.
+    observation's rank among the samples of all the draws, which is as uniform. Angles run from -pi to pi.
     """
-    numbers = torch.tensor(numbers_of(bound), dtype=torch.float64)
+    return _measured(bound, partial(_cumulative, draws), values, seed)
+
+
+def resultants(bound: Bound) -> np.ndarray:
+    """The mean sine and cosine (2, steps, K, ...) in each state, of the columns that hold angles."""
+    return _measured(bound, _resultant, numbers_of(bound), None)
+
+
+def _measured(bound: Bound, measure: Measure, values: np.ndarray, seed: int | None) -> np.ndarray:
+    numbers = torch.tensor(values, dtype=torch.float64)
     numbers = torch.where(numbers.isnan(), numbers.nanmedian(0).values.nan_to_num(), numbers)
-    with isolated(int(rng.integers(2**63))), torch.no_grad(), pyro.validation_enabled(False):
+    with isolated(seed), torch.no_grad(), pyro.validation_enabled(False):
         if not isinstance(origin := bound.origin, Declaration):
-            return as_numpy(_of_part(*family_of(bound), numbers[:, None], draws))
+            return as_numpy(_of_part(*family_of(bound), numbers[:, None], measure))
         laid_out = origin.observed.pad(numbers, numbers[0]).unsqueeze(-numbers.dim())
-        found = _of_distribution(origin.emission, laid_out, draws)
+        found = measure(origin.emission, laid_out)
         return np.stack([as_numpy(origin.observed.flatten(each, numbers.dim())) for each in found])
 
 
-def _of_part(part: Any, values: Tensors, numbers: Tensor, draws: int) -> Tensor:
+def _of_part(part: Any, values: Tensors, numbers: Tensor, measure: Measure) -> Tensor:
     """`numbers` are (steps, 1 for each dimension that the part is repeated over, ...)."""
     if isinstance(part, Independent):
         streams = zip(part.streams.items(), numbers.unbind(-1))
         return torch.stack(
-            [_of_part(each, part._own(key, values), column, draws) for (key, each), column in streams], -1
+            [_of_part(each, part._own(key, values), column, measure) for (key, each), column in streams], -1
         )
     if not isinstance(part, Mixture | ZeroInflated):
-        return _of_distribution(part.distribution(**values), numbers, draws)
+        return measure(part.distribution(**values), numbers)
     chances, inner = part._split(values)
     if isinstance(part, ZeroInflated):
-        drawn = _of_part(part.family, inner, numbers, draws)
-        return chances * torch.stack([numbers > 0, numbers >= 0]) + (1 - chances) * drawn
+        drawn = _of_part(part.family, inner, numbers, measure)
+        return chances * measure(None, numbers) + (1 - chances) * drawn
     axis, event = -1 - part.event_dim, (None,) * part.event_dim
-    return (chances[(..., *event)] * _of_part(part.family, inner, numbers.unsqueeze(axis), draws)).sum(axis)
+    return (chances[(..., *event)] * _of_part(part.family, inner, numbers.unsqueeze(axis), measure)).sum(axis)
 
 
-def _of_distribution(emission: dist.Distribution, values: Tensor, draws: int) -> Tensor:
+def _resultant(emission: dist.Distribution | None, values: Tensor) -> Tensor:
+    zeros = torch.zeros(torch.broadcast_shapes(values.shape, () if emission is None else emission.shape()))
+    if emission is None:
+        return torch.stack([zeros, zeros + 1])
+    if isinstance(inner := _margins(emission), dist.MixtureSameFamily):
+        axis, weights = -1 - len(inner.event_shape), inner.mixture_distribution.probs
+        each = _resultant(inner.component_distribution, values.unsqueeze(axis))
+        return (weights[(..., *[None] * len(inner.event_shape))] * each).sum(axis)
+    if not isinstance(inner, dist.VonMises):
+        return torch.stack([zeros, zeros])
+    length = torch.special.i1e(inner.concentration) / torch.special.i0e(inner.concentration) + zeros
+    return torch.stack([length * inner.loc.sin(), length * inner.loc.cos()])
+
+
+def _cumulative(draws: int, emission: dist.Distribution | None, values: Tensor) -> Tensor:
+    if emission is None:
+        return torch.stack([values > 0, values >= 0])
     if isinstance(emission, dist.Multinomial):  # its score is given each step's own total
         least, most = (totals := values.sum(-1, keepdim=True)).aminmax()
         emission = dist.Binomial(most if least == most else totals, emission.probs, validate_args=False)
@@ -83,11 +114,9 @@ def _by_formula(emission: dist.Distribution, values: Tensor) -> tuple[Tensor, Te
         if not 0 <= values.min() <= values.max() <= _MOST_SUMMED or (least < 0).any():
             return None
         return _summed(emission, values)
-    if isinstance(emission, dist.VonMises):  # from -pi, whichever way the data count their angles
+    if isinstance(emission, dist.VonMises):
         twin = scipy.stats.vonmises(as_numpy(emission.concentration), as_numpy(emission.loc))
-        return (
-            upto := torch.from_numpy(twin.cdf((as_numpy(values) + np.pi) % (2 * np.pi) - np.pi) - twin.cdf(-np.pi))
-        ), upto
+        return (upto := torch.from_numpy(twin.cdf(as_numpy(values)) - twin.cdf(-np.pi))), upto
     if (twin := _in_scipy(emission)) is not None:
         return (upto := torch.from_numpy(twin.cdf(as_numpy(values)))), upto
     with suppress(NotImplementedError, ValueError):

@@ -18,8 +18,9 @@ from ppl_hmm.workflow.emissions import columns_of, emission_of, is_discrete, num
 from ppl_hmm.workflow.future import Ready, fixed_at_first, nothing_for, times_of
 from ppl_hmm.workflow.groups import thinned
 from ppl_hmm.workflow.intervals import interval_of
+from ppl_hmm.workflow.loops import refuse_loop
 from ppl_hmm.workflow.margins import densities
-from ppl_hmm.workflow.quantities import moves_between_states
+from ppl_hmm.workflow.quantities import has_one_matrix, moves_between_states
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -100,6 +101,7 @@ def plot_emissions(
     """
     values = thinned(params, 100)
     bounds = list(bind_each(model, data, values, chain))
+    refuse_loop("plot_emissions", bounds[0])
     place, name, numbers, symbols = _column(bounds[0], column)
     steps, is_seen = bounds[0].steps, ~np.isnan(numbers)
     if not is_seen.any():
@@ -169,7 +171,8 @@ def plot_transitions(
     for axis, name in ((ax.xaxis, "to"), (ax.yaxis, "from")):
         name_ticks(axis, bound.states)
         label(axis, name)
-    notes = ["when a stay ends"] * (bound.owners is not None) + ["mean over the steps"] * (len(bound.chain.moves.A) > 1)
+    notes = ["when a stay ends"] * (bound.owners is not None)
+    notes += ["mean over the steps"] * (not has_one_matrix(binder, bound))
     notes += [f"{100 * prob:g}% intervals"] * bool((lower < upper).any() and size <= _MOST_WRITTEN)
     ax.set_title(", ".join(["Moves", *notes]), fontsize=10)
     return ax

@@ -15,12 +15,14 @@ from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.transitions import recurrent_states, stationary
 from ppl_hmm.queries.batching import batches_of
 from ppl_hmm.queries.binding import Binder, Model, StructuredBinder, binder_for
+from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.checks import Seed, check_count
 from ppl_hmm.queries.vectorised import at_each
 from ppl_hmm.queries.verbs import sample_paths
 from ppl_hmm.workflow.future import times_of
 from ppl_hmm.workflow.groups import thinned
 from ppl_hmm.workflow.intervals import interval_of
+from ppl_hmm.workflow.loops import loop_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +63,7 @@ def derived(
     weights = np.ones(len(place)) if steps.weights is None else steps.weights[sequence]
     switched = (paths != np.roll(paths, 1, 1)) & (place > 0)
 
-    found = _long_run(*moves_between_states(binder)) if len(bound.chain.moves.A) == 1 else {}
+    found = _long_run(*moves_between_states(binder)) if has_one_matrix(binder, bound) else {}
     found["time_in_state"] = np.stack([(paths == k) @ weights for k in range(len(states))], 1) / weights.sum()
     found["switches"] = switched @ weights
     rows = {}
@@ -73,6 +75,15 @@ def derived(
     summary = pd.DataFrame(list(rows.values()), index, ["mean", "median", "lower", "upper"], float)
     chances = pd.Series(switched.mean(0), steps.frame_index(), name="switch")
     return Derived(summary, found, chances, _switches(paths, switched, steps, states, prob))
+
+
+def has_one_matrix(binder: Binder, bound: Bound) -> bool:
+    """Whether all the moves are alike, at every draw. A loop has a table of them even then."""
+    moves, is_move = bound.chain.moves, bound.steps.positions()[1] > 0
+    if loop_of(bound) is None:
+        return len(moves.A) == 1
+    tables = (batch.moves()[1][:, moves.which[is_move]] for batch in batches_of(binder))
+    return bool(is_move.any()) and all(np.allclose(A, A[:, :1], 1e-12, 0) for A in tables)
 
 
 def moves_between_states(binder: Binder) -> tuple[np.ndarray, np.ndarray]:

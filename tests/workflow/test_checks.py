@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import pytest
+import torch
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import integrate, stats
 
 import ppl_hmm as ph
 from tests.core.common import COUNTS, GAUSSIAN, PI, WEATHER, A, quick_posterior, simulated, unknown
@@ -167,6 +168,27 @@ def test_a_fixed_entry_leaves_the_others_their_standard_errors():
     data = ph.Sequences(np.random.default_rng(0).normal(5 * labels), labels=labels)
     fit = ph.fit(ph.HMM(2, PI, A, ph.Normal([0, None], 2)), data, method="mle")
     assert_allclose(fit.standard_errors["loc"], [np.nan, 2 / np.sqrt(50)], 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["states", "mixture", "program", "program's mixture"])
+def test_an_angles_circle_is_cut_opposite_its_mean(kind):
+    weights, locs = np.array([0.7, 0.3]), np.array([3.0, -2.5])
+    angles = np.array([np.pi, -np.pi, 3.14, -3.14, 0.0, 0.5, 5.0, np.nan])
+    turns, chances = dist.VonMises(torch.tensor(locs), 2.0), torch.tensor(weights)
+    mixed = dist.MixtureSameFamily(dist.Categorical(chances[None]), turns.expand((1, 2)))
+    family = ph.Mixture(ph.Emission(dist.VonMises, loc=locs[None], concentration=2.0), 2, weights[None])
+    model = {
+        "states": ph.HMM(2, weights, [weights] * 2, ph.Emission(dist.VonMises, loc=locs, concentration=2.0)),
+        "mixture": ph.HMM(1, [1], [[1]], family),
+        "program": lambda y: ph.hidden_chain("z", chances, chances.expand(2, 2), turns, obs=y),
+        "program's mixture": lambda y: ph.hidden_chain("z", [1.0], [[1.0]], mixed, obs=y),
+    }[kind]
+    cut = np.angle(weights @ np.exp(1j * locs)) - np.pi
+    grid = cut + np.linspace(0, 2 * np.pi, 20001)
+    cdf = integrate.cumulative_trapezoid(stats.vonmises.pdf(grid[:, None], 2, locs) @ weights, grid, initial=0)
+    expected = np.interp(cut + (angles - cut) % (2 * np.pi), grid, cdf)
+    found = ph.residuals(model, angles, seed=0).uniform.filled(np.nan)
+    assert_allclose(found, expected, atol=0.03 if kind == "program's mixture" else 1e-6)  # that one is by rank
 
 
 def test_held_out_scores_come_with_their_own_data():

@@ -135,7 +135,7 @@ def test_compare_scores_lagged_models_on_the_same_rows():
     }
     with warnings.catch_warnings(action="ignore", category=ph.ConvergenceWarning):
         table = ph.compare(models, values, seed=0, draws=100, chains=2)
-    assert table.attrs["by"] == "next" and list(table["points"]) == [77, 77]
+    assert set(table["by"]) == {"next"} and list(table["points"]) == [77, 77]
     expected = stats.norm.logpdf(values[3:], values.mean(), values.std(ddof=0)).sum()
     assert_allclose(table.loc["plain", "log_likelihood"], expected, rtol=1e-6)
 

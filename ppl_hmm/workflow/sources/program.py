@@ -13,6 +13,7 @@ from ppl_hmm.queries.batching import batches_of
 from ppl_hmm.queries.binding import Binder, binder_for
 from ppl_hmm.queries.params import Draws
 from ppl_hmm.workflow.emissions import changes_by_step
+from ppl_hmm.workflow.loops import refuse_loop
 from ppl_hmm.workflow.sources.base import Block, Source, one_sequence, seen
 
 
@@ -40,6 +41,7 @@ class OfProgram(Source):
         values = _as_tensor(data)
         padded = torch.cat([values[:1], values[:1], values])  # so that even one step shows whether steps differ
         batches = list(batches_of(self._binder(padded)))
+        refuse_loop("Stream", batches[0].first)
         if changes_by_step(batches[0].first) or len(one_sequence(batches[0].first.steps).values) != len(padded):
             raise ValueError(
                 "model: a stream needs a program that takes the observations alone and treats every step alike, but "
