@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppl_hmm.chain.declaration import as_numpy, moves_of
 from ppl_hmm.chain.observed import Observed
+from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.chain.summed import chain_of
 from ppl_hmm.kernels.forward import forward
 from ppl_hmm.kernels.moves import MOST_STATES
@@ -72,9 +73,31 @@ def moves_at(model: "StructuredHMM", sites: Tensors, designs: Designs, ages: int
         raise ValueError(
             f"durations: stays must be followed for {ages} steps, which takes {rows} matrices of "
             f"{len(expanded.owners)} states, past the limit of {MOST_STATES} states or {_MOST_ENTRIES:,} entries. "
-            "Use coarser steps, or covariates with fewer distinct values."
+            f"Use coarser steps{', or covariates with fewer distinct values' * (rows > 1)}."
         )
     return expanded.moves(A, model.durations, under("durations", values))
+
+
+class Stepper:
+    """The moves out of a few of the chain's states at a time. With durations, a whole matrix is nearly all zeros."""
+
+    def __init__(self, model: "StructuredHMM", sites: Tensors, designs: Designs, ages: int) -> None:
+        values = model.values_of(model.moved, sites, designs)
+        self._A, self._ages = as_numpy(values.pop("A")), _ages(model, ages) if ages else None
+        if self._ages and model.durations:
+            self._stay, self._leave = map(as_numpy, self._ages.chances(model.durations, under("durations", values)))
+
+    def chances(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """(rows, K): of the model's states, a step after the chain's own `places`."""
+        if self._ages is None:
+            return self._A[rows % len(self._A), places]
+        states, own = self._ages.owners[places], (rows % len(self._stay), places)
+        chances = self._leave[own][:, None] * self._A[rows % len(self._A), states]
+        chances[np.arange(len(rows)), states] = self._stay[own]
+        return chances
+
+    def after(self, places: np.ndarray, states: np.ndarray) -> np.ndarray:
+        return states if self._ages is None else self._ages.after(places, states)
 
 
 def owners_of(model: "StructuredHMM", ages: int) -> np.ndarray | None:
@@ -125,6 +148,7 @@ def by_pair(scores: Tensor, layout: Layout, owners: np.ndarray | None) -> Tensor
     return scores[..., torch.from_numpy(owners)]
 
 
+@serial_torch()
 def chain_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, as_logs: bool = False) -> Chain:
     tables = tables_at(model, {name: value.detach() for name, value in sites.items()}, layout, ages, gradients=False)
     labels = layout.labels if tables.owners is None else None

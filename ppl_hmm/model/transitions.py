@@ -104,9 +104,9 @@ class Ages:
         spread[:, ((self.blocks - 1) * self.states + np.arange(self.states)) * self.ages] = pi
         return spread
 
-    def moves(self, A: Tensor, durations: Part, values: Tensors) -> Tensor:
-        """(rows, size, size), from the moves A (rows, K, K) that are made when a stay ends."""
-        ages, size = self.ages, len(self.owners)
+    def chances(self, durations: Part, values: Tensors) -> tuple[Tensor, Tensor]:
+        """Of staying and of leaving, each (rows, size)."""
+        ages = self.ages
         ends = [stay_chances(durations, values, 2 * ages + 16)]
         lasts = [_tails(ends[0], 1.0)]
         if self.blocks > 1:
@@ -115,12 +115,19 @@ class Ages:
         is_reached = last[..., :ages] > _NEGLIGIBLE
         reached = torch.where(is_reached, last[..., :ages], 1.0)
         stay = torch.where(is_reached, last[..., 1 : ages + 1] / reached, 0.0).clamp(max=1).flatten(1)
-        leave = torch.where(is_reached, end / reached, 1.0).clamp(max=1).flatten(1)
+        return stay, torch.where(is_reached, end / reached, 1.0).clamp(max=1).flatten(1)
 
+    def after(self, pairs: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """Where a step into these states leads from each pair of state and age."""
+        return np.where(states == self.owners[pairs], pairs + (pairs % self.ages < self.ages - 1), states * self.ages)
+
+    def moves(self, A: Tensor, durations: Part, values: Tensors) -> Tensor:
+        """(rows, size, size), from the moves A (rows, K, K) that are made when a stay ends."""
+        (stay, leave), size = self.chances(durations, values), len(self.owners)
         every, index = np.arange(size), torch.from_numpy  # inside `isolated`, torch reads NumPy's indices one by one
         origins, targets = np.nonzero(self.owners[:, None] != np.arange(self.states))
         leaving = leave[:, index(origins)] * A[:, index(self.owners[origins]), index(targets)]
         moves = leaving.new_zeros(len(leaving), size * size)
-        moves[:, index(every * size + every + (every % ages < ages - 1))] = stay
-        moves[:, index(origins * size + targets * ages)] = leaving
+        moves[:, index(every * size + self.after(every, self.owners))] = stay
+        moves[:, index(origins * size + self.after(origins, targets))] = leaving
         return moves.reshape(-1, size, size)

@@ -8,6 +8,7 @@ import torch
 
 from ppl_hmm.chain.declaration import as_numpy, moves_of
 from ppl_hmm.chain.running import isolated
+from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.symbols import is_blank
 from ppl_hmm.kernels.paths import draw_from_prior
@@ -15,7 +16,7 @@ from ppl_hmm.kernels.sweeps import Chain
 from ppl_hmm.model.layout import Designs, Layout, designs_at, longest_lag
 from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.structured import StructuredHMM
-from ppl_hmm.model.tables import ages_for, chain_at, emission_values, moves_at, owners_of, start_at, tables_at
+from ppl_hmm.model.tables import Stepper, ages_for, chain_at, emission_values, owners_of, start_at, tables_at
 
 _MOST_LINKED = 1e18  # of an argument under a log link: a count of that mean still fits an integer
 
@@ -74,6 +75,7 @@ def _check_tame(name: str, values: np.ndarray, limit: float, covariates: Covaria
         )
 
 
+@serial_torch()
 def step_by_step(
     model: StructuredHMM,
     sites: Tensors,
@@ -89,7 +91,7 @@ def step_by_step(
     """
     steps, owners = covariates.steps, owners_of(model, ages)
     path = np.zeros(len(steps.values), np.int64)
-    steady = None if model.moves_by_step else as_numpy(moves_at(model, sites, {}, ages))
+    steady = None if model.moves_by_step else Stepper(model, sites, {}, ages)
     observations: Any = None
     for position in range(0 if first is None else lag, steps.lengths.max()):
         going = np.flatnonzero(steps.lengths > position)
@@ -97,18 +99,18 @@ def step_by_step(
         own = {
             name: v[torch.from_numpy(going)] if v.dim() > len(model.shapes[name]) else v for name, v in sites.items()
         }
+        stepper = None
         if first is not None and position == lag:
             chances = first
         elif not position:
             names = model.moved if model.is_stationary else ["pi"]
             chances = as_numpy(start_at(model, own, designs_at(model, names, covariates, rows), ages))
-        elif steady is None:
-            A = as_numpy(moves_at(model, own, designs_at(model, model.moved, covariates, rows), ages))
-            chances = A[np.arange(len(rows)) % len(A), path[rows - 1]]
         else:
-            chances = steady[going % len(steady), path[rows - 1]]
+            stepper = steady or Stepper(model, own, designs_at(model, model.moved, covariates, rows), ages)
+            chances = stepper.chances(going if steady else np.arange(len(rows)), path[rows - 1])
         _check_tame("a chance of moving", totals := chances.cumsum(1), np.inf, covariates, rows)
-        path[rows] = (totals <= rng.random((len(rows), 1)) * totals[:, -1:]).sum(1)
+        chosen = (totals <= rng.random((len(rows), 1)) * totals[:, -1:]).sum(1)
+        path[rows] = stepper.after(path[rows - 1], chosen) if stepper else chosen
         states = path[rows] if owners is None else owners[path[rows]]
         drawn = _emitted(model, own, designs_at(model, model.emitted, covariates, rows), covariates, rows, states)
         if observations is None:

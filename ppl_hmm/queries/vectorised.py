@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ppl_hmm.chain.running import isolated
+from ppl_hmm.chain.serial import serial_torch
 
 MOST_ENTRIES = 2**19  # of any one tensor, over a block
 
@@ -66,6 +67,7 @@ def in_blocks(
                 warnings.catch_warnings(),
                 _seeded(rng),
                 torch.no_grad(),
+                serial_torch(),
                 _Watch() as watch,
             ):
                 warnings.filterwarnings("ignore", "There is a performance drop")  # vmap is not the user's choice

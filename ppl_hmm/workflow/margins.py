@@ -15,6 +15,7 @@ from torch import distributions as dist
 
 from ppl_hmm.chain.declaration import Declaration, as_numpy
 from ppl_hmm.chain.running import bounded_log_prob, isolated, support_of
+from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.model.composite import Independent, Mixture, ZeroInflated
 from ppl_hmm.model.emission import Emission
 from ppl_hmm.model.part import Tensors
@@ -44,6 +45,7 @@ def resultants(bound: Bound) -> np.ndarray:
     return _measured(bound, _resultant, numbers_of(bound), None)
 
 
+@serial_torch()
 def _measured(bound: Bound, measure: Measure, values: np.ndarray, seed: int | None) -> np.ndarray:
     numbers = torch.tensor(values, dtype=torch.float64)
     numbers = torch.where(numbers.isnan(), numbers.nanmedian(0).values.nan_to_num(), numbers)

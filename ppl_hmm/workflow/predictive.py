@@ -26,6 +26,7 @@ from ppl_hmm.workflow.drawing import observations_from, paths_from
 from ppl_hmm.workflow.emissions import holds_angles, part_at, symbols_in
 from ppl_hmm.workflow.future import Ready
 from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of, with_data
+from ppl_hmm.workflow.loops import refuse_loop
 from ppl_hmm.workflow.replicas import replicas
 
 _MOST_CELLS = 2**14  # steps times states
@@ -40,7 +41,7 @@ def posterior_predictive(
     are given by their place in the coordinate `symbol`.
     """
     draws, groups, rng = draws_in(posterior), groups_of(posterior), generator(seed)
-    next(bind_each(model, data, draws, chain))  # refuses the posterior of another model
+    refuse_loop("posterior_predictive", next(bind_each(model, data, draws, chain)))  # and another model's posterior
     subject = subject_of(model, data, "draw", draws.one(0))
     observed = observed_by(model, subject)
     replicated = _group(

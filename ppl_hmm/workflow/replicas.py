@@ -35,7 +35,7 @@ def replicas(
     model, ages, count = binder.model, binder.ages or 0, len(steps.values)
     lag, states = own_lag(model, steps) if lag is None else lag, len(model.states) * max(2 * ages, 1)
     matrices = steps.count * (binder.count > 1 or model.moves_by_step)
-    size, parts = max(1, _MOST_ENTRIES // max(count, steps.count * states, matrices * states**2)), []
+    size, parts = max(1, _MOST_ENTRIES // max(count, steps.count * states, matrices * len(model.states) ** 2)), []
     for start in range(0, len(numbers), size):
         some = numbers[start : start + size]
         rows, offsets = np.tile(np.arange(count), len(some)), offsets_of(np.tile(steps.lengths, len(some)))

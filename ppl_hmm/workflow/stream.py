@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from ppl_hmm.data.dates import TEMPORAL
+from ppl_hmm.data.times import times_after
 from ppl_hmm.queries.batch import Batch
 from ppl_hmm.queries.batching import batches_of
 from ppl_hmm.queries.binding import Model, check_model
@@ -18,7 +20,7 @@ from ppl_hmm.queries.loops.steps import carry_on
 from ppl_hmm.queries.params import read_params
 from ppl_hmm.workflow.forecasts import Forecast, Outlook, check_ahead, forecast_from, moved_on
 from ppl_hmm.workflow.sources import source_for
-from ppl_hmm.workflow.sources.base import Block
+from ppl_hmm.workflow.sources.base import Block, timed_after
 
 
 class _Step(NamedTuple):
@@ -90,13 +92,14 @@ class Stream:
             raise
 
     def _take(self, block: Block) -> np.ndarray:
+        if self._source.ages and self.steps and (size := self._recent[-1].logs.shape[1]) < block.log_pi.shape[1]:
+            places = self._source.places(size, block.log_pi.shape[1])
+            self._recent = deque((step.widened(places, block) for step in self._recent), self.lag + 1)
         entries, A, scores = self._recent[-1].logs if self.steps else block.log_pi, block.A, block.scores
         logs, probs, totals, possible = carry_on(self._source.lanes, entries, self.steps > 0, A, scores, False)
         if self._source.ages and possible and self._source.is_short(block, logs[:, :possible]):
             with self._undone_on_error():
-                block, places = self._source.longer(block)
-                self._recent = deque((step.widened(places, block) for step in self._recent), self.lag + 1)
-                return self._take(block)
+                return self._take(self._source.longer(block))
         if possible < len(probs):
             raise ImpossibleData(
                 f"value, step {self.steps + possible} of the stream: impossible under this model, as no state that "
@@ -110,6 +113,7 @@ class Stream:
                 self._recent.append(_Step(logs[:, step].copy(), into, scores[:, step, None].copy()))
         self._totals, self.steps = self._totals + totals, self.steps + len(probs)
         self._source.context = block.context
+        self._source.timed = None if block.steps is None else timed_after(self._source.timed, block.steps)
         return self._source.folded(probs)
 
     @property
@@ -130,10 +134,22 @@ class Stream:
             rows = np.minimum(max(last - steps, 0) + np.arange(1, steps + 1), last)[None]
             if not self.steps:
                 return Outlook(batch, rows, batch.moves()[0])
-            return Outlook(batch, rows, moved_on(batch, np.exp(self._recent[-1].logs[batch.numbers, None]), rows[:, 0]))
+            now = np.exp(self._recent[-1].logs[batch.numbers, None])
+            if (size := now.shape[-1]) < (wider := batch.first.chain.moves.states):  # stays are followed further
+                known, now = now, np.zeros((len(now), 1, wider))
+                now[..., self._source.places(size, wider)] = known
+            return Outlook(batch, rows, moved_on(batch, now, rows[:, 0]))
 
-        binder, index = self._source.ahead(steps, future), pd.RangeIndex(self.steps, self.steps + steps, name="step")
-        return forecast_from(binder, map(outlook, batches_of(binder)), draws, seed, index, None)
+        binder = self._source.ahead(steps, future)
+        return forecast_from(binder, map(outlook, batches_of(binder)), draws, seed, self._index_after(steps), None)
+
+    def _index_after(self, steps: int) -> pd.Index:
+        """The latest steps' dates or declared times, continued. Any other index may only count a block's rows."""
+        timed = self._source.timed
+        has_times = timed is not None and (timed.times is not None or isinstance(timed.index, TEMPORAL))
+        if has_times and (later := times_after(timed.index, steps)) is not None:
+            return later.rename(timed.index.name)
+        return pd.RangeIndex(self.steps, self.steps + steps, name="step")
 
     def __repr__(self) -> str:
         return f"Stream({self.steps} steps, log-likelihood {self.log_likelihood:.4f})"

@@ -85,6 +85,39 @@ def test_a_stay_that_is_far_too_long(pi):
     assert_allclose(stream.smoothed, ph.smooth(model, values).probs, atol=1e-9)
 
 
+@pytest.mark.parametrize("pi", [[0.5, 0.5], "stationary"])
+def test_long_tailed_stays_are_followed_only_as_far_as_the_steps_seen(pi):
+    stays = ph.Emission(dist.NegativeBinomial, total_count=0.6, probs=0.995)
+    model = ph.HMM(2, pi, emission=ph.Normal([4, 10], 2), durations=stays)
+    values, stream = np.random.default_rng(0).normal([4] * 30 + [9] * 15, 2), ph.Stream(model, lag=40)
+    found = [*map(stream.update, values[:19]), *stream.update(values[19:])]
+    assert_allclose(found, ph.filter(model, values).probs, atol=1e-10)
+    assert_allclose(stream.smoothed, ph.smooth(model, values).probs[-41:], atol=1e-10)
+    assert_allclose(stream.log_likelihood, ph.log_likelihood(model, values), 1e-11)
+    later = ph.filter(model, [*values, *[np.nan] * 50]).probs[-50:]
+    ahead = stream.forecast(50, seed=0)
+    assert_allclose(ahead.probs, later, atol=1e-10)
+    assert_allclose(ahead.paths.mean(0), later[:, 1], atol=0.03)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        GAUSSIAN,
+        ph.HMM(2, [1, 0], emission=ph.Normal([0, 3], 1), durations=ph.Poisson([3, 5])),
+        lambda y: ph.hidden_chain("z", [1.0], [[1.0]], dist.Normal(torch.zeros(1), 1), obs=y),
+    ],
+)
+def test_a_forecast_continues_the_dates_that_it_was_fed(model):
+    dates, stream = pd.date_range("2020-01", periods=17, freq="MS", name="month"), ph.Stream(model)
+    values = pd.Series(np.arange(15.0) % 3, dates[:15])
+    for part in (values[:14], values[14:]):
+        stream.update(part)
+    pd.testing.assert_index_equal(stream.forecast(2, draws=5).to_frame().index, dates[15:], exact=False)
+    stream.update(1.0)
+    assert list(stream.forecast(2, draws=5).to_frame().index) == [16, 17]
+
+
 def test_a_geometric_stay_may_last_for_ever():
     stream = ph.Stream(spells(ph.Emission(dist.Geometric, probs=[0.5, 0.5])))
     stream.update([0] * 5000)

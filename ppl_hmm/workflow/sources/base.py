@@ -13,9 +13,10 @@ from ppl_hmm.model.layout import reads_of
 from ppl_hmm.queries.batch import Batch
 from ppl_hmm.queries.params import Draws
 from ppl_hmm.workflow.emissions import names_in, symbols_in
-from ppl_hmm.workflow.future import nothing_for
+from ppl_hmm.workflow.future import nothing_for, times_of
 
 MOST_ENTRIES = 2**20  # of a block's tables; a longer block is taken in parts
+_MOST_TIMES = 12  # enough to tell the next ones
 ONE = np.array([0, 1])
 
 
@@ -24,7 +25,7 @@ class Block(NamedTuple):
     A: np.ndarray  # (draws, 1 or steps, K, K)
     scores: np.ndarray  # (draws, steps, stride)
     context: Any = None  # what the next block needs of this one
-    steps: Any = None  # with durations, the data, which may have to be scored again
+    steps: Any = None  # the data, for their times and to score them again with more ages
 
 
 class Source:
@@ -33,6 +34,7 @@ class Source:
 
     lanes: Any = ()
     context: Any = None
+    timed: Steps | None = None  # the last few steps that came with times, unless others have come since
     ages = 0  # how far stays are followed
     _folding: np.ndarray | None = None
 
@@ -108,3 +110,17 @@ class OfHMM(Source):
         if len(others) != 1:
             raise ValueError(f"value: any of {others} could be the observation. Name it with Stream(columns=...).")
         return others
+
+
+def timed_after(before: Steps | None, new: Steps) -> Steps:
+    """Once `time=` has named a column, the name is kept, even while the times are not known."""
+    times, earlier, column = times_of(new), times_of(before) if before else None, new.time_column
+    if before and before.time_column is not None and new.times is None:
+        times, column = None, before.time_column
+    if times is None:
+        times = pd.Index([])
+    elif earlier is not None and (earlier.dtype, earlier.name) == (times.dtype, times.name):
+        times = earlier.append(times[-_MOST_TIMES:])
+    times = times[-_MOST_TIMES:]
+    declared = None if column is None and new.times is None else times
+    return Steps(np.zeros(len(times)), len(times) * ONE, False, index=times, times=declared, time_column=column)

@@ -53,7 +53,7 @@ class OfPlain(OfHMM):
             scores = scores_at(evidence, self._thetas, start, min(size, len(steps.values) - start))
             if len(labels := evidence.labels[start : start + size, None]):
                 scores[:, (labels >= 0) & (labels != np.arange(scores.shape[-1]))] = -np.inf
-            yield Block(self._log_pi, self._A, scores)
+            yield Block(self._log_pi, self._A, scores, steps=steps if start + size >= len(steps.values) else None)
 
     def ahead(self, steps: int, future: Any) -> PlainBinder:
         return PlainBinder(self._model, lengthened(self._model, nothing_for(self._model), 1, future), self.values)

@@ -8,13 +8,14 @@ import pandas as pd
 import torch
 
 from ppl_hmm.data.containers import as_array
+from ppl_hmm.data.steps import Steps
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.queries.batching import batches_of
 from ppl_hmm.queries.binding import Binder, binder_for
 from ppl_hmm.queries.params import Draws
 from ppl_hmm.workflow.emissions import changes_by_step
 from ppl_hmm.workflow.loops import refuse_loop
-from ppl_hmm.workflow.sources.base import Block, Source, one_sequence, seen
+from ppl_hmm.workflow.sources.base import ONE, Block, Source, one_sequence, seen
 
 
 class OfProgram(Source):
@@ -47,7 +48,9 @@ class OfProgram(Source):
                 "model: a stream needs a program that takes the observations alone and treats every step alike, but "
                 "this one's moves or emissions change by step. Use an HMM with a Formula, or ph.filter on all the data."
             )
-        yield self._block_of(batches, 2, values[-1:].clone())
+        index = data.index if isinstance(data, pd.Series | pd.DataFrame) else None
+        steps = Steps(values.numpy(), len(values) * ONE, False, index=index)
+        yield self._block_of(batches, 2, values[-1:].clone())._replace(steps=None if index is None else steps)
 
     def _binder(self, values: torch.Tensor) -> Binder:
         return binder_for(self._program, values, self.values, self._chain)

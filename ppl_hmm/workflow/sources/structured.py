@@ -12,20 +12,20 @@ from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.moves import MOST_STATES
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.layout import reads_of
-from ppl_hmm.queries.batching import batches_of
+from ppl_hmm.queries.batching import ages_to_draw, batches_of
 from ppl_hmm.queries.binding import StructuredBinder
+from ppl_hmm.queries.checks import check_size
 from ppl_hmm.queries.params import Draws, count_of
-from ppl_hmm.workflow.future import covariates_in, lengthened, times_of
-from ppl_hmm.workflow.replicas import full_ages
+from ppl_hmm.workflow.future import covariates_in, lengthened
 from ppl_hmm.workflow.sources.base import MOST_ENTRIES, ONE, Block, OfHMM, seen
 
 _NEGLIGIBLE = np.log(1e-15)  # share of a state's stays that may be near the last age
-_MOST_TIMES = 12  # enough to tell the next ones
+_LEAST_AGES = 16
 
 
 class _Context(NamedTuple):
     steps: Steps  # the last few, which lags may read
-    timed: Steps  # the last few that came with times, unless others have come since
+    seen: int  # how many in all
 
 
 class OfStructured(OfHMM):
@@ -39,6 +39,7 @@ class OfStructured(OfHMM):
             )
         model.known()
         super().__init__(model, values, columns)
+        self._wanted = 0  # the ages that nearly all stays fall within
         self._kept = max([1, *(lag for _, lag in reads_of(model))])
 
     def one(self, value: Any) -> Block:
@@ -58,15 +59,37 @@ class OfStructured(OfHMM):
         count = len(whole.values)
         last = np.arange(max(count - self._kept, 0), count)
         kept = replace(whole.take(last), offsets=len(last) * ONE, frame=whole.frame.iloc[last].copy(), rows=None)  # type: ignore[union-attr]
-        context, batches = (
-            _Context(kept, _timed(self.context and self.context.timed, new)),
-            batches_of(self._binder(whole)),
-        )
+        context = _Context(kept, len(new.values) + (self.context.seen if self.context else 0))
+        binder = StructuredBinder(self._model, whole, self.values)
+        self._wanted = self._wanted or ages_to_draw(binder, MOST_STATES)
+        # Ages count from the first step at the earliest, so following them for all the steps so far is exact.
+        if self.ages < min(context.seen, self._enough):
+            self.ages = min(max(context.seen, self.ages * 5 // 4, _LEAST_AGES), self._enough)
+        batches = batches_of(self._with_ages(binder, self.ages))
         return self._block_of(list(batches), count - len(new.values), context)._replace(steps=new)
+
+    def _with_ages(self, binder: StructuredBinder, ages: int) -> StructuredBinder:
+        size = min(self._pairs_an_age * ages, MOST_STATES)
+        check_size("durations: the stream's moves at all its draws", (binder.count, size, size))
+        binder.ages = ages
+        return binder
+
+    def places(self, size: int, wider: int) -> np.ndarray:
+        """Where each of `size` pairs of state and age lies among more."""
+        before, after = size // self._pairs_an_age, wider // self._pairs_an_age
+        return np.arange(size) // before * after + np.arange(size) % before
+
+    @property
+    def _pairs_an_age(self) -> int:
+        return len(self._model.states) * (1 + self._model.is_stationary)
+
+    @property
+    def _enough(self) -> int:
+        return min(self._wanted, self._most_ages)
 
     @property
     def _most_ages(self) -> int:
-        return MOST_STATES // (len(self._model.states) * (1 + self._model.is_stationary))
+        return MOST_STATES // self._pairs_an_age
 
     def is_short(self, block: Block, logs: np.ndarray) -> bool:
         """Whether, at these filtered `logs`, stays near the last age count among a state's, or among those that end.
@@ -74,6 +97,8 @@ class OfStructured(OfHMM):
         Shares are within each state, as later data can make any state likely but treat all its ages alike.
         """
         assert self._folding is not None
+        if self.ages < self._enough:  # no stay can be older than that yet
+            return False
         states, ages = len(self._model.states), self.ages
         near = 3 * ages // 4 if ages < self._most_ages else ages - 1  # the margin is for forecasts
         ends = ((block.A @ self._folding) * (1 - self._folding)).sum(-1)[:, : logs.shape[1]]
@@ -85,16 +110,15 @@ class OfStructured(OfHMM):
         is_heavy = both[..., near:].max(-1) > both.max((-3, -1))[..., None, :] + _NEGLIGIBLE
         return bool((is_heavy & changes).any())
 
-    def longer(self, block: Block) -> tuple[Block, np.ndarray]:
-        """The block with stays followed further, and the new place of each pair of state and age."""
-        before, pairs = self.ages, np.arange(block.A.shape[-1])
-        if before >= self._most_ages:
+    def longer(self, block: Block) -> Block:
+        """The block with stays followed further."""
+        if (before := self.ages) >= self._most_ages:
             raise ValueError(
                 f"durations: a stay may have lasted more than {before} steps, and following it further would pass the "
                 f"limit of {MOST_STATES} states. The stream is unchanged. Use coarser steps."
             )
         self.ages = min(before + before // 2 + 1, self._most_ages)
-        return self._block(block.steps), pairs // before * self.ages + pairs % before
+        return self._block(block.steps)
 
     def _named(self, bare: Steps) -> Steps:
         """Values with no names are the model's own columns, in its order, and bring no covariates."""
@@ -126,25 +150,8 @@ class OfStructured(OfHMM):
             columns, frame = before.columns, pd.concat([before.frame, frame], ignore_index=True)
         return Steps(values, len(values) * ONE, False, labels, columns=columns, frame=frame)
 
-    def _binder(self, steps: Steps) -> StructuredBinder:
-        binder = StructuredBinder(self._model, steps, self.values)
-        self.ages = binder.ages = self.ages or full_ages(binder, MOST_STATES)
-        return binder
-
     def ahead(self, steps: int, future: Any) -> StructuredBinder:
         context = seen(self.context)
-        return self._binder(lengthened(self._model, context.steps, steps, future, context.timed))
-
-
-def _timed(before: Steps | None, new: Steps) -> Steps:
-    """Once `time=` has named a column, the name is kept, even while the times are not known."""
-    times, earlier, column = times_of(new), times_of(before) if before else None, new.time_column
-    if before and before.time_column is not None and new.times is None:
-        times, column = None, before.time_column
-    if times is None:
-        times = pd.Index([])
-    elif earlier is not None and (earlier.dtype, earlier.name) == (times.dtype, times.name):
-        times = earlier.append(times[-_MOST_TIMES:])
-    times = times[-_MOST_TIMES:]
-    declared = None if column is None and new.times is None else times
-    return Steps(np.zeros(len(times)), len(times) * ONE, False, index=times, times=declared, time_column=column)
+        whole = lengthened(self._model, context.steps, steps, future, self.timed)
+        ages = max(self.ages, min(context.seen + steps, self._wanted))
+        return self._with_ages(StructuredBinder(self._model, whole, self.values), ages)
