@@ -169,7 +169,13 @@ class Simulation(Run):
         self.draws: dict[str, tuple[torch.Tensor, np.ndarray]] = {}
 
     def unknown(self, site: Message) -> None:
-        site["value"] = draw_from(site["fn"])
+        try:
+            site["value"] = draw_from(site["fn"])
+        except NotImplementedError:
+            raise ValueError(
+                f"{site['name']}: its prior, {type(base_of(site['fn'])).__name__}, cannot be drawn from. Give it a "
+                "proper prior or a value, or draw from a posterior with ph.posterior_predictive."
+            ) from None
 
     def handle(self, name: str, declaration: Declaration) -> Any:
         super().handle(name, declaration)

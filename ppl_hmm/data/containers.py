@@ -20,6 +20,11 @@ _NUMBERS = (int, float, np.number, np.bool_)
 _SEQUENCES = (list, range, np.ndarray, torch.Tensor, pd.Series, pd.DataFrame, pd.Index)
 
 
+_FOR_COLUMNS = (
+    "MultivariateNormal, or Independent with a family for each column, or pick one: Sequences(frame, columns=...)."
+)
+
+
 class AmbiguousShape(ValueError):
     """A table could be several sequences, or one with several values a step."""
 
@@ -182,8 +187,7 @@ def _shaped(array: np.ndarray, event_dim: int, argument: str, columns: tuple[Any
         raise AmbiguousShape(
             f"{argument}: shape {array.shape} is ambiguous, as this emission takes one value a step. For "
             f"{len(array)} sequences of {array.shape[1]} steps pass list(np.asarray(data)), or give lengths=. "
-            f"For one sequence of {array.shape[1]} values a step use MultivariateNormal, or pick a column: "
-            "Sequences(frame, columns=...)."
+            f"For one sequence of {array.shape[1]} values a step use {_FOR_COLUMNS}"
         )
     raise ValueError(
         f"{argument}: expected {event_dim + 1} dimension(s), steps first, got shape {array.shape}. "
@@ -210,6 +214,11 @@ def read_values(values: Any, lengths: Any, event_dim: int, argument: str = "data
     lengths = read_lengths(lengths)
     offsets = offsets_of(lengths)
     is_column = event_dim == 0 and array.shape[1:] == (1,) and offsets[-1] == len(array)
+    if array.ndim == event_dim + 2 == 2 and not is_column and offsets[-1] == len(array) != len(lengths):
+        raise AmbiguousShape(
+            f"{argument}: this emission takes one value a step, but each of the {len(array)} steps that the lengths "
+            f"count has {array.shape[1]}. Use {_FOR_COLUMNS}"
+        )
     if array.ndim >= event_dim + 2 and not is_column:
         check_padded(array.shape, lengths)
         array, index, columns = array[np.arange(array.shape[1]) < lengths[:, None]], None, None

@@ -3,17 +3,21 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import fft
 from scipy.special import ndtri
+
+from ppl_hmm.inference.output import Variables
 
 GOOD_R_HAT = 1.01
 GOOD_ESS = 400
 GOOD_PARETO_K = 0.7
 GOOD_KL = 1.0
 _MOST_CHECKED = 600
+
+Named = tuple[Variables, dict[str, list[Any]]]  # a posterior's variables and coordinates
 
 
 class ConvergenceWarning(UserWarning):
@@ -36,11 +40,27 @@ def warn(message: str, category: type[Warning]) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+class Entry(NamedTuple):
+    """One number among a posterior's variables."""
+
+    name: str = ""
+    shape: tuple[int, ...] = ()
+    number: int = 0
+
+    def label(self, variables: Variables, coords: dict[str, list[Any]]) -> str:
+        """As ArviZ's summaries write it."""
+        places: Any = np.unravel_index(self.number, self.shape)
+        if self.name in variables and variables[self.name][1].shape[2:] == self.shape:
+            dims = variables[self.name][0][2:]
+            places = [coords[dim][place] if dim in coords else place for dim, place in zip(dims, places)]
+        return f"{self.name}[{', '.join(map(str, places))}]" if self.shape else self.name
+
+
 class Diagnosis(NamedTuple):
     r_hat: float
-    r_hat_of: str  # the quantity with the worst
+    r_hat_of: Entry  # the one with the worst
     ess: float
-    ess_of: str
+    ess_of: Entry
 
     @property
     def is_good(self) -> bool:
@@ -95,25 +115,21 @@ def diagnose(values: dict[str, np.ndarray]) -> Diagnosis:
         picked = np.moveaxis(flat, -1, 0)[entries]
         varies = picked.min((1, 2)) < picked.max((1, 2))
         columns.append(picked[varies])
-        places += [(name, entry) for entry in entries[varies]]
+        places += [Entry(name, draws.shape[2:], entry) for entry in entries[varies]]
     if not places:
-        return Diagnosis(1.0, "", np.inf, "")
+        return Diagnosis(1.0, Entry(), np.inf, Entry())
     if columns[0].shape[-1] < 8:
-        return Diagnosis(np.inf, places[0][0], 0.0, places[0][0])
+        return Diagnosis(np.inf, places[0], 0.0, places[0])
     r_hat, ess = r_hat_and_ess(np.concatenate(columns))
-
-    def label(number: np.intp) -> str:
-        name, entry = places[number]
-        return f"{name}{list(map(int, np.unravel_index(entry, values[name].shape[2:]))) or ''}"
-
-    return Diagnosis(float(r_hat.max()), label(r_hat.argmax()), float(ess.min()), label(ess.argmin()))
+    return Diagnosis(float(r_hat.max()), places[r_hat.argmax()], float(ess.min()), places[ess.argmin()])
 
 
-def explain(diagnosis: Diagnosis, lp: np.ndarray, modes: int, idle_states: int, slow: str) -> str:
+def explain(diagnosis: Diagnosis, named: Named, lp: np.ndarray, modes: int, idle_states: int, slow: str) -> str:
     """Why a posterior falls short, in plain words. `lp` is (chains, draws), and `slow` the remedy for slow mixing."""
+    worst, least = diagnosis.r_hat_of.label(*named), diagnosis.ess_of.label(*named)
     found = (
-        f"This posterior is not reliable yet: the worst R-hat is {diagnosis.r_hat:.3f}, for {diagnosis.r_hat_of}, "
-        f"and the least bulk ESS is {diagnosis.ess:.0f}, for {diagnosis.ess_of} "
+        f"This posterior is not reliable yet: the worst R-hat is {diagnosis.r_hat:.3f}, for {worst}, "
+        f"and the least bulk ESS is {diagnosis.ess:.0f}, for {least} "
         f"(wanted: below {GOOD_R_HAT} and above {GOOD_ESS})."
     )
     if (lp.size < 2000 and diagnosis.ess > lp.size / 10) or lp.shape[1] < 8:

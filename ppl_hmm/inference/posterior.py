@@ -90,7 +90,7 @@ def sample_posterior(
         if method == "nuts":
             settings = {"warmup": warmup_of(method), "target_accept": target_accept, "progress": progress}
             drawn = engines.nuts(subject, chains, draws, thin or 1, relabel, generator(seed), executor, **settings)
-            trouble = _trouble_with_nuts(drawn, target_accept)
+            trouble = _trouble_with_nuts(subject, drawn, target_accept)
         else:
             drawn = engines.approximate(subject, chains, draws, warmup_of(method), relabel, generator(seed), executor)
             trouble = explain_approximation(drawn.record["pareto_k"], drawn.record["kl"], drawn.record["modes"])
@@ -122,21 +122,25 @@ def _gibbs(
         sampler = Gibbs(problem, chains, rng, bar, executor)
         sampled = sampler.sample(draws, warmup, thin, relabel)
     record: dict[str, Any] = {"thin": sampled.thin, "modes": sampled.modes}
+    values = subject.from_conjugate(problem.model.unpack(sampled.thetas))
     if not sampled.diagnosis.is_good:
         slow, idle = (
             f"run more sweeps for each draw, such as thin={4 * sampled.thin}",
             sampler.idle_states(sampled.thetas),
         )
-        record["warning"] = explain(sampled.diagnosis, sampled.lp, sampled.modes, idle, slow)
-    return Drawn(subject.from_conjugate(problem.model.unpack(sampled.thetas)), {"lp": sampled.lp}, {}, record)
+        record["warning"] = explain(
+            sampled.diagnosis, subject.variables(values, {}), sampled.lp, sampled.modes, idle, slow
+        )
+    return Drawn(values, {"lp": sampled.lp}, {}, record)
 
 
-def _trouble_with_nuts(drawn: Drawn, target_accept: float) -> str:
+def _trouble_with_nuts(subject: Subject, drawn: Drawn, target_accept: float) -> str:
     found = [explain_divergences(drawn.stats["diverging"], target_accept)]
     if not (diagnosis := diagnose(drawn.values)).is_good:
         swapped, slow = (
             explain_swapped_labels(drawn.values) if diagnosis.r_hat > 1.1 else "",
             "ask for more warmup and draws",
         )
-        found.append(swapped or explain(diagnosis, drawn.stats["lp"], drawn.record["modes"], 0, slow))
+        named = subject.variables(drawn.values, drawn.axes)
+        found.append(swapped or explain(diagnosis, named, drawn.stats["lp"], drawn.record["modes"], 0, slow))
     return " ".join(filter(None, found))

@@ -77,7 +77,7 @@ class Categorical(Family):
         width = self.parameters["B"].last_size
         if steps is None:
             return self if width is None else self._with(symbols=Alphabet(range(width)))
-        seen = Alphabet.seen_in(steps.values)
+        seen = Alphabet.seen_in(steps.values, steps.title("data"))
         if width is not None and width != len(seen):
             if not set(seen) <= set(range(width)):
                 raise ValueError(

@@ -13,6 +13,7 @@ from torch.distributions import Distribution
 from ppl_hmm.chain.running import safe_log
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.symbols import MOST_SYMBOLS
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Coords, Part, Tensors, Values, check_part
 from ppl_hmm.model.priors import default_dirichlet
@@ -182,6 +183,8 @@ class Mixture(_Wrapper):
     def __init__(self, family: Part, components: int = 2, weights: Any = None) -> None:
         if not isinstance(components, int | np.integer) or isinstance(components, bool) or components < 2:
             raise ValueError(f"components: expected a whole number of 2 or more, got {components!r}.")
+        if components > MOST_SYMBOLS:
+            raise ValueError(f"components: {components:,} are past the limit of {MOST_SYMBOLS:,}. Use fewer.")
         parameter = Parameter("mixture_weights", "simplex", ("state", "component")).given(weights)
         self._set(family=check_part("Mixture", family), parameter=parameter, components=int(components))
 

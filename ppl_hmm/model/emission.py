@@ -14,7 +14,9 @@ from ppl_hmm.chain.running import bounded_log_prob, support_of
 from ppl_hmm.data.covariates import distinct_rows
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.symbols import MOST_SYMBOLS
 from ppl_hmm.model.family import EVERY, Family, row_sums
+from ppl_hmm.model.normal import MOST_DIMENSIONS
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Coords, Tensors, Values
 from ppl_hmm.model.priors import FlatInLogs, default_dirichlet
@@ -93,6 +95,11 @@ class Emission(Family):
             return self
         numbers = as_numbers(steps.values, "data", steps.where)
         size = numbers.shape[1] if self.event_dim else int(np.nanmax(numbers, initial=1)) + 1
+        if not self.size and size > MOST_SYMBOLS:
+            raise ValueError(
+                f"{steps.title('data')}: {self.kind.__name__} would need {size:,} categories, past the limit of "
+                f"{MOST_SYMBOLS:,}. Use fewer, or ph.Categorical(), which takes only the values that occur."
+            )
         total = {"total_count": int(np.nansum(numbers, 1).max())} if self._lacks_total else {}
         return self._with(size=self.size or size, settings=self.settings | total)
 
@@ -168,6 +175,12 @@ class Emission(Family):
 
     def _pooled(self, sample: np.ndarray) -> tuple[WeightedFit, Tensor]:
         """One distribution, fitted to all the steps."""
+        for name, parameter in self.parameters.items():
+            if len(parameter.dims) > 1 and not parameter.is_fixed and (self.size or 0) > MOST_DIMENSIONS:
+                raise ValueError(
+                    f"{name}: {self.size:,} entries a state are past the limit of {MOST_DIMENSIONS:,} that an Emission "
+                    "can learn. Check that the steps are the rows, or for symbols use ph.Categorical()."
+                )
         fit = WeightedFit(
             lambda values, seen: bounded_log_prob(self.distribution(**values), seen), self.parameters, self.size, sample
         )

@@ -34,6 +34,14 @@ def read_parameter(name: str, support: Support, given: Any) -> tuple[np.ndarray,
     return values, axes
 
 
+_COVARIANCES = {  # as hmmlearn and scikit-learn name them
+    "diag": ' Write covariance="diagonal".',
+    "full": " A full matrix is the default, so leave covariance out.",
+    "tied": " For one matrix in all the states, write covariance=ph.Shared().",
+    "spherical": ' No family is spherical. Write covariance="diagonal", or a program with ph.hidden_chain.',
+}
+
+
 def _is_plain(given: Any) -> bool:
     return type(given) is np.ndarray and given.dtype.kind == "f"
 
@@ -53,6 +61,8 @@ def _read(name: str, given: Any) -> tuple[np.ndarray, Any, Axes]:
         values = np.array(entries, np.float64, order="C")
     except (TypeError, ValueError):
         remedy = f" For covariates, write ph.Formula({given!r:.200})." if isinstance(given, str) else ""
+        if name == "covariance" and isinstance(given, str):
+            remedy = _COVARIANCES.get(given, ' It may also be left out, or be "diagonal" or ph.Shared().')
         remedy += f" Add (), as in {given.__name__}(...)." if isinstance(given, type) else ""
         raise ValueError(
             f"{name}: expected an array of numbers with rows of one length, or a prior, got {given!r:.200}.{remedy}"

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 INK = "#222222"
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#f0e442", "#777777")  # Okabe and Ito's
 _MOST_NAMED = 30
-_PLAIN = {"parse_math": False, "usetex": False}
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def axes_for(ax: "Axes | None", inches: tuple[float, float]) -> "Axes":
@@ -46,6 +46,12 @@ def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[Any]) -> None:
         style = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": min(len(names), 6), "frameon": False}
         for text, name in zip(ax.legend(handles, ["-"] * len(names), fontsize=9, **style).get_texts(), names):
             text.set(text=str(name), **_PLAIN)
+
+
+def say_which(ax: "Axes", **chosen: tuple[Any, int]) -> None:
+    """Name what was drawn, where it is one of several: each is given with how many there are."""
+    if notes := [f"{kind} {name}, one of {count}" for kind, (name, count) in chosen.items() if count > 1]:
+        ax.set_title("; ".join(notes), loc="right", fontsize=9, pad=22 if ax.get_legend() else None, **_PLAIN)
 
 
 def time_axis(ax: "Axes", times: pd.Index | None, count: int) -> np.ndarray:

@@ -6,16 +6,18 @@ import numpy as np
 from scipy.special import expit, logit, ndtri
 
 from ppl_hmm.data.sequences import Data
+from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.graphs.picture import write
 from ppl_hmm.inference.fit import Fit
-from ppl_hmm.model.hmm import HMM
-from ppl_hmm.model.layout import reads_of
-from ppl_hmm.queries.binding import Model, bind_each, binder_for
+from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.parameters import Form
+from ppl_hmm.queries.binding import Model, bind_each, binder_for, check_model
 from ppl_hmm.queries.bound import Bound
+from ppl_hmm.queries.params import Draws
 from ppl_hmm.queries.verbs import smooth
-from ppl_hmm.workflow.axes import INK, axes_for, colours_for, label, legend, name_ticks, place_of, time_axis
+from ppl_hmm.workflow.axes import INK, axes_for, colours_for, label, legend, name_ticks, place_of, say_which, time_axis
 from ppl_hmm.workflow.emissions import columns_of, emission_of, is_discrete, numbers_of, part_at, symbols_in
-from ppl_hmm.workflow.future import Ready, fixed_at_first, nothing_for, times_of
+from ppl_hmm.workflow.future import fixed_at_first, times_of
 from ppl_hmm.workflow.groups import thinned
 from ppl_hmm.workflow.intervals import interval_of
 from ppl_hmm.workflow.loops import refuse_loop
@@ -50,7 +52,8 @@ def plot_states(
     """One sequence over a background of its states, each of which fills the height by its smoothed probability."""
     bound = next(bind_each(model, data, thinned(params, 1), chain))
     steps, (_, name, numbers, symbols) = bound.steps, _column(bound, column)
-    number = place_of("sequence", sequence, list(range(steps.count) if steps.names is None else steps.names))
+    names = list(range(steps.count) if steps.names is None else steps.names)
+    number = place_of("sequence", sequence, names)
     rows, times = slice(*steps.offsets[number : number + 2]), times_of(steps)
     probs = smooth(model, data, params, chain=chain).probs[rows]
     ax = axes_for(ax, (9, 3.4))
@@ -73,6 +76,7 @@ def plot_states(
     shares.set_ylabel("probability, stacked")
     label(ax.yaxis, name)
     legend(ax, bands, bound.states)
+    say_which(ax, sequence=(names[number], len(names)))
     return ax
 
 
@@ -145,16 +149,16 @@ def plot_transitions(
 ) -> "Axes":
     """The matrix of moves, with a posterior's intervals, or those that a Fit's standard errors give on the logit scale.
 
-    Only a program, or a model with covariates, needs `data`. A matrix that changes is averaged over their steps.
+    Only a program, or a matrix that changes, needs `data`. Such a matrix is averaged over their steps.
     """
     if isinstance(model, Fit):
         model, params = model.resolved, model
+    check_model(model, chain)
     if data is None:
-        if not isinstance(model, HMM) or reads_of(model) or model.moves_by_step:
-            raise ValueError("data: this model's moves can be found only by running it. Pass the data.")
-        data = Ready(nothing_for(fixed_at_first(model, thinned(params, 1))))
-    bound = (binder := binder_for(model, data, thinned(params, 1000), chain)).bound(0)
-    matrices = moves_between_states(binder)[0]
+        (states, matrices), is_mean = _constant_moves(model, thinned(params, 1000)), False
+    else:
+        bound = (binder := binder_for(model, data, thinned(params, 1000), chain)).bound(0)
+        states, matrices, is_mean = bound.states, moves_between_states(binder)[0], not has_one_matrix(binder, bound)
     mean, (lower, upper) = matrices.mean(0), interval_of(matrices, prob)
     if isinstance(params, Fit) and isinstance(model, HMM) and (error := params.quick_errors().get("A")) is not None:
         with np.errstate(all="ignore"):
@@ -169,13 +173,24 @@ def plot_transitions(
     if size > _MOST_WRITTEN:
         ax.figure.colorbar(image, ax=ax)
     for axis, name in ((ax.xaxis, "to"), (ax.yaxis, "from")):
-        name_ticks(axis, bound.states)
+        name_ticks(axis, states)
         label(axis, name)
-    notes = ["when a stay ends"] * (bound.owners is not None)
-    notes += ["mean over the steps"] * (not has_one_matrix(binder, bound))
+    notes = ["when a stay ends"] * (getattr(model, "durations", None) is not None)
+    notes += ["mean over the steps"] * is_mean
     notes += [f"{100 * prob:g}% intervals"] * bool((lower < upper).any() and size <= _MOST_WRITTEN)
     ax.set_title(", ".join(["Moves", *notes]), fontsize=10)
     return ax
+
+
+def _constant_moves(model: Model, values: Params | Draws) -> tuple[Alphabet, np.ndarray]:
+    """An HMM's states, and its one matrix (draws, K, K)."""
+    A = fixed_at_first(model, values).A if isinstance(model, HMM) else Form()
+    if not isinstance(model, HMM) or isinstance(A, Form) or np.ndim(A) > 2:
+        raise ValueError("data: this model's moves can be found only by running it. Pass the data.")
+    if not isinstance(A, np.ndarray) or np.isnan(A).any():
+        raise ValueError("params: A is unknown. Pass params= as a dict of values, a Fit or a posterior.")
+    drawn, size = values.values.get("A", A[None]) if isinstance(values, Draws) else A[None], len(model.states)
+    return model.states, np.broadcast_to(drawn.reshape(len(drawn), -1, size), (len(drawn), size, size))
 
 
 def plot_history(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":

@@ -10,7 +10,7 @@ from ppl_hmm.data.angles import circular_mean, nearest_to
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.times import times_after
 from ppl_hmm.queries.checks import check_count
-from ppl_hmm.workflow.axes import INK, axes_for, colours_for, label, legend, place_of, time_axis
+from ppl_hmm.workflow.axes import INK, axes_for, colours_for, label, legend, place_of, say_which, time_axis
 from ppl_hmm.workflow.forecasts import Forecast, is_numeric
 from ppl_hmm.workflow.future import times_of
 from ppl_hmm.workflow.intervals import interval_of
@@ -37,6 +37,8 @@ def plot_forecast(
     if not isinstance(forecast, Forecast):
         raise TypeError(f"forecast: expected a result of ph.forecast, got {type(forecast).__name__}.")
     check_count("history", history, least=0)
+    index = forecast._steps.index
+    sequence = (index[0][0] if isinstance(index, pd.MultiIndex) else 0, len(forecast))
     forecast, ax = forecast[0], axes_for(ax, (8, 3.4))
     columns, past, later = list(forecast._columns()), forecast._past, times_of(forecast._steps)
     place = place_of("column", column, [name for name, _, _ in columns])
@@ -51,6 +53,7 @@ def plot_forecast(
         ]
         ax.set(ylabel="probability", ylim=(0, 1.1 * shares.max()))
         legend(ax, lines, list(symbols or ()))
+        say_which(ax, sequence=sequence, column=(name, len(columns)))
         return ax
 
     seen = np.zeros(0)
@@ -76,6 +79,7 @@ def plot_forecast(
     ax.plot(x[: len(seen)], seen, color=INK, linewidth=1)
     label(ax.yaxis, name if forecast._steps.columns or len(columns) > 1 else "observation")
     legend(ax, handles, [*(f"{100 * prob:g}%" for prob in widest_first), "median"])
+    say_which(ax, sequence=sequence, column=(name, len(columns)))
     return ax
 
 
@@ -88,7 +92,7 @@ def plot_residuals(
     if kind not in ("qq", "time", "acf"):
         raise ValueError(f'kind: expected "qq", "time" or "acf", got {kind!r}.')
     table, steps = residuals.to_frame(), residuals._steps
-    values = table.iloc[:, place_of("column", column, list(table.columns))].to_numpy()
+    values = (chosen := table.iloc[:, place_of("column", column, list(table.columns))]).to_numpy()
     if (count := int((values == values).sum())) < 2:
         raise ValueError(f"residuals: expected two or more to draw, got {count}.")
     ax, dots = axes_for(ax, (4.2, 4) if kind == "qq" else (7, 3.2)), {"color": colours_for(1)[0], "markersize": 4}
@@ -111,4 +115,5 @@ def plot_residuals(
         ax.bar(lags, found, 0.35, color=dots["color"])
         ax.axhline(0, color=INK, linewidth=0.8)
         ax.set(xlabel="lag", ylabel="autocorrelation", xticks=lags[:: len(lags) // 12 + 1])
+    say_which(ax, column=(chosen.name, table.shape[1]))
     return ax

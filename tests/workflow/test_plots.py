@@ -33,7 +33,7 @@ def test_every_kind_of_model(name):
     model, data = case(name)[0], data_of(name, 60, [7])
     column = {"column": "w"} if name in ("streams", "multivariate") else {}
     drawn(ph.plot_states, model, data, **column)
-    drawn(ph.plot_transitions, model, data if name in ("covariates", "lags") else None)
+    drawn(ph.plot_transitions, model, data if name == "covariates" else None)
     future = {"x": [0.0, 1.0]} if name == "covariates" else None
     drawn(ph.plot_forecast, ph.forecast(model, data, steps=2, future=future, draws=50), **column)
     ax = drawn(ph.plot_emissions, model, data, **column)
@@ -91,3 +91,30 @@ def test_a_fit_alone_shows_its_moves(plot, pi):
     fit = ph.fit(model := ph.HMM(2, pi, emission=ph.Normal()), data_of("normal", 60), restarts=1, seed=0)
     texts = [[text.get_text() for text in ax.texts] for ax in (plot(fit), plot(model, params=fit))]
     assert texts[0] == texts[1] and any(f"{fit.params['A'][0, 0]:.3f}".rstrip("0") in text for text in texts[0])
+
+
+@pytest.mark.parametrize("durations", [None, ph.Poisson(ph.Formula("x"))])
+def test_constant_moves_need_no_data_whatever_else_has_a_formula(durations):
+    model = ph.HMM(3, [1, 0, 0], emission=ph.Normal(ph.Formula("x"), 1), durations=durations)
+    draws = [{"A": [[0, 1 - p, p], [0.5, 0, 0.5], [1, 0, 0]]} for p in np.linspace(0.1, 0.5, 101)]
+    model = model.resolve(ph.Sequences(pd.DataFrame({"y": [1.0, 2, 4], "x": [0.0, 1, 3]}), columns="y"))
+    others = {name: np.ones(shape) for name, shape in model.shapes.items() if name.endswith("_coef")}
+    ax = drawn(ph.plot_transitions, model, params=posterior_of(*[draw | others for draw in draws]))
+    assert ax.texts[2].get_text() == "0.300\n0.120 to 0.480"
+    with pytest.raises(ValueError, match="A is unknown"):
+        ph.plot_transitions(model)
+    with pytest.raises(ValueError, match="Pass the data"):
+        ph.plot_transitions(case("covariates")[0])
+
+
+def test_one_sequence_or_column_of_several_is_named():
+    model = ph.HMM(2, PI, A, ph.Independent(a=GAUSSIAN.emission, b=GAUSSIAN.emission))
+    data = ph.Sequences(pd.DataFrame({"a": np.arange(6.0), "b": np.arange(6.0), "id": list("xxxyyy")}), by="id")
+    axes = [
+        drawn(ph.plot_forecast, ph.forecast(model, data, steps=2, draws=20), column="b"),
+        drawn(ph.plot_residuals, ph.residuals(model, data)),
+        drawn(ph.plot_states, model, data, sequence="y"),
+        drawn(ph.plot_residuals, ph.residuals(NAMED, SERIES)),
+    ]
+    titles = ["sequence x, one of 2; column b, one of 2", "column a, one of 2", "sequence y, one of 2", ""]
+    assert [ax.get_title("right") for ax in axes] == titles
