@@ -36,8 +36,8 @@ class AsAtFirst(Messenger):
 
     @property
     def is_changed(self) -> bool:
-        pairs = ((value, self._first[name][0]) for name, value in self.own.items())
-        return not all(np.array_equal(*(as_numpy(as_tensor(v)) for v in pair), equal_nan=True) for pair in pairs)
+        pairs = ((as_tensor(value), as_tensor(self._first[name][0])) for name, value in self.own.items())
+        return not all(np.array_equal(as_numpy(own), as_numpy(first), equal_nan=True) for own, first in pairs)
 
     def _pyro_sample(self, site: Message) -> None:
         if (name := site["name"]) in self._sites:

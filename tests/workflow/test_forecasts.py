@@ -183,3 +183,12 @@ def test_the_future_is_read_by_its_times():
     days = pd.date_range("2020", periods=4)
     data, later = ph.Sequences(frame.set_index(days[:2]), columns="y"), pd.DataFrame({"x": [7.0, 5]}, days[:1:-1])
     assert_allclose(ph.forecast(model, data, steps=2, future=later, draws=2).mean, [5, 7])
+
+
+def test_long_stays_are_drawn_without_a_matrix_for_each_copy(monkeypatch):
+    stays = ph.Emission(dist.NegativeBinomial, total_count=0.6)
+    model = ph.HMM(3, "stationary", [[0, 0.2, 0.8], [0.5, 0, 0.5], [1, 0, 0]], ph.Normal([0, 3, 6], 1), durations=stays)
+    posterior = posterior_of({"durations_probs": [0.99, 0.5, 0.8]}, {"durations_probs": [0.7, 0.99, 0.2]})
+    monkeypatch.setattr("ppl_hmm.model.tables._MOST_ENTRIES", (3 * 2 * 32) ** 2)  # one matrix
+    ahead = ph.forecast(model, np.zeros(20), posterior, steps=12, seed=0)
+    assert_allclose(np.eye(3)[ahead.paths].mean(0), ahead.probs, atol=0.03)

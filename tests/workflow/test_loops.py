@@ -45,6 +45,12 @@ def test_a_loop_without_lags_is_scored_as_its_chain(gaps, missing):
     assert_allclose(ours["markov_chain_obs"], theirs["z_obs"])
 
 
+@pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning")
+def test_a_loop_does_not_change_the_score_of_a_comparison():
+    table = ph.compare({"loop": loop(), "chain": chained}, Y, method="laplace", draws=100, chains=1, seed=0)
+    assert list(table["by"]) == ["step", "step"]
+
+
 def test_a_covariate_is_no_lag():
     ph.pointwise_log_likelihood(loop(shift=lambda data, t, last: data[1][t]), (Y, Y.cos()), POSTERIOR)
 

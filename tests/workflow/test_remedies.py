@@ -46,6 +46,6 @@ def test_a_slip_is_explained(message):
 
 @pytest.mark.parametrize("method", ["gibbs", "nuts"])
 def test_a_warning_names_entries_as_summaries_do(method):
-    model = ph.HMM(["easy", "tight"], [0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], ph.Normal(scale=[1, 1]))
+    model = ph.HMM(["easy", "tight"], [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], ph.Normal(scale=[1, 1]))
     with pytest.warns(ph.ConvergenceWarning, match=r"for loc\[(easy|tight)\], .* for loc\[(easy|tight)\] "):
         ph.sample_posterior(model, [0.0, 0.3, 5.0, 5.2], method=method, draws=20, warmup=20, seed=0)
