@@ -32,7 +32,7 @@ class Problem:
         return self.model.with_default_priors(self.evidence.observations)
 
     def priors(self, use: Use) -> Added:
-        pi, A = self.model.chances(use)
+        pi, A = self.model.flat_chances if use == "mle" else self.model.chances(use)
         emission = self.model.emission.prior_counts(self.evidence.observations, self.states, use)
         priors = Priors(pi.counts, A.counts, emission.counts, use == "draw")
         return Added(priors, pi.log_constant + A.log_constant + emission.log_constant)

@@ -82,7 +82,9 @@ class HMM(Immutable):
         steps = A.values.shape[:-2] if A.values is not None and A.is_fixed else ()
         pi, A = pi.shaped((count,)), A.shaped((*steps, count, count))
         if shapes := emission.shapes(count):
-            emission = emission.with_parameters(*[p.shaped(shapes[name]) for name, p in emission.parameters.items()])
+            for name, parameter in emission.parameters.items():
+                if (shaped := parameter.shaped(shapes[name])) is not parameter:
+                    emission = emission.with_parameters(shaped)
         return self._set(_pi=pi, _A=A, emission=emission)
 
     def _with_emission(self, emission: Family) -> Self:
@@ -162,9 +164,10 @@ class HMM(Immutable):
         """With these parameters fixed. Symbols that it still lacks come from `steps`."""
         if not values:
             return self
-        model = self.with_coords(getattr(values, "coords", {}))
+        model = self.with_coords(coords) if (coords := getattr(values, "coords", None)) else self
         emission = model.emission.fixed_at({name: value for name, value in values.items() if name not in ("pi", "A")})
-        pi, A = (p.given(values[p.name]) if p.name in values else p for p in (self._pi, self._A))
+        pi = self._pi.given(values["pi"]) if "pi" in values else self._pi
+        A = self._A.given(values["A"]) if "A" in values else self._A
         return model._with()._assemble(pi, A, emission.adapted(steps))
 
     def pack(self, values: Values) -> np.ndarray:
@@ -194,6 +197,10 @@ class HMM(Immutable):
         return [
             dirichlet_counts(p.name, p.prior, p.free(self.shapes[p.name]), use, p.values) for p in (self._pi, self._A)
         ]
+
+    @cached_property
+    def flat_chances(self) -> list[Added]:
+        return self.chances("mle")
 
     def evidence(self, steps: Steps) -> Evidence:
         labels = NO_LABELS if steps.labels is None else self.states.states_in(steps.labels, "labels", steps.where)
