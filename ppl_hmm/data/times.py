@@ -54,8 +54,10 @@ def in_time_order(steps: Steps, times: pd.Index, gaps: str | None) -> Steps:
 
 def times_after(times: pd.Index, count: int) -> pd.Index | None:
     """The next `count` times of one sequence, or None unless its last ones are evenly spaced."""
-    if isinstance(times, pd.DatetimeIndex) and (spacing := times.freq or (len(times) > 5 and times.inferred_freq)):
-        return pd.date_range(times[-1], periods=count + 1, freq=spacing)[1:]
+    if isinstance(times, pd.DatetimeIndex):
+        spacing = times.freq or (len(times) > 5 and pd.DatetimeIndex(times, freq="infer").freq)
+        if spacing:
+            return pd.date_range(times[-1], periods=count + 1, freq=spacing)[1:]
     if len(times) < 2 or not (isinstance(times, pd.PeriodIndex) or times.dtype.kind in "iufmM") or times.hasnans:
         return None
     clock = _Clock(times := times[-12:], np.zeros(len(times), np.int64))

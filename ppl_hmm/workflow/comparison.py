@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.diagnostics import GOOD_PARETO_K, warn
@@ -40,6 +41,8 @@ def compare(
         raise TypeError(f'models: expected a dict by name, as in {{"two": ..., "three": ...}}, got {models!r:.80}.')
     if by not in (None, "step", "next", "sequence"):
         raise ValueError(f'by: expected None, "step", "next" or "sequence", got {by!r}.')
+    if is_bag(data):
+        raise TypeError("data: compare scores every step here, so it cannot take a Dask bag. Pass bag.compute().")
     seed = recordable(seed)
     fitted = {name: _fitted(name, model, data, seed, options) for name, model in models.items()}
     is_any_lagged = any(is_lagged(models[name], data, best.params, None) for name, (best, _) in fitted.items())

@@ -197,6 +197,7 @@ def test_what_needs_all_the_data_at_once_is_refused(client):
         lambda: ph.fit(ph.HMM(2, emission=ph.Mixture(ph.Normal(), 2)), bag),
         lambda: ph.sample_paths(truth, bag),
         lambda: ph.Sequences(bag),
+        lambda: ph.compare({"one": model}, bag),
     ):
         with pytest.raises((TypeError, ValueError), match=r"bag\.compute\(\)"):
             job()
