@@ -178,14 +178,16 @@ def _of_program(binder: ProgramBinder, first: Bound) -> Iterator[tuple[range, Ba
         chains = _stacked(first, [pi, A, *emitted], found_in_run["codes"])
         if not chains or np.isnan(evidence).any() or (weights != first.steps.copies).any():
             yield numbers, None
-        elif not numbers.start and not _agree(first, chains, evidence[0], binder):
+            continue
+        others = partial(rest, numbers, evidence, found_in_run["others"]) if binder.chain is None else None
+        batch = Many(first, numbers, chains, rest=others)
+        if not numbers.start and not _agree(Batch(first, range(1)), batch):
             yield range(binder.count), None  # it tells a block from a draw, as by catching the error that vmap raises
             return
-        else:
-            others = partial(rest, numbers, evidence, found_in_run["others"]) if binder.chain is None else None
-            yield numbers, Many(first, numbers, chains, rest=others)
+        yield numbers, batch
 
 
-def _agree(first: Bound, chains: Stacked, evidence: float, binder: ProgramBinder) -> bool:
-    in_block, alone = Many(first, range(1), chains).log_likelihoods(), Batch(first, range(1)).log_likelihoods()
-    return np.allclose(np.append(in_block, evidence), np.append(alone, binder.run(0).other_evidence), 1e-9)
+def _agree(alone: Batch, block: Many) -> bool:
+    """Whether a block's first draw is as it was on its own."""
+    own = Many(block.first, range(1), block.chains).log_likelihoods()
+    return np.allclose(np.append(own, block.rests()[0]), np.append(alone.log_likelihoods(), alone.rests()), 1e-9)
