@@ -106,7 +106,7 @@ def workers(updates):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["long", "workers"])
-    parser.add_argument("--updates", type=int, default=80, help="enough for one worker to take a minute")
+    parser.add_argument("--updates", type=int, default=80, help="enough for one worker to take over a minute")
     options = parser.parse_args()
     warnings.simplefilter("ignore", ph.ConvergenceWarning)
     if "long" in options.parts:

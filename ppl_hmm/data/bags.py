@@ -67,7 +67,7 @@ class Partitions:
         if not any(map(np.any, lengths)):
             raise ValueError("data: expected at least one step, but the bag is empty.")
         offsets, firsts = offsets_of(np.concatenate(lengths)), offsets_of(list(map(len, lengths))).tolist()
-        steps = Steps(np.broadcast_to(np.nan, offsets[-1]), offsets, True)
+        steps = Steps(np.empty((offsets[-1], 0)), offsets, True)
         if any(part is not None for part in weights):
             steps.weights = np.concatenate([np.ones(len(n)) if w is None else w for n, w in zip(lengths, weights)])
         kept = [number for number, part in enumerate(lengths) if part.any()]

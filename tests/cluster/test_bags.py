@@ -146,7 +146,8 @@ def test_only_a_bounded_sample_and_statistics_leave_the_workers(client, monkeypa
     assert ph.viterbi(model, bag, fit).log_prob < fit.log_likelihood
     assert_allclose(fit.params["loc"], [0, 3], atol=0.01)
     assert sum(received) < 1e6  # of 32e6
-    assert pickle.loads(pickle.dumps(fit)).bic == fit.bic
+    assert pickle.loads(pickled := pickle.dumps(fit)).bic == fit.bic
+    assert len(pickled) < 1e5
     assert "needs the data" in repr(fit)
 
 
