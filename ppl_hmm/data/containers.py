@@ -2,9 +2,11 @@
 
 import operator
 import re
+import struct
 import sys
 from collections.abc import Container, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -18,8 +20,7 @@ from ppl_hmm.data.symbols import is_blank
 _FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".xlsx", ".parquet", ".fa", ".fasta", ".npy")
 _NUMBERS = (int, float, np.number, np.bool_)
 _SEQUENCES = (list, range, np.ndarray, torch.Tensor, pd.Series, pd.DataFrame, pd.Index)
-
-
+_ITERATED = (Iterator, ValuesView)
 _FOR_COLUMNS = (
     "MultivariateNormal, or Independent with a family for each column, or pick one: Sequences(frame, columns=...)."
 )
@@ -27,6 +28,14 @@ _FOR_COLUMNS = (
 
 class AmbiguousShape(ValueError):
     """A table could be several sequences, or one with several values a step."""
+
+
+@dataclass(slots=True)
+class Columns:
+    """Some of a DataFrame's. A new frame of them would take longer to build than a short sequence takes to decode."""
+
+    names: tuple[Any, ...]
+    each: list[pd.Series]
 
 
 def is_bag(data: Any) -> bool:
@@ -78,7 +87,7 @@ def _from_pandas(values: pd.Series | pd.Index | pd.DataFrame) -> np.ndarray:
     if isinstance(values, pd.DataFrame):
         if all(isinstance(dtype, np.dtype) and dtype.kind not in "mM" for dtype in set(values.dtypes)):
             return values.to_numpy()
-        return _joined([_from_pandas(column)[None] for _, column in values.items()]).T
+        return _side_by_side([column for _, column in values.items()])
     if isinstance(values.dtype, np.dtype) and values.dtype.kind not in "mM":
         return values.to_numpy()
     if values.dtype.kind == "f":
@@ -90,11 +99,25 @@ def _from_pandas(values: pd.Series | pd.Index | pd.DataFrame) -> np.ndarray:
     return np.append(found.astype(object).to_numpy(), np.nan)[codes]
 
 
+def _side_by_side(columns: list[pd.Series]) -> np.ndarray:
+    arrays = [_from_pandas(column)[:, None] for column in columns]
+    return arrays[0] if len(arrays) == 1 else _joined(arrays, axis=1)
+
+
+def _packed(values: Any) -> np.ndarray | None:
+    """A list of Python's own numbers, at four times the speed of NumPy. Their sum is of any other type among them."""
+    kind = type(values[0]) if values else None
+    try:
+        code = "q" if kind is int else "d" if kind is float and type(sum(values)) is float else None
+        return None if code is None else np.frombuffer(struct.Struct(f"{len(values)}{code}").pack(*values), kind)
+    except (TypeError, ValueError, OverflowError, RuntimeError, struct.error):
+        return None
+
+
 def _from_list(values: Any, argument: str) -> np.ndarray:
+    if (packed := _packed(values)) is not None:
+        return packed
     kinds = set(map(type, values))
-    if kinds in ({float}, {int}):
-        with suppress(OverflowError):
-            return np.fromiter(values, np.float64 if float in kinds else np.int64, len(values))
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
         return np.array(values)
     if any(issubclass(kind, _SEQUENCES) for kind in kinds):
@@ -147,18 +170,18 @@ def without_unnamed(frame: pd.DataFrame, taken: Container[Any] = ()) -> pd.DataF
     return frame.drop(columns=unnamed) if unnamed else frame
 
 
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    arrays = [array for array in arrays if len(array)] or arrays[:1]
+def _joined(arrays: list[np.ndarray], axis: int = 0) -> np.ndarray:
+    arrays = [array for array in arrays if array.shape[axis]] or arrays[:1]
     kinds = {array.dtype.kind for array in arrays}
     # NumPy would turn numbers into text to join them to text.
-    return np.concatenate(arrays, dtype=None if len(kinds) == 1 or kinds <= set("biuf") else object)
+    return np.concatenate(arrays, axis, dtype=None if len(kinds) == 1 or kinds <= set("biuf") else object)
 
 
 def _holds_sequences(values: Any, event_dim: int) -> bool:
-    if isinstance(values, pd.Series | np.ndarray):
-        if values.dtype != object or values.ndim != 1:
+    if isinstance(values, list | tuple):
+        if values and type(values[0]) in (int, float, str) and values[0] == values[0]:
             return False
-    elif not isinstance(values, list | tuple):
+    elif not isinstance(values, pd.Series | np.ndarray) or values.dtype != object or values.ndim != 1:
         return False
     first: Any = next((value for value in values if _is_row(value) or not pd.isna(value)), None)
     if not is_sequence(first):
@@ -197,17 +220,20 @@ def _shaped(array: np.ndarray, event_dim: int, argument: str, columns: tuple[Any
 
 def read_values(values: Any, lengths: Any, event_dim: int, argument: str = "data") -> Steps:
     """Read one sequence or several, for an emission whose values have `event_dim` dimensions."""
-    if isinstance(values, Iterator | ValuesView):
+    columns, index, headings = None, None, {}
+    if isinstance(values, Columns):
+        values, columns, index = _side_by_side(values.each), values.names, values.each[0].index
+    elif isinstance(values, pd.DataFrame):
+        columns, index = tuple(values.columns.tolist()), values.index
+    elif isinstance(values, pd.Series):
+        index, headings = values.index, {"data": values.name}
+    elif isinstance(values, _ITERATED):
         values = list(values)
     if lengths is None and _holds_sequences(values, event_dim):
         return read_several(values if type(values) is list else list(values), event_dim, argument)
     array = as_array(values, argument)
-    is_frame = isinstance(values, pd.DataFrame)
-    columns = tuple(values.columns) if is_frame else None
-    index = values.index if is_frame or isinstance(values, pd.Series) else None
     if lengths is None and event_dim and array.ndim == event_dim + 2:
         lengths = np.full(len(array), array.shape[1])
-    headings = {"data": values.name} if isinstance(values, pd.Series) else {}
     if lengths is None:
         array, offsets = _shaped(array, event_dim, argument, columns), np.array([0, len(array)])
         return Steps(array, offsets, False, index=index, columns=columns, headings=headings)

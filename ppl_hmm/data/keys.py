@@ -62,9 +62,14 @@ def key_of(role: str, given: Any, steps: Steps) -> Key:
 
 
 def _coded(values: pd.Series | np.ndarray) -> Key:
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf" and len(numbers := np.asarray(values)):
+        # A sequence's rows mostly lie together, so each run of them is looked up once.
+        starts = np.flatnonzero(np.concatenate([[True], numbers[1:] != numbers[:-1], [True]]))
+        codes, found = pd.factorize(numbers[starts[:-1]])
+        return Key(codes.repeat(starts[1:] - starts[:-1]), pd.Index(found))
     codes, found = pd.factorize(values)
     if found.dtype.kind in "mM":
-        return Key(codes, pd.Index(found))
+        return Key(codes, pd.Index(found).rename(None))
     found = as_array(found)
     if (blanks := np.flatnonzero(is_blank(found))).size:
         codes[np.isin(codes, blanks)] = -1
@@ -99,12 +104,13 @@ def grouped(steps: Steps, keys: dict[str, Key]) -> tuple[Steps, Any]:
             )
         kept[lacking] = False
     if "by" in keys and kept.all() and ((codes := keys["by"].codes)[1:] >= codes[:-1]).all():  # no row need move
-        _refuse_near_duplicates(steps.title("by"), found := keys["by"].found.rename(None))
-        return replace(steps, offsets=offsets_of(np.bincount(codes)), several=True, names=found), slice(None)
+        _refuse_near_duplicates(steps.title("by"), found := keys["by"].found)
+        offsets = codes.searchsorted(np.arange(len(found) + 1))
+        return replace(steps, offsets=offsets, several=True, names=found), slice(None)
     rows, names = np.flatnonzero(kept), steps.names
     if "by" in keys:
         sequence, used = pd.factorize(keys["by"].codes[rows])
-        _refuse_near_duplicates(steps.title("by"), names := keys["by"].found[used].rename(None))
+        _refuse_near_duplicates(steps.title("by"), names := keys["by"].found[used])
         rows, lengths = rows[np.argsort(sequence, kind="stable")], np.bincount(sequence)
     else:
         lengths = np.bincount(steps.positions()[0][rows], minlength=steps.count)

@@ -1,11 +1,12 @@
 """Sequences: data with lengths, labels, weights, groups or times."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
 import pandas as pd
 
-from ppl_hmm.data.containers import AmbiguousShape, as_array, read_values, without_unnamed
+from ppl_hmm.data.containers import AmbiguousShape, Columns, as_array, read_values, without_unnamed
 from ppl_hmm.data.dates import read_times
 from ppl_hmm.data.keys import grouped, joint_key, key_of, one_a_step
 from ppl_hmm.data.steps import Steps
@@ -57,7 +58,7 @@ class Sequences:
             values, roles = _split_frame(values, columns, roles)
         elif columns is not None or any(isinstance(roles[role], str) for role in ("weights", "by", "time")):
             raise TypeError(f"Column names need a DataFrame, but the values are a {type(values).__name__}.")
-        self._values = list(values) if hasattr(values, "__next__") else values
+        self._values = list(values) if isinstance(values, Iterator) else values
         self._lengths, self._roles, self._gaps = lengths, roles, gaps
         self._read: dict[int, Steps] = {}
         # Only the emission can tell rows from short sequences, so complain now only if neither reading works.
@@ -67,7 +68,7 @@ class Sequences:
             try:
                 self.read(1)
             except ValueError as error:
-                if not isinstance(values, pd.DataFrame):
+                if self._frame is None:
                     error.add_note("Each row was read as a step. If each is a sequence, pass list(values).")
                 raise
         except ValueError:
@@ -120,30 +121,33 @@ def read(data: Data, event_dim: int, lengths: Any = None) -> Steps:
     return steps
 
 
-def _split_frame(frame: pd.DataFrame, columns: Any, roles: dict[str, Any]) -> tuple[pd.DataFrame, dict[str, Any]]:
+def _split_frame(frame: pd.DataFrame, columns: Any, roles: dict[str, Any]) -> tuple[Columns, dict[str, Any]]:
     """The observed columns, and each role's values."""
 
     def column(argument: str, name: Any) -> pd.Series:
-        if name not in frame.columns and name in frame.index.names:
+        if name in frame.columns:
+            if isinstance(found := frame[name], pd.Series):
+                return found
+        elif name in frame.index.names:
             return frame.index.get_level_values(name).to_series(index=frame.index)
-        if (found := list(frame.columns).count(name)) != 1:
-            raise ValueError(
-                f"{argument}: expected one column named {name!r}, found {found} among {list(frame.columns)}."
-            )
-        return frame[name]
+        present = frame.columns.tolist()
+        raise ValueError(
+            f"{argument}: expected one column named {name!r}, found {present.count(name)} among {present}."
+        )
+
+    def are_headings(names: list[Any]) -> bool:
+        return len(names) != len(frame) or all(isinstance(name, str) and name in frame.columns for name in names)
 
     taken: list[Any] = []
-    values, headings = dict(roles), {name for name in frame.columns if isinstance(name, str)}
+    values = dict(roles)
     for role, given in roles.items():
         if isinstance(given, str) or (isinstance(given, int) and role != "weights"):
             taken, values[role] = [*taken, given], column(role, given)
-        elif role == "by" and isinstance(given, list) and (len(given) != len(frame) or set(given) <= headings):
+        elif role == "by" and isinstance(given, list) and are_headings(given):
             taken, values[role] = [*taken, *given], joint_key([column(role, name) for name in given])
     if columns is None:
         columns = without_unnamed(frame, taken).columns.drop(taken, errors="ignore")
-    names = list(columns) if isinstance(columns, list | tuple | pd.Index) else [columns]
+    names = list(dict.fromkeys(columns)) if isinstance(columns, list | tuple | pd.Index) else [columns]
     if not names:
         raise ValueError("columns: the frame has no column left to observe. Name one with columns=.")
-    if len(names) == 1:  # a third of the time
-        return column("columns", names[0]).to_frame(), values
-    return pd.DataFrame({name: column("columns", name).array for name in names}, frame.index), values
+    return Columns(tuple(names), [column("columns", name) for name in names]), values

@@ -3,6 +3,7 @@
 import io
 from collections import deque
 from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -87,6 +88,21 @@ def test_several_sequences(model):
         ph.Sequences(frame["y"], by=frame["id"][::-1]),
     ]:
         assert_read_as(model, data, plain)
+
+
+@pytest.mark.parametrize("first", [1, 1.0])
+@pytest.mark.parametrize("other", [2, 2.0, np.uint8(2), np.float32(2), torch.tensor(2), "2", Decimal(2), Fraction(2)])
+def test_a_list_may_mix_kinds_of_number(first, other):
+    expected = ph.log_likelihood(GAUSSIAN, np.array([1, 2, 0.5, 300]))
+    assert ph.log_likelihood(GAUSSIAN, [first, other, 0.5, 300]) == expected
+    assert ph.log_likelihood(GAUSSIAN, [first, other, 300]) == ph.log_likelihood(GAUSSIAN, np.array([1, 2, 300]))
+
+
+@pytest.mark.parametrize("first", [1, 1.0])
+@pytest.mark.parametrize("other", [np.complex128(1j), np.timedelta64(2, "ns"), np.datetime64(2, "ns")])
+def test_a_list_of_numbers_hides_no_other_value(first, other):
+    with pytest.raises(ValueError, match="expected a number"):
+        ph.log_likelihood(GAUSSIAN, [first, other])
 
 
 def test_rows_of_measurements():
