@@ -16,7 +16,7 @@ from ppl_hmm.queries.batching import batches_of
 from ppl_hmm.queries.binding import Model, check_model
 from ppl_hmm.queries.bound import ImpossibleData
 from ppl_hmm.queries.checks import Seed, check_count
-from ppl_hmm.queries.loops.steps import carry_on
+from ppl_hmm.queries.loops.live import carry_on, filter_block
 from ppl_hmm.queries.params import read_params
 from ppl_hmm.workflow.forecasts import Forecast, Outlook, check_ahead, forecast_from, moved_on
 from ppl_hmm.workflow.sources import source_for
@@ -96,7 +96,8 @@ class Stream:
             places = self._source.places(size, block.log_pi.shape[1])
             self._recent = deque((step.widened(places, block) for step in self._recent), self.lag + 1)
         entries, A, scores = self._recent[-1].logs if self.steps else block.log_pi, block.A, block.scores
-        logs, probs, totals, possible = carry_on(self._source.lanes, entries, self.steps > 0, A, scores, False)
+        kept = scores.shape[1] if self._source.ages else self.lag + 1
+        logs, probs, totals, possible = filter_block(self._source.lanes, entries, self.steps > 0, A, scores, kept)
         if self._source.ages and possible and self._source.is_short(block, logs[:, :possible]):
             with self._undone_on_error():
                 return self._take(self._source.longer(block))
@@ -108,7 +109,7 @@ class Stream:
         if len(probs) == 1:
             self._recent.append(_Step(logs[:, 0], A, scores))
         else:  # copies, which do not hold on to the whole block
-            for step in range(max(len(probs) - self.lag - 1, 0), len(probs)):
+            for step in range(-min(self.lag + 1, len(probs)), 0):
                 into = A if A.shape[1] == 1 else A[:, step, None].copy()
                 self._recent.append(_Step(logs[:, step].copy(), into, scores[:, step, None].copy()))
         self._totals, self.steps = self._totals + totals, self.steps + len(probs)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from scipy import stats
+from scipy.special import expit
 
 import ppl_hmm as ph
 from tests.core.common import COUNTS, GAUSSIAN, PLANE, WEATHER, M, quick_posterior, simulated
@@ -64,6 +65,50 @@ def test_a_state_that_underflows_and_then_wins():
     for symbol in [0] * 400 + [1] * 401:
         probs = stream.update(symbol)
     assert_allclose([*probs, stream.log_likelihood], [0.1, 0.9, -963.871391])
+
+
+@pytest.mark.parametrize("cuts", [[], [1], [400], [70, 400, 401, 700]])
+def test_long_blocks_keep_a_state_that_underflows(cuts):
+    stream = ph.Stream(ph.HMM(2, [0.5, 0.5], np.eye(2), ph.Categorical([[0.9, 0.1], [0.1, 0.9]])))
+    symbols = np.array([0] * 400 + [1] * 401)
+    probs = np.concatenate([stream.update(block) for block in np.split(symbols, cuts)])
+    assert_allclose(probs[:, 1], expit(np.log(9) * np.cumsum(2 * symbols - 1)), 1e-9, 1e-19)
+    assert_allclose(stream.log_likelihood, -963.871391)
+
+
+@pytest.mark.parametrize("lag", [0, 5])
+@pytest.mark.parametrize(
+    ("model", "params", "has_covariate"),
+    [
+        (COUNTS, None, False),
+        (NORMAL, posterior_of(*random_draws(5)), False),
+        (
+            ph.HMM(2, [0.5, 0.5], ph.Formula("x"), ph.Poisson([2, 6])),
+            {"A_coef": np.array([[-2.0, 1.0], [-1.0, -0.5]])},
+            True,
+        ),
+    ],
+)
+def test_long_blocks_equal_single_steps(model, params, has_covariate, lag):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=460), "y": rng.poisson(4, 460) * 1.0})
+    frame.loc[[0, 99, 200], "y"] = np.nan
+    rows, steps = (frame, frame.to_dict("records")) if has_covariate else (frame["y"], frame["y"].tolist())
+    model = model.resolve(ph.Sequences(frame, columns="y")) if has_covariate else model
+    blocks, single = ph.Stream(model, params, lag=lag), ph.Stream(model, params, lag=lag)
+    found = [*blocks.update(rows.iloc[:200]), *blocks.update(rows.iloc[200:])]
+    assert_allclose(found, list(map(single.update, steps)), atol=1e-12)
+    assert_allclose(blocks.log_likelihood, single.log_likelihood, 1e-12)
+    assert_allclose(blocks.smoothed, single.smoothed, atol=1e-12)
+
+
+@pytest.mark.parametrize("step", [0, 127, 128, 298, 299])
+def test_a_long_block_names_its_impossible_step(step):
+    stream = ph.Stream(ph.HMM(2, [0.5, 0.5], np.full((2, 2), 0.5), ph.Categorical([[0.9, 0.1, 0], [0.1, 0.9, 0]])))
+    stream.update(0)
+    with pytest.raises(ValueError, match=f"step {step + 1} of the stream"):
+        stream.update([2 * (place == step) for place in range(300)])
+    assert stream.steps == 1
 
 
 def spells(durations, pi=(1, 0)):

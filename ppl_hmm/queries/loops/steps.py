@@ -1,4 +1,4 @@
-"""The vectors that arrive at each step, from the kernels' recursion in logs: for held-out steps, and for live data."""
+"""Each step's scores, and its state probabilities when it is held out."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import numpy as np
 from ppl_hmm.kernels.forward import copy_out
 from ppl_hmm.kernels.jit import inlined
 from ppl_hmm.kernels.learning import Evidence
-from ppl_hmm.kernels.moves import Lanes, make_moves, padded, stride_of
+from ppl_hmm.kernels.moves import padded, stride_of
 from ppl_hmm.kernels.simd import aligned, at, keep_alive
 from ppl_hmm.kernels.sweeps import Chain, log_sweep, score, softmax_of_sum
 from ppl_hmm.queries.loops import over_kernels
@@ -26,7 +26,7 @@ class _Whole(NamedTuple):
 
 
 @inlined
-def _whole(start: int, steps: int, opens: int, sequence: int) -> _Whole:
+def whole_piece(start: int, steps: int, opens: int, sequence: int) -> _Whole:
     return _Whole(np.int64(start), np.int64(steps), np.int64(steps), np.int64(opens), np.int64(sequence), np.int64(0))
 
 
@@ -47,7 +47,7 @@ def held_out(
     scores, before, after, spare = at(memory, 0), at(memory, size), at(memory, 2 * size), at(memory, 3 * size)
     probs, logs, no_entries = np.zeros((offsets[-1], moves.states)), np.zeros(offsets[-1]), np.zeros((0, 0))
     for sequence in range(len(offsets) - 1):
-        piece = _whole(offsets[sequence], offsets[sequence + 1] - offsets[sequence], 1, sequence)
+        piece = whole_piece(offsets[sequence], offsets[sequence + 1] - offsets[sequence], 1, sequence)
         if piece.steps == 0:
             continue
         score(chain, piece, scores)
@@ -70,7 +70,7 @@ def held_out(
 def scores_of(chain: Chain, count: int) -> np.ndarray:
     """The log densities (count, stride) of the first steps, in each state."""
     scores = aligned(count * stride_of(chain.moves))
-    score(chain, _whole(0, count, 1, 0), at(scores, 0))
+    score(chain, whole_piece(0, count, 1, 0), at(scores, 0))
     return scores.reshape(count, stride_of(chain.moves))
 
 
@@ -80,7 +80,7 @@ def scores_of_each(chains: Chains, draws: int, count: int) -> np.ndarray:
     scores = aligned(draws * count * stride)
     for draw in range(draws):
         chain = chains.chain_of_draw(draw)
-        score(chain, _whole(0, count, 1, 0), at(scores, draw * count * stride))
+        score(chain, whole_piece(0, count, 1, 0), at(scores, draw * count * stride))
         keep_alive(chain)
     return scores.reshape(draws, count, stride)
 
@@ -94,39 +94,3 @@ def scores_at(evidence: Evidence, thetas: np.ndarray, start: int, count: int) ->
     for draw in range(len(thetas)):
         evidence.observations.emitter(lanes, thetas[draw]).score(lanes, states, start, count, at(scores, draw * size))
     return scores.reshape(len(thetas), count, padded(lanes, states))
-
-
-@over_kernels
-def carry_on(
-    lanes: Lanes, entries: np.ndarray, moves_first: bool, A: np.ndarray, scores: np.ndarray, backward: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """Run each draw over a block, from the log probabilities `entries` (draws, K) of its first step or the one before.
-
-    `A` is (draws, 1 or steps, K, K), and `scores` (draws, steps, stride). Return the log filtered probabilities
-    (draws, steps, K), or going `backward` log beta up to a constant; the mean filtered probabilities; each draw's
-    log-likelihood; and the number of steps before the first impossible one.
-    """
-    (draws, count, stride), states, lead = scores.shape, entries.shape[1], np.int64(moves_first)
-    piece, size = _whole(0, lead + count, 0, 0), (lead + count) * stride
-    memory = aligned(2 * size + 2 * stride + lead + count)
-    scored, arrived, spare = at(memory, 0), at(memory, size), at(memory, 2 * size)
-    which = np.zeros(piece.steps if A.shape[1] > 1 else 0, np.int64)
-    for step in range(lead, len(which)):
-        which[step] = step - lead
-    logs, mean, totals, possible = np.empty((draws, count, states)), np.zeros((count, states)), np.zeros(draws), count
-    no_start = np.zeros((0, states))
-    for draw in range(draws):
-        for index in range(size):  # the step before has been scored already
-            scored[index] = 0.0 if index < lead * stride else at(scores, (draw * count - lead) * stride + index)[0]
-        moves = make_moves(lanes, no_start, A[draw], which, np.bool_(False))
-        shifts, level = log_sweep(moves, piece, entries[draw : draw + 1], scored, arrived, spare, backward), 0.0
-        for step in range(count):
-            vector, emitted = at(arrived, (lead + step) * stride), at(scored, (lead + step) * stride)
-            total = softmax_of_sum(lanes, stride, vector, emitted, spare)
-            level += shifts[lead + step - 1] if lead + step and not backward else 0.0
-            totals[draw], possible = level + total, possible if total > -np.inf else min(possible, step)
-            for state in range(states):
-                logs[draw, step, state] = vector[state] if backward else vector[state] + emitted[state] - total
-                mean[step, state] += spare[state] / draws
-    keep_alive(memory)
-    return logs, mean, totals, possible
