@@ -7,6 +7,7 @@ import pandas as pd
 
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import is_blank
+from ppl_hmm.kernels.jit import kernel
 
 
 class Covariates:
@@ -16,7 +17,7 @@ class Covariates:
         self.steps, self.observed = steps, observed
         self.sequence, self.position = steps.positions()
         self.names, self.count = steps.names, steps.count
-        self._found: dict[str, pd.Series | None] = {}
+        self._found: dict[str, Any] = {}
 
     @property
     def unnamed(self) -> int:
@@ -32,10 +33,19 @@ class Covariates:
         names = self.names.map(str) if self.names.dtype == object else self.names  # several columns give tuples
         return pd.Series(names[self.sequence])
 
-    def _column(self, name: str) -> pd.Series | None:
+    def _column(self, name: str) -> Any:
+        """An array, of NumPy's if that can hold it; or None."""
         if name not in self._found:
-            found = self.steps.column(name)
-            self._found[name] = self._sequence_names() if found is None and name == "sequence" else found
+            found: Any = self.steps.column(name)
+            if found is None and name == "sequence":
+                found = self._sequence_names()
+            if found is not None:
+                found = (
+                    found.to_numpy()
+                    if isinstance(found.dtype, np.dtype) and found.dtype.kind in "biuf"
+                    else found.array
+                )
+            self._found[name] = found
         return self._found[name]
 
     def observation_named(self, name: str, lag: int) -> np.ndarray | None:
@@ -49,14 +59,17 @@ class Covariates:
     def read(self, argument: str, name: str, lag: int, rows: np.ndarray) -> tuple[Any, np.ndarray]:
         """The values `lag` steps before these rows, and which of them exist."""
         exists = self.position[rows] >= lag
-        sources = np.where(exists, rows - lag, rows)
+        sources = rows - lag * exists if lag else rows
         if (observed := self.observation_named(name, lag)) is not None:
             if not lag:
                 raise ValueError(
                     f"{argument}: {name!r} is observed, so it cannot be its own covariate. Write lag({name}), "
                     "or say which columns are observed with Sequences(frame, columns=...)."
                 )
-            return observed[sources], exists & ~is_blank(observed[sources])
+            values = observed[sources]
+            if values.dtype == object and set(map(type, values)) in ({float}, {int}):  # which pandas is slow to find
+                values = np.array(values.tolist())
+            return values, exists & ~is_blank(values)
         if (column := self._column(name)) is None:
             frame = self.steps.frame
             known = list(self.steps.columns or ()) if frame is None else list(frame.columns)
@@ -64,7 +77,7 @@ class Covariates:
                 f"{argument}: the formula reads the column {name!r}, but the data have {known or 'no columns'}. "
                 "Pass Sequences(frame, columns=...) with that column in the frame."
             )
-        values = column.array[sources]
+        values = column[sources]
         for source in sources[exists & is_blank(np.asarray(values))][:1]:
             raise ValueError(
                 f"{argument}, {self.where(source)}: the covariate {name!r} is missing. Only observations "
@@ -75,12 +88,31 @@ class Covariates:
 
 def distinct_rows(columns: list[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
     """A step that stands for each distinct row of these arrays (steps, ...), and each step's place among those."""
-    codes = np.zeros(count, np.int64)
-    for column in (column for array in columns for column in array.reshape(count, -1).T):
-        places, found = pd.factorize(column, use_na_sentinel=False)
-        codes, found = pd.factorize(codes * len(found) + places)
-        if len(found) == count:
-            break
-    rows = np.zeros(codes.max() + 1, np.int64)
-    rows[codes] = np.arange(count)
-    return rows, codes
+    words = [
+        (array.astype(float, copy=False).view(np.int64) if array.dtype.kind == "f" else array).reshape(count, -1)
+        for array in columns
+    ]
+    return _distinct_rows(np.concatenate(words, 1, out=np.empty((count, sum(w.shape[1] for w in words)), np.int64)))
+
+
+@kernel
+def _distinct_rows(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """By a hash table, in order of first appearance."""
+    count, bits, found = len(words), 4, 0
+    while 1 << bits < 2 * count:
+        bits += 1
+    table, rows, codes = np.zeros(1 << bits, np.int64), np.empty(count, np.int64), np.empty(count, np.int64)
+    for row in range(count):
+        mixed = 0
+        for column in range(words.shape[1]):
+            mixed = (mixed ^ words[row, column]) * 0x2545F4914F6CDD1D
+            mixed ^= (mixed >> 32) & 0xFFFFFFFF
+        slot, is_same = (mixed * 0x2545F4914F6CDD1D) >> (64 - bits), False
+        while not is_same:
+            slot = (slot + 1) & (len(table) - 1)
+            if not table[slot]:
+                rows[found], table[slot], found = row, found + 1, found + 1
+            codes[row], is_same = table[slot] - 1, True
+            for column in range(words.shape[1]):
+                is_same &= words[row, column] == words[rows[codes[row]], column]
+    return rows[:found], codes

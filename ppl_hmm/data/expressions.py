@@ -5,6 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _OPERATORS: dict[type, Any] = {
     **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
     **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
 }
+_NO_BUILTINS: dict[str, Any] = {"__builtins__": {}}
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -36,8 +38,8 @@ class Terms:
         parts = [part.strip() for part in text.split("+")]
         self.is_plain = all(part.isidentifier() or part == "1" for part in parts)  # a sum of columns
         if self.is_plain:
-            self.names = [part for part in parts if part != "1"]
-            self._terms, self.widths = [[name] for name in self.names], dict.fromkeys(self.names, 1)
+            self.names = [part for part in dict.fromkeys(parts) if part != "1"]
+            self._terms, self.widths = [[name] for name in ("1", *self.names)], dict.fromkeys(("1", *self.names), 1)
             return
         self._terms = _multiplied_out(text)
         for factor in dict.fromkeys(factor for term in self._terms for factor in term):
@@ -53,6 +55,19 @@ class Terms:
     def width(self, levels: Mapping[str, int]) -> int:
         """No fewer than the design's columns, given how many levels some factors have."""
         return sum(math.prod(levels.get(factor, self.widths[factor]) for factor in term) for term in self._terms)
+
+    @cached_property
+    def titles(self) -> list[str]:
+        """Of the design's columns, if every factor is one column of numbers."""
+        return ["Intercept" if term == ["1"] else ":".join(term) for term in self._terms]
+
+    def products(self, columns: dict[str, np.ndarray], count: int) -> np.ndarray:
+        """Those columns, without the library. Only what has passed the checks above is run."""
+        matrix, names = np.empty((count, len(self._terms))), _OF_NUMBERS | columns | {"1": 1.0}
+        for place, term in enumerate(self._terms):
+            factors = [names[f] if f == "1" or f in columns else eval(_compiled(f), _NO_BUILTINS, names) for f in term]
+            matrix[:, place] = reduce(operator.mul, factors)
+        return matrix
 
     def categories(self) -> dict[str, str]:
         """The column behind each factor that is a bare column or C(column)."""
@@ -108,6 +123,11 @@ class Terms:
         self.widths[self._factor] = max(self.widths[self._factor], width)
         for part in parts:
             self._option(part)
+
+
+@lru_cache(maxsize=1024)
+def _compiled(factor: str) -> Any:
+    return compile(factor, "<formula>", "eval")
 
 
 def _is_text(node: ast.expr) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ _NAME = r"[^\W\d]\w*|`[^`]+`"
 _LAG = re.compile(rf"\blag\(\s*({_NAME})\s*(?:,\s*([1-9]\d*)\s*)?\)")
 _RANDOM = re.compile(rf"(?:^|\+)\s*\(((?:[^()|]|\((?:[^()]|\([^()]*\))*\))+)\|\s*({_NAME})\s*\)")
 _NUMERAL = re.compile(r"\W*\d[\d\s.,']*(e[+-]?\d+)?\W*", re.IGNORECASE)  # "1,5", "$3" and "12%" too
+_PI = re.compile(r"\bpi\b")
 _LONGEST_TEXT, _MOST_ENTRIES = 10**4, 2**31
 
 
@@ -32,6 +34,9 @@ class Block(NamedTuple):
     reads: dict[str, tuple[str, int]]  # by its name in the text, each column and its lag
     shown: dict[str, str]  # what each placeholder stands for
     terms: Terms
+
+    def titled(self, term: str) -> str:
+        return re.sub(r"_column\d+_", lambda match: self.shown[match[0]], term) if "_column" in term else term
 
     def is_in_category(self, key: str) -> bool:
         return re.search(rf"\bC\([^)]*\b{key}\b", self.text) is not None
@@ -99,7 +104,7 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
                 f"{argument}: the covariate {name!r} holds times, which have no unit. For a trend, make it a number, "
                 f"such as days since the start; for an effect of each time, write C({name})."
             )
-    if "pi" not in block.reads and re.search(r"\bpi\b", block.text) and covariates.steps.column("pi") is not None:
+    if "pi" not in block.reads and _PI.search(block.text) and covariates.steps.column("pi") is not None:
         raise ValueError(f"{argument}: pi could be the number or the data's column. Write 3.141592653589793, or `pi`.")
     used, values = rows[exists], np.zeros((0, 1))
     if len(used):
@@ -108,13 +113,14 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
         coding = coding or _as_json(learned | {"means": values.mean(0)})
     coding = coding or _coding_without_lags(argument, block, columns, covariates, rows)
     coding = {"unnamed": covariates.unnamed} | coding if reads_sequence else coding
-    for row, term in np.argwhere(~np.isfinite(values))[:1]:
+    for row, term in () if np.isfinite(values).all() else np.argwhere(~np.isfinite(values))[:1]:
         raise ValueError(
             f"{argument}, {covariates.where(used[row])}: the term {coding['terms'][term]!r} is "
             f"{values[row, term]}, but must be finite. Check the covariate and the functions applied to it."
         )
-    matrix = np.tile(coding["means"], (len(rows), 1))
-    matrix[exists] = values
+    if len(matrix := values) < len(rows):
+        matrix = np.empty((len(rows), len(coding["means"])))
+        matrix[exists], matrix[~exists] = values, coding["means"]
     if block.group is None:
         return Design(matrix, exists, None, coding)
     codes, found = pd.factorize(np.asarray(covariates.read(argument, block.group, 0, rows)[0]))
@@ -168,11 +174,15 @@ def _evaluated(
     argument: str, block: Block, columns: dict[str, Any], coding: Coding | None, covariates: Covariates, rows: Any
 ) -> tuple[np.ndarray, Coding]:
     levels = {} if coding is None else coding["levels"]
-    if block.terms.is_plain and not levels and all(values.dtype.kind in "biuf" for values in columns.values()):
-        terms = ["Intercept", *[block.shown.get(key, key) for key in columns]]
-        if coding is not None and terms != coding["terms"]:
+    if not levels and all(values.dtype.kind in "biuf" for values in columns.values()):
+        terms = list(map(block.titled, block.terms.titles))
+        if block.terms.is_plain and coding is not None and terms != coding["terms"]:
             raise ValueError(f"params: {argument} was learned with the terms {coding['terms']}, but here has {terms}.")
-        return np.column_stack([np.ones(len(rows)), *columns.values()]), {"terms": terms, "levels": {}}
+        # Once the library has found each term to be a product of numbers, it has nothing to add but milliseconds.
+        if block.terms.is_plain or (coding and terms == coding["terms"] and not coding.get("transforms")):
+            numbers = {key: v.astype(float) if v.dtype.kind in "iu" else v for key, v in columns.items()}
+            with np.errstate(all="ignore"), suppress(ArithmeticError, NameError, TypeError, ValueError):
+                return block.terms.products(numbers, len(rows)), {"terms": terms, "levels": {}}
     from formulaic import ModelSpec
     from formulaic.errors import FormulaicError
     from formulaic.parser.types import Factor
@@ -214,12 +224,12 @@ def _evaluated(
     except (FormulaicError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{argument}: its formula cannot be applied to these data. {error}") from None
     learned: Any = found.model_spec
-    terms = [re.sub(r"_column\d+_", lambda match: block.shown[match[0]], name) for name in learned.column_names]
+    terms = list(map(block.titled, learned.column_names))
     if not terms or (coding is not None and terms != coding["terms"]):
         wanted = "at least one term" if coding is None else f"the terms {coding['terms']}"
         raise ValueError(f"{argument}: expected {wanted}, got {terms!r:.200}.")
     levels = {name: state["categories"] for name, (_, state) in learned.encoder_state.items() if "categories" in state}
-    return np.array(found, float), {"terms": terms, "levels": levels, "transforms": learned.transform_state}
+    return np.array(found, float, order="C"), {"terms": terms, "levels": levels, "transforms": learned.transform_state}
 
 
 def _check_categories(argument: str, block: Block, columns: dict[str, Any], coding: Coding | None, count: int) -> None:

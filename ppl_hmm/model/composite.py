@@ -163,7 +163,7 @@ class _Wrapper(Part):
     def shown(self, numbers: np.ndarray) -> np.ndarray:
         return self.family.shown(numbers)
 
-    def kept_from(self, columns: list[np.ndarray]) -> Tensors:
+    def kept_from(self, columns: list[np.ndarray]) -> Values:
         return self.family.kept_from(columns)
 
     def _split(self, values: Tensors) -> tuple[Tensor, Tensors]:

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from ppl_hmm.data.covariates import distinct_rows
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import MOST_SYMBOLS
+from ppl_hmm.model import multinomial
 from ppl_hmm.model.family import EVERY, Family, row_sums
 from ppl_hmm.model.normal import MOST_DIMENSIONS
 from ppl_hmm.model.parameters import Parameter
@@ -65,15 +67,15 @@ class Emission(Family):
     def is_plain(self) -> bool:
         return False
 
-    @property
+    @cached_property
     def event_dim(self) -> int:  # type: ignore[override]
         return self._has_vectors and not issubclass(self.kind, torch.distributions.Categorical)
 
-    @property
+    @cached_property
     def is_discrete(self) -> bool:  # type: ignore[override]
         return support_of(self._example()).is_discrete or issubclass(self.kind, torch.distributions.Multinomial)
 
-    @property
+    @cached_property
     def _has_vectors(self) -> int:
         return int(any(len(parameter.dims) > 1 for parameter in self.parameters.values()))
 
@@ -110,22 +112,21 @@ class Emission(Family):
     def distribution(self, **values: Tensor) -> Distribution:
         return self.kind(**values, **self.settings, validate_args=False)
 
-    def kept_from(self, columns: list[np.ndarray]) -> Tensors:
+    def kept_from(self, columns: list[np.ndarray]) -> Values:
         """A Multinomial is scored given each step's own total. A missing step has `total_count`."""
         if not issubclass(self.kind, torch.distributions.Multinomial):
             return {}
-        totals = as_numbers(np.stack(columns, 1), "data", str).sum(1)
-        return {"totals": torch.tensor(np.nan_to_num(totals, nan=self.settings.get("total_count", 1)))}
+        totals = row_sums(as_numbers(np.array(columns).T, "data", str))
+        return {"totals": np.where(np.isnan(totals), self.settings.get("total_count", 1), totals).astype(np.int64)}
 
     def sample(self, values: Tensors) -> Tensor:
-        if (totals := values.get("totals")) is None:
+        if "totals" not in values:
             return super().sample(values)
-        probs = self.distribution(**{name: values[name] for name in self.parameters}).probs
-        left, counts = totals.reshape(-1, *[1] * (probs.dim() - 2)).expand(probs.shape[:-1]), []
-        for share in (probs / probs.flip(-1).cumsum(-1).flip(-1)).nan_to_num().unbind(-1):  # of what is left
-            counts.append(torch.binomial(left, share))
-            left = left - counts[-1]
-        return torch.stack(counts, -1)
+        given = {name: values[name] for name in self.parameters}
+        probs = (given["probs"] if "probs" in given else self.distribution(**given).probs).numpy()
+        rng = np.random.default_rng(int(torch.randint(2**62, ())))  # torch has one total for all the rows
+        totals = values["totals"].numpy().reshape(-1, *[1] * (probs.ndim - 2))
+        return torch.from_numpy(rng.multinomial(totals, probs).astype(float))
 
     def _example(self) -> Distribution:
         """At values under which any legal observation has a finite density."""
@@ -142,9 +143,9 @@ class Emission(Family):
         numbers = as_numbers(steps.values, "data", steps.where)
         if self.event_dim and numbers.shape[1] != self.size:
             raise ValueError(f"data: expected {self.size} values a step, got shape {numbers.shape}.")
-        is_missing, example = np.isnan(row_sums(numbers)), self._example()
-        gaps = np.flatnonzero(is_missing)
-        for step in gaps[~np.isnan(numbers.reshape(len(numbers), -1)[gaps]).all(1)][:1]:
+        is_missing = np.isnan(row_sums(numbers))
+        gaps = is_missing.nonzero()[0]
+        for step in gaps[~np.isnan(numbers.reshape(len(numbers), -1)[gaps]).all(1)][:1] if len(gaps) else ():
             raise ValueError(
                 f"data, {steps.where(int(step))}: only part of this step is missing, which {self.kind.__name__} "
                 "cannot score. Mark the whole step as missing."
@@ -157,17 +158,20 @@ class Emission(Family):
                 )
         if constraints.is_dependent(self.kind.support) and not self.is_discrete:
             return numbers  # what is possible depends on the parameters
-        is_discrete = self.is_discrete
-        rows, codes = distinct_rows([numbers], len(numbers)) if is_discrete else (EVERY, EVERY)
-        blocks = np.array_split(numbers[rows], len(numbers[rows]) // _BLOCK + 1)
-        is_legal = np.concatenate([_is_legal(example, torch.tensor(block), is_discrete) for block in blocks])
-        for step in np.flatnonzero(~(is_legal[codes] | is_missing))[:1]:
+        for step in (~(self._are_legal(numbers) | is_missing)).nonzero()[0][:1]:
             remedy = "For exact zeros use ZeroInflated(...)" if not numbers[step].any() else "NaN marks a missing value"
             raise ValueError(
                 f"data, {steps.where(int(step))}: expected a value inside the support of {self.kind.__name__}, "
-                f"{support_of(example)}, got {numbers[step]}. {remedy}."
+                f"{support_of(self._example())}, got {numbers[step]}. {remedy}."
             )
         return numbers
+
+    def _are_legal(self, numbers: np.ndarray) -> np.ndarray:
+        if multinomial.is_one(self):
+            return multinomial.is_legal(numbers, self.settings.get("total_count", 1))
+        rows, codes = distinct_rows([numbers], len(numbers)) if self.is_discrete else (EVERY, EVERY)
+        example, blocks = self._example(), np.array_split(numbers[rows], len(numbers[rows]) // _BLOCK + 1)
+        return np.concatenate([_is_legal(example, torch.tensor(block), self.is_discrete) for block in blocks])[codes]
 
     @property
     def _is_in_logs(self) -> bool:

@@ -6,17 +6,22 @@ from typing import Any
 import numpy as np
 import pyro.distributions as dist
 import torch
-from torch import Tensor
+from scipy.special import expit
 from torch.distributions import Distribution
 from torch.nn.functional import pad
 
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.terms import Block, Coding, Design, blocks_of
 from ppl_hmm.model.parameters import Form, Parameter
-from ppl_hmm.model.part import Coords, Tensors, Values
+from ppl_hmm.model.part import Coords, Tensors, Values, library_of
 from ppl_hmm.model.priors import is_exactly
 from ppl_hmm.model.scoring import LINKS
 
+_ARRAY_LINKS: dict[str, Any] = {  # as LINKS, which never gives a chance of exactly 0 or 1
+    "positive": np.exp,
+    "nonnegative": np.exp,
+    "unit": lambda linear: expit(linear).clip(np.finfo(float).tiny, 1 - np.finfo(float).eps),
+}
 _LINKED_WIDTH = 2.5  # of a default prior on the scale of logs or logits
 _LAG_WIDTH = 0.5  # of one on a lone autoregressive coefficient, which is stable from -1 to 1
 
@@ -56,10 +61,13 @@ class Direct:
     def dimensions(self) -> Coords:
         return {}
 
-    def value(self, values: Tensors, designs: Any) -> Tensor:
-        """(1 or rows, ...), which broadcasts to the argument's shape."""
+    def value(self, values: Tensors | Values, designs: Any) -> Any:
+        """(1 or rows, ...), which broadcasts to the argument's shape: a tensor from tensors, an array from arrays."""
         value = values[self.name]  # which may itself have a row for each step
-        return (value if value.dim() > len(self.dims) else value[None])[(slice(None), *[None] * self.argument.shared)]
+        return self._spread(value if value.ndim > len(self.dims) else value[None])
+
+    def _spread(self, value: Any) -> Any:
+        return value[(slice(None), *[None] * self.argument.shared)] if self.argument.shared else value
 
     def priors(self, prior: Any, typical: Any, designs: Any, covariates: Covariates) -> dict[str, Distribution]:
         return {self.name: prior}
@@ -95,6 +103,7 @@ class Regressed(Direct):
                 f"{self.name}: beside a Formula, expected 0 for a forbidden move and None for the others, "
                 f"with a choice of moves from some state, got {given.tolist()}."
             )
+        self._places = self.is_free.cumsum().reshape(self.is_free.shape) * self.is_free
         self.own, self._coords = (
             ("move",),
             {"move": [f"{states[i]} -> {states[j]}" for i, j in np.argwhere(self.is_free)]},
@@ -124,30 +133,46 @@ class Regressed(Direct):
             found |= {} if block.group is None else {f"{self.name}_{block.group}": coding["groups"]}
         return found
 
-    def value(self, values: Tensors, designs: list[Design]) -> Tensor:
-        total = 0  # with the rows last, along which torch's inner loops are then long
+    @np.errstate(all="ignore")
+    def value(self, values: Tensors | Values, designs: list[Design]) -> Any:
+        total: Any = None  # with the rows last, along which the inner loops are then long
         for block, design in zip(self.blocks, designs):
             name, scale, _ = self._names(block.group)
-            coefficients, matrix = values[name], torch.tensor(design.matrix)
+            coefficients: Any = values[name]
+            xp, convert = library_of(coefficients)
+            matrix = convert(design.matrix)
             if design.groups is not None:
-                rows = (torch.arange(len(design.groups)),) if coefficients.dim() > len(self.own) + 2 else ()
-                coefficients = coefficients[(*rows, torch.tensor(design.groups))] * values[scale]
-            if coefficients.dim() == len(self.own) + 1:
-                total = total + coefficients @ matrix.T
+                rows = (xp.arange(len(design.groups)),) if coefficients.ndim > len(self.own) + 2 else ()
+                coefficients = coefficients[(*rows, convert(design.groups))] * values[scale]
+            if coefficients.ndim == len(self.own) + 1:
+                part = coefficients @ matrix.T
             else:  # each row has its own
-                total = total + (matrix.reshape(len(matrix), *[1] * len(self.own), -1) * coefficients).sum(-1).movedim(
-                    0, -1
+                part = xp.moveaxis(
+                    (matrix.reshape(len(matrix), *[1] * len(self.own), -1) * coefficients).sum(-1), 0, -1
                 )
-        return self._linked(total).movedim(-1, 0)[(slice(None), *[None] * self.argument.shared)]
+            total = part if total is None else total + part
+        if xp is torch:
+            return self._spread(self._linked(total).movedim(-1, 0))
+        linked = self._linked_array(total)
+        return self._spread(linked.transpose(-1, *range(linked.ndim - 1)))
 
-    def _linked(self, linear: Tensor) -> Tensor:
+    def _linked(self, linear: torch.Tensor) -> torch.Tensor:
         if self.argument.support != "simplex":
             return LINKS[self.argument.support](linear)
         logits = pad(linear, (0, 0, 1, 0))
         if self.own != ("move",):
             return logits.softmax(-2)
-        places = self.is_free.cumsum().reshape(self.is_free.shape) * self.is_free
-        return torch.where(torch.tensor(self.allowed[..., None]), logits[places], -torch.inf).softmax(-2)
+        return torch.where(torch.tensor(self.allowed[..., None]), logits[self._places], -torch.inf).softmax(-2)
+
+    def _linked_array(self, linear: np.ndarray) -> np.ndarray:
+        if self.argument.support != "simplex":
+            return _ARRAY_LINKS.get(self.argument.support, np.asarray)(linear)
+        logits = np.concatenate([np.zeros((*linear.shape[:-2], 1, linear.shape[-1])), linear], -2)
+        if self.own == ("move",):
+            logits = logits[self._places]
+            logits[~self.allowed] = -np.inf
+        logits -= logits.max(-2, keepdims=True)
+        return np.divide(np.exp(logits, out=logits), logits.sum(-2, keepdims=True), out=logits)
 
     def _unlinked(self, guess: np.ndarray) -> np.ndarray:
         guess = super().start(guess, None)[self.name]

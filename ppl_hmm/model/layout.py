@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl_hmm.data.covariates import Covariates, distinct_rows
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.data.terms import Coding, Design, blocks_of, design_of
+from ppl_hmm.data.terms import Coding, Design, design_of
 from ppl_hmm.kernels.moves import SAME_MATRIX
 
 if TYPE_CHECKING:
@@ -34,18 +34,17 @@ def designs_at(model: "StructuredHMM", names: Any, covariates: Covariates, rows:
     return {
         name: [
             design_of(name, block, covariates, rows, model.codings[name][number] if name in model.codings else None)
-            for number, block in enumerate(blocks_of(formula.text))
+            for number, block in enumerate(model.formulas[name])
         ]
         for name in names
-        if (formula := model.arguments[name].formula)
+        if name in model.formulas
     }
 
 
 def reads_of(model: Any, names: Iterable[str] | None = None, *, groups: bool = True) -> list[tuple[str, int]]:
     """The columns that an HMM's formulas read, or those of some arguments, each with its lag."""
-    arguments = getattr(model, "arguments", {})
-    formulas = [arguments[name].formula for name in (arguments if names is None else names)]
-    blocks = [block for formula in formulas if formula for block in blocks_of(formula.text)]
+    formulas = getattr(model, "formulas", {})
+    blocks = [block for name in (formulas if names is None else names) for block in formulas.get(name, ())]
     grouping = [(block.group, 0) for block in blocks if groups and block.group]
     return [*(read for block in blocks for read in block.reads.values()), *grouping]
 
@@ -71,39 +70,43 @@ class Layout:
         self.labels = None if steps.labels is None else model.states.states_in(steps.labels, "labels", steps.where)
         self.numbers = model.emission.read(steps) if covariates is None else np.zeros(count)
         self._has_durations = model.durations is not None
-        self.is_seen: Any = (
-            ~np.isnan(self.numbers.reshape(count, -1)).all(1) if np.isnan(self.numbers.sum()) else np.ones(count, bool)
-        )
-        self._has_values = bool(self.is_seen.any())
-        self.firsts = np.minimum(steps.offsets[:-1], count - 1)
+        is_missing = np.isnan(self.numbers)
+        if is_missing.ndim > 1:
+            is_missing = is_missing.all(1) if np.count_nonzero(is_missing) else is_missing[:, 0]
+        self.is_seen: np.ndarray = ~is_missing
+        self._has_values = np.count_nonzero(is_missing) < count
         self.starting: Designs = {}
         self.moving: Designs = {}
         self.emitting: Designs = {}
         self.covariates: Any = covariates
-        if not any(argument.formula for argument in model.arguments.values()):
+        if not model.formulas:
             return
         covariates = self.covariates = covariates or Covariates(steps, model.emission.columns_in(steps))
         self.emitting = self._read(model, model.emitted, covariates, self.is_seen)
-        self.moving = self._read(model, model.moved, covariates, (covariates.position > 0) | model.is_stationary)
-        if model.is_stationary:
+        if model.moves_by_step:
+            self.moving = self._read(model, model.moved, covariates, (covariates.position > 0) | model.is_stationary)
+        if self.moving and model.is_stationary:
             self.starting = taken(self.moving, self.firsts)
-        else:
+        elif "pi" in model.formulas:
             self.starting = designs_at(model, ["pi"], covariates, self.firsts)
-        if not self.is_seen.all():
+        if np.count_nonzero(self.is_seen) < count:
             self.numbers = np.where(self.is_seen.reshape(-1, *[1] * (self.numbers.ndim - 1)), self.numbers, np.nan)
+
+    @property
+    def firsts(self) -> np.ndarray:
+        return np.minimum(self.steps.offsets[:-1], len(self.numbers) - 1)
 
     def _read(self, model: "StructuredHMM", names: list[str], covariates: Covariates, acts: Any) -> Designs:
         """Designs with a row for each step. A step whose lag does not exist is conditioned on: it emits nothing."""
-        rows = np.flatnonzero(acts) if acts.any() else np.zeros(1, np.int64)
+        acting = acts.nonzero()[0]
+        rows = acting if len(acting) else np.zeros(1, np.int64)
         designs = designs_at(model, names, covariates, rows)
         for design in (design for each in designs.values() for design in each):
-            self.is_seen = self.is_seen.copy()
-            self.is_seen[rows[~design.exists & ((names is model.emitted) | (covariates.position[rows] > 0))]] = False
-        return (
-            designs
-            if acts.all()
-            else taken(designs, np.minimum(np.searchsorted(rows, range(len(acts))), len(rows) - 1))
-        )
+            lacking = rows[~design.exists]
+            self.is_seen[lacking if names is model.emitted else lacking[covariates.position[lacking] > 0]] = False
+        if len(acting) == len(acts) or not designs:
+            return designs
+        return taken(designs, np.minimum(np.searchsorted(rows, np.arange(len(acts))), len(rows) - 1))
 
     def check_scored(self, *, only_warn: bool = False) -> None:
         if self._has_values and not self.is_seen.any():
@@ -145,7 +148,8 @@ class Layout:
     def scored(self) -> tuple[Any, Designs, np.ndarray | None]:
         """The steps that are scored, their designs, and each step's row among them; or None if that is its own."""
         firsts = self.numbers.reshape(len(self.numbers), -1)[:1024, 0]
-        if len(firsts) <= 64 or len(np.unique(firsts)) > 0.97 * len(firsts):  # too few or too varied to repay a search
+        # Too few or too varied to repay a search.
+        if len(firsts) <= 64 or len(distinct_rows([firsts], len(firsts))[0]) > 0.97 * len(firsts):
             return slice(None), self.emitting, None
         labels = [self.labels] if self._has_durations and self.labels is not None else []
         rows, codes = self._distinct(self.emitting, self.numbers, *labels)

@@ -22,25 +22,38 @@ def has_normal_scores(model: "StructuredHMM", numbers: np.ndarray) -> bool:
     emission, rows = model.emission, numbers.reshape(len(numbers), -1)
     return (
         isinstance(emission.family if isinstance(emission, Mixture) else emission, Gaussian)
-        and not any(model.arguments[name].formula for name in model.emitted if name != "loc")
-        and not (np.isnan(rows.sum()) and (np.isnan(rows) != np.isnan(rows[:, :1])).any())
+        and not any(name in model.formulas for name in model.emitted if name != "loc")
+        and not (rows.shape[1] > 1 and np.isnan(rows.sum()) and (np.isnan(rows) != np.isnan(rows[:, :1])).any())
     )
 
 
-def normal_scores(values: Values, numbers: np.ndarray) -> np.ndarray:
-    """(draws, steps, K), from the emission's arguments (draws, 1 or steps, K, ...)."""
-    rows, means = numbers.reshape(len(numbers), -1), np.moveaxis(values["loc"], 1, -1)
+def whitening(values: Values, event_dim: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each component's whitener (draws, K, components, D, D), and its weighted log density at its mean."""
     steady = {name: value[:, 0] for name, value in values.items()}
-    weights = steady.get("mixture_weights", np.ones((*means.shape[:2], 1)))
-    shape = (*weights.shape, size := rows.shape[1])
     if "covariance" in steady:
-        whiteners = np.linalg.inv(np.linalg.cholesky(steady["covariance"])).reshape(*shape, size)
+        whiteners = np.linalg.inv(np.linalg.cholesky(steady["covariance"]))
     else:
         scales = steady["scale"] if "scale" in steady else np.sqrt(steady["variance"])
-        whiteners = np.eye(size) / scales.reshape(*shape, 1)
+        whiteners = np.eye(scales.shape[-1]) / scales[..., None] if event_dim else 1 / scales[..., None, None]
+    whiteners = whiteners.reshape(*whiteners.shape[:2], -1, *whiteners.shape[-2:])
     with np.errstate(divide="ignore"):
-        heights = np.log(weights) + np.log(whiteners.diagonal(0, -2, -1) / np.sqrt(2 * np.pi)).sum(-1)
-    return _scored(*(np.require(a, float, ["C", "W"]) for a in (rows, means.reshape(*shape, -1), whiteners, heights)))
+        heights = np.log(whiteners.diagonal(0, -2, -1) / np.sqrt(2 * np.pi)).sum(-1)
+        return _packed(whiteners), _packed(heights + np.log(steady.get("mixture_weights", 1.0)))
+
+
+def normal_scores(
+    values: Values, numbers: np.ndarray, known: tuple[np.ndarray, np.ndarray] | None = None
+) -> np.ndarray:
+    """(draws, steps, K), from the emission's arguments (draws, 1 or steps, K, ...), or their `whitening` and means."""
+    loc = values["loc"]
+    whiteners, heights = known or whitening(values, numbers.ndim - 1)
+    means = loc.reshape(*loc.shape[:2], -1).mT.reshape(*whiteners.shape[:-1], -1)
+    return _scored(_packed(numbers.reshape(len(numbers), -1)), _packed(means), whiteners, heights)
+
+
+def _packed(array: np.ndarray) -> np.ndarray:
+    """Of the one type for which the kernel is compiled."""
+    return array if array.flags.carray and array.dtype == float else np.array(array, float, order="C")
 
 
 @inlined

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -43,9 +43,14 @@ class Immutable:
         vars(self).update(values)
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what it has worked out, which a copy works out again."""
+        kind = type(self)
+        return {name: held for name, held in vars(self).items() if type(getattr(kind, name, 0)) is not cached_property}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickling and copying hand back arrays that can be written to.
-        for held in (*state.values(), *state.get("parameters", {}).values()):
+        for held in (*state.values(), *state.get("parameters", {}).values(), *state.get("settled", {}).values()):
             if isinstance(held, Parameter) and held.values is not None:
                 held.values.flags.writeable = False
         self._set(**state)
@@ -98,6 +103,8 @@ class Parameter(NamedTuple):
 
     def over(self, lead: tuple[str, ...]) -> "Parameter":
         """With these dimensions in place of the state."""
+        if lead == self.dims[:1]:
+            return self
         return self._replace(dims=(*lead, *self.dims[1:]), shared=self.shared * len(lead))
 
     @property
@@ -159,12 +166,15 @@ class Parameter(NamedTuple):
 
     def keep_fixed(self, guess: np.ndarray) -> np.ndarray:
         """A guess with the fixed entries put in. Probabilities need not be normalised."""
-        free = self.free(guess.shape)
-        known = 0.0 if self.values is None else np.where(free, 0.0, self.values)
+        if self.values is None:
+            return (
+                guess / np.maximum(guess.sum(-1, keepdims=True), 1e-300) if self.support == "simplex" else guess.copy()
+            )
+        free = np.isnan(self.values)
+        known = np.where(free, 0.0, self.values)
         if self.support != "simplex":
             return np.where(free, guess, known)
-        guess = guess * free
-        left = 1.0 if self.values is None else 1 - np.sum(known, -1, keepdims=True)
+        guess, left = guess * free, 1 - known.sum(-1, keepdims=True)
         return known + guess * (left / np.maximum(guess.sum(-1, keepdims=True), 1e-300)) * free
 
     def sample(self, shape: tuple[int, ...]) -> Tensor:

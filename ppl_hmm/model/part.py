@@ -1,9 +1,11 @@
 """What a structured HMM asks of its emission or its durations, whether one family or several put together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -13,6 +15,15 @@ from ppl_hmm.model.parameters import Immutable, Parameter
 Values = dict[str, np.ndarray]
 Tensors = dict[str, Tensor]
 Coords = dict[str, list[Any]]
+
+
+def library_of(array: Any) -> tuple[Any, Callable[[np.ndarray], Any]]:
+    """NumPy or torch, and what makes one of its arrays from NumPy's."""
+    return (np, np.asarray) if isinstance(array, np.ndarray) else (torch, torch.tensor)
+
+
+def as_tensors(values: Values) -> Tensors:
+    return {name: torch.from_numpy(np.array(value)) for name, value in values.items()}
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -75,7 +86,7 @@ class Part(Immutable):
         """Log densities (steps, *lead), zero where nothing was seen. `depth` counts the lead dimensions."""
         raise NotImplementedError
 
-    def kept_from(self, columns: list[np.ndarray]) -> Tensors:
+    def kept_from(self, columns: list[np.ndarray]) -> Values:
         """Further `values` for `sample`: what a replicate keeps of the observed columns that it stands for."""
         return {}
 

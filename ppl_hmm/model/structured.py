@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.chain.observed import from_steps
 from ppl_hmm.chain.running import untraced
 from ppl_hmm.chain.tabled import Emits, declare_tables, to_draw
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.data.terms import Coding
+from ppl_hmm.data.terms import Block, Coding, blocks_of
 from ppl_hmm.model.composite import arguments_under, merged, prefixed, under
 from ppl_hmm.model.defaults import default_priors
 from ppl_hmm.model.emission import Emission
@@ -26,8 +25,9 @@ from ppl_hmm.model.formula import Direct, Regressed
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import Designs, Layout, designs_at, longest_lag
 from ppl_hmm.model.parameters import Parameter
-from ppl_hmm.model.part import Coords, Part, Tensors
-from ppl_hmm.model.tables import Tables, ages_for, emission_values, moves_at, start_at, tables_at
+from ppl_hmm.model.part import Coords, Part, Tensors, Values, library_of
+from ppl_hmm.model.point import Point
+from ppl_hmm.model.tables import Tables, ages_for, emission_values, tables_at
 from ppl_hmm.model.transitions import checked_durations, recurrent_states, stationary, without_staying
 
 
@@ -62,7 +62,7 @@ class StructuredHMM(HMM):
 
     def _checked(self) -> Self:
         if self.parameters and self.is_stationary:
-            recurrent_states(self.allowed_moves)
+            _ = self.recurrent
         return self
 
     @cached_property
@@ -70,6 +70,11 @@ class StructuredHMM(HMM):
         stays = {} if self.durations is None else arguments_under("durations", self.durations, ("state",))
         start = {} if self.is_stationary else {"pi": self._pi}
         return merged(start, {"A": self._A}, self.emission.arguments(("state",)), stays)
+
+    @cached_property
+    def formulas(self) -> dict[str, tuple[Block, ...]]:
+        """The blocks of each argument that has a formula."""
+        return {name: blocks_of(p.formula.text) for name, p in self.arguments.items() if p.formula}
 
     @cached_property
     def emitted(self) -> list[str]:
@@ -106,11 +111,12 @@ class StructuredHMM(HMM):
         return self._dimensions | self._observed | ({"coding": [json.dumps(self.codings)]} if self.codings else {})
 
     def shape_of(self, parameter: Parameter) -> tuple[int, ...]:
-        for dim in set(parameter.dims) - self._dimensions.keys():
+        try:
+            return tuple([len(self._dimensions[dim]) for dim in parameter.dims])
+        except KeyError as dim:
             raise ValueError(
-                f"{parameter.name}: its dimension {dim!r} comes from the data. Pass data, or use model.resolve(data)."
-            )
-        return tuple(len(self._dimensions[dim]) for dim in parameter.dims)
+                f"{parameter.name}: its dimension {dim} comes from the data. Pass data, or use model.resolve(data)."
+            ) from None
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
@@ -133,6 +139,10 @@ class StructuredHMM(HMM):
         values = self.parameters.get("A", self._A).values
         return np.broadcast_to(True if values is None else values != 0, (len(self.states),) * 2)
 
+    @cached_property
+    def recurrent(self) -> np.ndarray:
+        return recurrent_states(self.allowed_moves)
+
     @property
     def pi(self) -> Any:
         if not self.is_stationary:
@@ -151,36 +161,32 @@ class StructuredHMM(HMM):
         """A stationary `pi`, where it follows from A alone. Values may have any leading dimensions."""
         if not self.is_stationary or self.durations is not None or self._A.shared or "A" not in values:
             return {}
-        return {
-            "pi": stationary(torch.tensor(values["A"]).clamp(min=1e-300), recurrent_states(self.allowed_moves)).numpy()
-        }
+        return {"pi": stationary(np.maximum(values["A"], 1e-300), self.recurrent)}
 
     @property
     def moves_by_step(self) -> bool:
-        return any(self.arguments[name].formula for name in self.moved)
+        return any(name in self.formulas for name in self.moved)
 
     @cached_property
     def only_ties_values(self) -> bool:
         """Whether its structure is no more than a stationary start, Shared values or a diagonal covariance."""
         is_known = isinstance(self.emission, Family) and not isinstance(self.emission, Emission)
-        return is_known and self.durations is None and not any(p.formula for p in self.arguments.values())
+        return is_known and self.durations is None and not self.formulas
 
     @cached_property
     def plain(self) -> HMM | None:
         """The same chain with each value written out, for a fixed model that `only_ties_values`."""
-        sites = self.known()
-        values = {name: as_numpy(value[0]) for name, value in emission_values(self, sites, {}).items()}
-        if (family := self.emission.plain_at(values)) is None:
+        if (family := self.emission.plain_at({name: v[0] for name, v in self.point.emitted({}).items()})) is None:
             return None
-        pi, A = as_numpy(start_at(self, sites, {}, 0)[0]), as_numpy(moves_at(self, sites, {}, 0)[0])
-        return HMM(len(self.states), pi, A, family)._with(states=self.states, column=self.column)
+        pi, A = self.point.chances({}, {}, 0)
+        return HMM(len(self.states), pi[0], A[0], family)._with(states=self.states, column=self.column)
 
     @property
     def theta(self) -> np.ndarray:
         raise TypeError("This model has more structure than one matrix holds. Its chain comes from ph.queries.binding.")
 
     def adapted(self, steps: Steps | None) -> Self:
-        if steps is not None and any(p.formula and name not in self.codings for name, p in self.arguments.items()):
+        if steps is not None and self.formulas.keys() - self.codings.keys():
             return self.laid_out(steps)[0]
         return self._with_emission(self.emission.adapted(steps))
 
@@ -197,9 +203,7 @@ class StructuredHMM(HMM):
         model = self._with_emission(self.emission.adapted(steps if has_data else None))
         names = getattr(model.emission, "streams", None) or model._dimensions.get("feature") or [None]
         observed = model.emission.columns_in(steps) if has_data else dict.fromkeys(names, steps.values)
-        return model._coded(
-            Layout(model, steps, Covariates(steps, {k: np.array(v, object) for k, v in observed.items()}))
-        )
+        return model._coded(Layout(model, steps, Covariates(steps, observed)))
 
     def _coded(self, layout: Layout) -> tuple[Self, Layout]:
         return self if self.codings == (found := layout.codings) or not found else self._with(codings=found), layout
@@ -209,7 +213,7 @@ class StructuredHMM(HMM):
             return self
         self._check_states(coords)
         codings = json.loads(coords["coding"][0]) if "coding" in coords else self.codings
-        if codings and codings.keys() != {name for name, p in self.arguments.items() if p.formula}:
+        if codings and codings.keys() != self.formulas.keys():
             raise ValueError(f"params: they were learned with formulas for {list(codings)}, unlike this model.")
         durations = self.durations and self.durations.with_coords(under("durations", coords))
         model = self._with(emission=self.emission.with_coords(coords), durations=durations, codings=codings)
@@ -227,6 +231,8 @@ class StructuredHMM(HMM):
 
     def fixed_at(self, values: Mapping[str, Any], steps: Steps | None = None) -> Self:
         model = self.with_coords(getattr(values, "coords", {}))
+        if not values:
+            return model if steps is None else model.adapted(steps)
         model = model._sized_by(values) if steps is None else model.adapted(steps)
         values = {name: value for name, value in values.items() if name != "pi" or not self.is_stationary}
         for stray in values.keys() - model.parameters.keys():
@@ -244,15 +250,20 @@ class StructuredHMM(HMM):
         lacking = {dim: sizes[dim] for dim in sizes.keys() - self._dimensions.keys()}
         return self._with(emission=self.emission.with_coords(lacking)) if lacking else self
 
-    def known(self) -> Tensors:
-        """Every site's fixed values."""
+    @cached_property
+    def point(self) -> Point:
+        """At its fixed values."""
         self._refuse_unknowns()
-        return {name: parameter.sample(self.shapes[name]) for name, parameter in self.parameters.items()}
+        return Point(self, {name: p.values for name, p in self.parameters.items() if p.values is not None})
 
-    def values_of(self, names: Iterable[str], sites: Tensors, designs: Designs) -> Tensors:
-        """These arguments, each (1 or the designs' rows, ...)."""
-        found = {name: self.links[name].value(sites, designs.get(name)) for name in names}
-        return {name: value.expand(len(value), *self.shape_of(self.arguments[name])) for name, value in found.items()}
+    def values_of(self, names: Iterable[str], sites: Tensors | Values, designs: Designs) -> dict[str, Any]:
+        """These arguments, each (1 or the designs' rows, ...): tensors from tensors, and arrays from arrays."""
+        found = {}
+        for name in names:
+            value = self.links[name].value(sites, designs.get(name))
+            shape = (len(value), *self.shape_of(self.arguments[name]))
+            found[name] = value if value.shape == shape else library_of(value)[0].broadcast_to(value, shape)
+        return found
 
     def __call__(self, data: Data = None, *, lengths: Any = None) -> Any:
         with untraced():
@@ -264,9 +275,11 @@ class StructuredHMM(HMM):
                 model, layout = self.laid_out(read(data, self.emission.event_dim, lengths))
             model = model.with_default_priors(None if data is None else layout)
         sites = model.sample_parameters()
-        drawn = model.declare(
-            sites, layout, ages_for(model, sites, layout, observed=data is not None), data is not None
-        )
+        ages = 0
+        if model.durations is not None:
+            point = Point(model, {name: value.numpy(force=True) for name, value in sites.items()})
+            ages = ages_for(point, layout, observed=data is not None)
+        drawn = model.declare(sites, layout, ages, data is not None)
         return drawn if data is None else data
 
     def declare(self, sites: Tensors, layout: Layout, ages: int, is_observed: bool = True) -> Tensor:

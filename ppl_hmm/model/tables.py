@@ -2,34 +2,28 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppl_hmm.chain.declaration import as_numpy, moves_of
-from ppl_hmm.chain.observed import Observed
-from ppl_hmm.chain.serial import serial_torch
-from ppl_hmm.chain.summed import chain_of
+from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.kernels.forward import forward
 from ppl_hmm.kernels.moves import MOST_STATES
 from ppl_hmm.kernels.plan import rows_for
-from ppl_hmm.kernels.sweeps import Chain
-from ppl_hmm.kernels.threads import in_parallel
 from ppl_hmm.model.composite import under
-from ppl_hmm.model.layout import Designs, Layout, taken
-from ppl_hmm.model.normal_scores import has_normal_scores, normal_scores
-from ppl_hmm.model.part import Tensors
-from ppl_hmm.model.transitions import Ages, recurrent_states, stationary, stay_chances
+from ppl_hmm.model.layout import Designs, Layout
+from ppl_hmm.model.part import Tensors, Values, as_tensors, library_of
+from ppl_hmm.model.transitions import Ages, stationary, stay_chances
 
 if TYPE_CHECKING:
+    from ppl_hmm.model.point import Point
     from ppl_hmm.model.structured import StructuredHMM
 
 TRUNCATION_ERROR = 1e-9  # in the log-likelihood, from following stays only so far
 FIRST_LEFT = 1e-3  # the share of stays beyond the ages at which the search for enough begins
 _MOST_ENTRIES = 2**27
-_BLOCK = 2**15 - 1  # scores; torch would share any more among threads of its own
 
 
 class Tables(NamedTuple):
@@ -51,19 +45,20 @@ def _ages(model: "StructuredHMM", ages: int) -> Ages:
     return Ages(len(model.states), ages, model.is_stationary)
 
 
-def start_at(model: "StructuredHMM", sites: Tensors, designs: Designs, ages: int) -> Tensor:
+def start_at(model: "StructuredHMM", sites: Tensors | Values, designs: Designs, ages: int) -> Any:
+    """Like `moves_at`, it gives an array from arrays, which only a model without durations may pass."""
     if not model.is_stationary:
         pi = model.values_of(["pi"], sites, designs)["pi"]
     else:
         values = model.values_of(model.moved, sites, designs)
-        pi = stationary(values.pop("A"), recurrent_states(model.allowed_moves))
+        pi = stationary(values.pop("A"), model.recurrent)
         if model.durations is not None:
             time = pi * (1 + model.durations.mean(under("durations", values), 1))
             pi = time / time.sum(-1, keepdim=True)
     return pi if model.durations is None else _ages(model, ages).start(pi)
 
 
-def moves_at(model: "StructuredHMM", sites: Tensors, designs: Designs, ages: int) -> Tensor:
+def moves_at(model: "StructuredHMM", sites: Tensors | Values, designs: Designs, ages: int) -> Any:
     values = model.values_of(model.moved, sites, designs)
     A = values.pop("A")
     if model.durations is None:
@@ -81,11 +76,12 @@ def moves_at(model: "StructuredHMM", sites: Tensors, designs: Designs, ages: int
 class Stepper:
     """The moves out of a few of the chain's states at a time. With durations, a whole matrix is nearly all zeros."""
 
-    def __init__(self, model: "StructuredHMM", sites: Tensors, designs: Designs, ages: int) -> None:
+    def __init__(self, model: "StructuredHMM", sites: Values, designs: Designs, ages: int) -> None:
         values = model.values_of(model.moved, sites, designs)
-        self._A, self._ages = as_numpy(values.pop("A")), _ages(model, ages) if ages else None
+        self._A, self._ages = values.pop("A"), _ages(model, ages) if ages else None
         if self._ages and model.durations:
-            self._stay, self._leave = map(as_numpy, self._ages.chances(model.durations, under("durations", values)))
+            stays = as_tensors(under("durations", values))
+            self._stay, self._leave = map(as_numpy, self._ages.chances(model.durations, stays))
 
     def chances(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
         """(rows, K): of the model's states, a step after the chain's own `places`."""
@@ -104,56 +100,26 @@ def owners_of(model: "StructuredHMM", ages: int) -> np.ndarray | None:
     return None if model.durations is None else _ages(model, ages).owners
 
 
-def tables_at(
-    model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, *, scored: bool = True, gradients: bool = True
-) -> Tables:
+def tables_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, *, scored: bool = True) -> Tables:
     (designs, which), owners = layout.matrices, owners_of(model, ages)
     pi, A = start_at(model, sites, layout.starting, ages), moves_at(model, sites, designs, ages)
     if not scored:
         return Tables(pi, A, which, torch.zeros(0), None, owners)
     rows, designs, codes = layout.scored
-    scores = (_scores if gradients else _scores_by_block)(model, sites, designs, layout.numbers[rows])
-    return Tables(pi, A, which, by_pair(scores, layout, owners), codes, owners)
-
-
-def _scores(model: "StructuredHMM", sites: Tensors, designs: Designs, numbers: np.ndarray) -> Tensor:
+    numbers = layout.numbers[rows]
     scores = model.emission.scores(emission_values(model, sites, designs), numbers, 1)
-    return scores.expand(len(numbers), len(model.states))
+    return Tables(pi, A, which, by_pair(scores.expand(len(numbers), len(model.states)), layout, owners), codes, owners)
 
 
-def _scores_by_block(model: "StructuredHMM", sites: Tensors, designs: Designs, numbers: np.ndarray) -> Tensor:
-    """Without gradients. Blocks go to all the cores, and what a density makes on its way stays in their caches."""
-    table, is_normal = np.empty((len(numbers), len(model.states))), has_normal_scores(model, numbers)
-    size = max(_BLOCK * (4 if is_normal else 1) // len(model.states), 256)
-
-    def score(block: int) -> None:
-        rows = slice(block * size, (block + 1) * size)
-        if is_normal:
-            values = emission_values(model, sites, taken(designs, rows))
-            table[rows] = normal_scores({name: v.numpy()[None] for name, v in values.items()}, numbers[rows])[0]
-        else:
-            table[rows] = _scores(model, sites, taken(designs, rows), numbers[rows]).numpy(force=True)
-
-    in_parallel(score, -(-len(numbers) // size))
-    return torch.from_numpy(table)
-
-
-def by_pair(scores: Tensor, layout: Layout, owners: np.ndarray | None) -> Tensor:
+def by_pair(scores: Any, layout: Layout, owners: np.ndarray | None) -> Any:
     """Scores (..., rows, K) as the chain takes them: with durations, by state and age and with the labels in them."""
     if owners is None:
         return scores
+    xp, convert = library_of(scores)
     if layout.labels is not None:
         labels = layout.labels[layout.scored[0], None]
-        scores = torch.where(torch.tensor((labels < 0) | (labels == np.arange(scores.shape[-1]))), scores, -torch.inf)
-    return scores[..., torch.from_numpy(owners)]
-
-
-@serial_torch()
-def chain_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, as_logs: bool = False) -> Chain:
-    tables = tables_at(model, {name: value.detach() for name, value in sites.items()}, layout, ages, gradients=False)
-    labels = layout.labels if tables.owners is None else None
-    moves = moves_of(as_numpy(tables.pi), as_numpy(tables.A), tables.which, as_logs)
-    return chain_of(moves, tables.scores, tables.codes, Observed(None, layout.steps, (), 0, labels))
+        scores = xp.where(convert((labels < 0) | (labels == np.arange(scores.shape[-1]))), scores, -np.inf)
+    return scores.take(owners, -1) if xp is np else scores[..., convert(owners)]
 
 
 def least_ages(
@@ -181,20 +147,17 @@ def enough_ages(ages: int, longest: int, log_likelihoods: Callable[[int], np.nda
     return ages
 
 
-@torch.no_grad()
-def ages_for(
-    model: "StructuredHMM", sites: Tensors, layout: Layout, error: float = TRUNCATION_ERROR, *, observed: bool = True
-) -> int:
+def ages_for(point: "Point", layout: Layout, error: float = TRUNCATION_ERROR, *, observed: bool = True) -> int:
     """How far stays must be followed: to the end of the longest sequence, which is exact, or until following them half
     as far again moves the log-likelihood by less than `error`. Without observations, until `error` of them are left."""
-    if model.durations is None:
+    if point.model.durations is None:
         return 0
 
     def log_likelihoods(ages: int) -> np.ndarray:
-        chain = chain_at(model, sites, layout, ages)
+        chain = point.chain(layout, ages)
         plan = layout.steps.plan(chain.moves.states, rows=rows_for(chain.moves))
         return np.bincount(plan.sequences, forward(chain, plan))
 
     longest = int(layout.steps.lengths.max())
-    ages = int(least_ages(model, sites, layout, longest, FIRST_LEFT if observed else error, error))
+    ages = int(least_ages(point.model, point.sites, layout, longest, FIRST_LEFT if observed else error, error))
     return enough_ages(ages, longest, log_likelihoods, error) if observed else ages

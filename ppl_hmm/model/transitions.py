@@ -1,10 +1,13 @@
 """Stationary starts, and semi-Markov chains as Markov chains over (state, age)."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from ppl_hmm.kernels.jit import kernel
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.part import Part, Tensors, check_part
 
@@ -26,9 +29,11 @@ def recurrent_states(allowed: np.ndarray) -> np.ndarray:
     return classes == closed[0]
 
 
-def stationary(A: Tensor, recurrent: np.ndarray) -> Tensor:
+def stationary(A: Any, recurrent: np.ndarray) -> Any:
     """(..., K), by Grassmann, Taksar and Heyman's elimination. It never subtracts, so rare moves lose no digits."""
     kept = np.flatnonzero(recurrent)
+    if isinstance(A, np.ndarray):
+        return _eliminated(np.array(A, float, order="C").reshape(-1, *A.shape[-2:]), kept).reshape(A.shape[:-1])
     A, ratios = A[..., kept[:, None], kept], []
     for last in range(len(kept) - 1, 0, -1):
         ratios.append(A[..., :last, last] / A[..., last, :last].sum(-1, keepdim=True))
@@ -38,6 +43,30 @@ def stationary(A: Tensor, recurrent: np.ndarray) -> Tensor:
         shares = torch.cat([shares, (shares * ratio).sum(-1, keepdim=True)], -1)
     shares = torch.cat([torch.zeros_like(shares[..., :1]), shares / shares.sum(-1, keepdim=True)], -1)
     return shares[..., recurrent.cumsum() * recurrent]
+
+
+@kernel
+def _eliminated(matrices: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """The same in place, where no gradient is wanted."""
+    shares = np.zeros(matrices.shape[:2])
+    for number in range(len(matrices)):
+        A, pi, total = matrices[number], shares[number], 1.0
+        for count in range(len(kept) - 1, 0, -1):
+            last, leaving = kept[count], 0.0
+            for j in kept[:count]:
+                leaving += A[last, j]
+            for i in kept[:count]:
+                A[i, last] /= leaving
+                for j in kept[:count]:
+                    A[i, j] += A[i, last] * A[last, j]
+        pi[kept[0]] = 1.0
+        for count in range(1, len(kept)):
+            for i in kept[:count]:
+                pi[kept[count]] += pi[i] * A[i, kept[count]]
+            total += pi[kept[count]]
+        for i in kept:
+            pi[i] /= total
+    return shares
 
 
 def without_staying(A: Parameter, count: int) -> Parameter:

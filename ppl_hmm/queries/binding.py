@@ -22,6 +22,7 @@ from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.model.normal import MultivariateNormal, Normal
 from ppl_hmm.model.part import Tensors
+from ppl_hmm.model.point import Point
 from ppl_hmm.model.poisson import Poisson
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.tables import ages_for
@@ -130,12 +131,16 @@ class StructuredBinder:
         first = first_of(params)
         model, self.layout = model.with_coords(first.coords).laid_out(steps)
         self.model, self.count = model.fixed_at(dict(first)), count_of(params)
-        self.known = self.model.known()
+        self.point = self.model.point
         self.drawn = {
             name: _checked(self.model, name, values)
             for name, values in (params.values.items() if isinstance(params, Draws) else ())
-            if name in self.known
+            if name in self.point.values
         }
+
+    @property
+    def known(self) -> Tensors:
+        return self.point.sites
 
     def sites(self, numbers: int | np.ndarray) -> Tensors:
         """At one draw, or with a row for each of several."""
@@ -143,8 +148,9 @@ class StructuredBinder:
         return self.known | drawn
 
     def setting(self, number: int) -> Setting:
-        sites = self.sites(number)
-        return Setting(self.model, self.layout, sites, self.ages or ages_for(self.model, sites, self.layout))
+        drawn = {name: values[number, ...] for name, values in self.drawn.items()}
+        point = Point(self.model, self.point.values | drawn) if drawn else self.point
+        return Setting(point, self.layout, self.ages or ages_for(point, self.layout))
 
     def bound(self, number: int, as_logs: bool = False) -> Bound:
         at = self.setting(number)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ppl_hmm.chain.capture import Simulation
-from ppl_hmm.chain.observed import unobserved
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.sequences import Data, read
+from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.kernels.paths import draw_from_prior
 from ppl_hmm.model.hmm import HMM, Params
@@ -55,7 +55,10 @@ def simulate(
 
 
 def _simulate_hmm(model: HMM, data: Data, length: Any, values: Params, rng: np.random.Generator) -> Simulated:
-    steps = unobserved(length).steps if data is None else replace(read(data, model.emission.event_dim), labels=None)
+    if data is None:
+        steps = Steps(np.full(length, np.nan), np.array([0, length], np.int64), False)
+    else:
+        steps = replace(read(data, model.emission.event_dim), labels=None)
     if isinstance(model, StructuredHMM):
         model = model.fixed_at(values) if data is None else model.with_coords(values.coords)
         model, layout = model.to_draw(steps, data is not None)
@@ -73,7 +76,7 @@ def _simulate_hmm(model: HMM, data: Data, length: Any, values: Params, rng: np.r
     if isinstance(model, StructuredHMM):
         path, observations = structured.draw(model, layout, rng)
         steps = replace(steps, columns=tuple(layout.covariates.observed))
-        known = {name: value.numpy() for name, value in model.known().items()}
+        known = {name: value.copy() for name, value in model.point.values.items()}
         return Simulated(steps, model.states, path, observations, Params(known | model.derived(known), model.coords()))
     known = model.unpack(model.theta.copy()) | {"A": model.A.copy()}
     path = draw_from_prior(moves_at(model, steps, model.theta, False), steps.offsets, rng)

@@ -4,19 +4,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyro
-import torch
 
 from ppl_hmm.chain.declaration import as_numpy, moves_of
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.symbols import is_blank
+from ppl_hmm.kernels.moves import SAME_MATRIX
 from ppl_hmm.kernels.paths import draw_from_prior
 from ppl_hmm.kernels.sweeps import Chain
-from ppl_hmm.model.layout import Designs, Layout, designs_at, longest_lag
-from ppl_hmm.model.part import Tensors
+from ppl_hmm.model.autoregression import fed_back, own_terms
+from ppl_hmm.model.layout import Layout, designs_at, longest_lag
+from ppl_hmm.model.part import Tensors, Values, as_tensors
+from ppl_hmm.model.point import Point
 from ppl_hmm.model.structured import StructuredHMM
-from ppl_hmm.model.tables import Stepper, ages_for, chain_at, emission_values, owners_of, start_at, tables_at
+from ppl_hmm.model.tables import Stepper, ages_for, owners_of, start_at
 
 _MOST_LINKED = 1e18  # of an argument under a log link: a count of that mean still fits an integer
 
@@ -24,10 +26,17 @@ _MOST_LINKED = 1e18  # of an argument under a log link: a count of that mean sti
 class Setting(NamedTuple):
     """A structured HMM with its data, at one value of every site."""
 
-    model: StructuredHMM
+    point: Point
     layout: Layout
-    sites: Tensors
     ages: int  # how far stays are followed; 0 without durations
+
+    @property
+    def model(self) -> StructuredHMM:
+        return self.point.model
+
+    @property
+    def sites(self) -> Tensors:
+        return self.point.sites
 
     @property
     def owners(self) -> np.ndarray | None:
@@ -35,39 +44,58 @@ class Setting(NamedTuple):
 
     def chain(self, as_logs: bool = False, labels: np.ndarray | None = None) -> Chain:
         layout = self.layout if labels is None else self.layout.with_labels(labels)
-        return chain_at(self.model, self.sites, layout, self.ages, as_logs)
+        return self.point.chain(layout, self.ages, as_logs)
 
 
 def draw(model: StructuredHMM, layout: Layout, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """A path and its observations, from a model with every parameter fixed and its layout `to_draw`."""
-    with isolated(int(rng.integers(2**63))), pyro.validation_enabled(False):
-        sites = model.known()
-        ages = ages_for(model, sites, layout, observed=False)
-        if lag := longest_lag(model, layout.covariates):
-            return step_by_step(model, sites, layout.covariates, ages, lag, rng)
-        tables = tables_at(model, sites, layout, ages, scored=False)
-        moves = moves_of(as_numpy(tables.pi), as_numpy(tables.A), tables.which, False)
-        path = draw_from_prior(moves, layout.steps.offsets, rng)
-        path = path if tables.owners is None else tables.owners[path]
-        return path, _emitted(model, sites, layout.emitting, layout.covariates, np.arange(len(path)), path)
+    point, covariates, seed = model.point, layout.covariates, int(rng.integers(2**63))
+    ages, lag = ages_for(point, layout, observed=False), longest_lag(model, covariates)
+    terms = own_terms(model, covariates) if lag else []
+    with isolated(seed), pyro.validation_enabled(False):
+        if lag and not terms:
+            return step_by_step(model, point.sites, covariates, ages, lag, rng)
+        path, rows = _path(point, layout, ages, rng), np.arange(len(layout.numbers))
+        if not lag:
+            return path, _emitted(model, point.emitted(layout.emitting), covariates, rows, path)
+        # Each step is drawn as if those before it were zero, and then has their part added.
+        blank = Covariates(layout.steps, dict.fromkeys(covariates.observed, np.zeros(len(rows))))
+        designs = designs_at(model, model.emitted, blank, rows)
+        drawn = _emitted(model, point.emitted(designs), covariates, rows, path)
+    drawn = fed_back(drawn, point.values["loc_coef"], terms, path, designs["loc"][0].exists, covariates, lag)
+    _check_tame("the observation", drawn, np.inf, covariates, rows)
+    return path, drawn
+
+
+def _path(point: Point, layout: Layout, ages: int, rng: np.random.Generator) -> np.ndarray:
+    if layout.moving:
+        designs, which = layout.matrices
+        pi, A = point.chances(layout.starting, designs, ages)
+        moves = moves_of(pi, A[:1], SAME_MATRIX, False)._replace(A=A, which=which)  # a draw reads no panels
+    else:
+        moves = point.moves(layout, ages)
+    path, owners = draw_from_prior(moves, layout.steps.offsets, rng), owners_of(point.model, ages)
+    return path if owners is None else owners[path]
 
 
 def _emitted(
-    model: StructuredHMM, sites: Tensors, designs: Designs, covariates: Covariates, rows: np.ndarray, path: np.ndarray
+    model: StructuredHMM, values: Values, covariates: Covariates, rows: np.ndarray, path: np.ndarray
 ) -> np.ndarray:
-    """What these rows observe in the states `path`."""
-    places, states = torch.arange(len(path)), torch.from_numpy(path)  # torch reads NumPy's indices one by one
-    values = {name: v[places % len(v), states] for name, v in emission_values(model, sites, designs).items()}
-    for name in designs:  # before sampling, as a sampler may never return from such a value
+    """What these rows observe in the states `path`, given the emission's arguments (1 or rows, K, ...)."""
+    values = {name: v[np.arange(len(path)) if len(v) > 1 else 0, path] for name, v in values.items()}
+    # Before sampling, as a sampler may never return from such a value.
+    for name in [name for name in values if name in model.formulas]:
         is_logs = model.arguments[name].support in ("positive", "nonnegative")
-        _check_tame(name, values[name].numpy(), _MOST_LINKED if is_logs else np.inf, covariates, rows)
+        _check_tame(name, values[name], _MOST_LINKED if is_logs else np.inf, covariates, rows)
     kept = model.emission.kept_from([column[rows] for column in covariates.observed.values()])
-    _check_tame("the observation", numbers := as_numpy(model.emission.sample(values | kept)), np.inf, covariates, rows)
+    numbers = model.emission.sample(as_tensors(values | kept)).numpy(force=True)
+    _check_tame("the observation", numbers, np.inf, covariates, rows)
     return model.emission.shown(numbers)
 
 
 def _check_tame(name: str, values: np.ndarray, limit: float, covariates: Covariates, rows: np.ndarray) -> None:
-    for place in np.argwhere(~(np.abs(values) < limit))[:1]:
+    if not np.abs(values).max() < limit:
+        place = np.argwhere(~(np.abs(values) < limit))[0]
         raise ValueError(
             f"model: the simulation exploded at step {covariates.position[rows[place[0]]]}, where {name} reached "
             f"{values[tuple(place)]:.3g}. A lag may feed each value into a larger one: under a log link, write "
@@ -91,20 +119,20 @@ def step_by_step(
     """
     steps, owners = covariates.steps, owners_of(model, ages)
     path = np.zeros(len(steps.values), np.int64)
-    steady = None if model.moves_by_step else Stepper(model, sites, {}, ages)
+    values = {name: site.numpy() for name, site in sites.items()}
+    by_sequence = [name for name, value in values.items() if value.ndim > len(model.shapes[name])]
+    steady = None if model.moves_by_step else Stepper(model, values, {}, ages)
+    covariates.observed = {name: np.array(column, object) for name, column in covariates.observed.items()}
     observations: Any = None
-    for position in range(0 if first is None else lag, steps.lengths.max()):
-        going = np.flatnonzero(steps.lengths > position)
-        rows = steps.offsets[going] + position
-        own = {
-            name: v[torch.from_numpy(going)] if v.dim() > len(model.shapes[name]) else v for name, v in sites.items()
-        }
+    for position in range(0 if first is None else lag, (lengths := steps.lengths).max()):
+        going = (lengths > position).nonzero()[0]
+        rows, own = steps.offsets[going] + position, values | {name: values[name][going] for name in by_sequence}
         stepper = None
         if first is not None and position == lag:
             chances = first
         elif not position:
             names = model.moved if model.is_stationary else ["pi"]
-            chances = as_numpy(start_at(model, own, designs_at(model, names, covariates, rows), ages))
+            chances = as_numpy(start_at(model, as_tensors(own), designs_at(model, names, covariates, rows), ages))
         else:
             stepper = steady or Stepper(model, own, designs_at(model, model.moved, covariates, rows), ages)
             chances = stepper.chances(going if steady else np.arange(len(rows)), path[rows - 1])
@@ -112,7 +140,8 @@ def step_by_step(
         chosen = (totals <= rng.random((len(rows), 1)) * totals[:, -1:]).sum(1)
         path[rows] = stepper.after(path[rows - 1], chosen) if stepper else chosen
         states = path[rows] if owners is None else owners[path[rows]]
-        drawn = _emitted(model, own, designs_at(model, model.emitted, covariates, rows), covariates, rows, states)
+        emitted = model.values_of(model.emitted, own, designs_at(model, model.emitted, covariates, rows))
+        drawn = _emitted(model, emitted, covariates, rows, states)
         if observations is None:
             observations = np.empty((len(path), *drawn.shape[1:]), drawn.dtype)
         for column, new in zip(covariates.observed.values(), drawn.reshape(len(rows), -1).T):

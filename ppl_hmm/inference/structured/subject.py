@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, warn
@@ -19,6 +18,7 @@ from ppl_hmm.inference.structured.starts import varied_starts
 from ppl_hmm.inference.subject import NoClosedForm, _OfHMM
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.part import Values
+from ppl_hmm.model.point import Point
 from ppl_hmm.model.priors import NotConjugate, Use
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.tables import ages_for
@@ -67,7 +67,7 @@ class OfStructured(_OfHMM):
         return Density(lambda _: model.declare(model.sample_parameters(), layout, ages), None, self._use)
 
     def _ages_at(self, values: Values, error: float) -> int:
-        return ages_for(self._model, {name: torch.tensor(value) for name, value in values.items()}, self._layout, error)
+        return ages_for(Point(self._model, {name: np.asarray(v) for name, v in values.items()}), self._layout, error)
 
     def estimate(self, goal: Goal) -> Estimate:
         """By EM where it applies, and by gradients where it does not, or where it has slowed to a crawl."""

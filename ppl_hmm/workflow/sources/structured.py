@@ -32,12 +32,12 @@ class OfStructured(OfHMM):
     """Lays out each block after the last few steps, which its lags may read."""
 
     def __init__(self, model: Any, values: Params | Draws, columns: Any) -> None:
-        if any(argument.formula for argument in model.arguments.values()) and not model.codings:
+        if model.formulas and not model.codings:
             raise ValueError(
                 "model: its formulas learn their coding from data, and a first step is too few. "
                 "Pass a Fit or a posterior, or use model.resolve(data)."
             )
-        model.known()
+        model._refuse_unknowns()
         super().__init__(model, values, columns)
         self._wanted = 0  # the ages that nearly all stays fall within
         self._kept = max([1, *(lag for _, lag in reads_of(model))])

@@ -1,0 +1,64 @@
+"""Normal observations whose mean is linear in the earlier ones, simulated in one compiled pass."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ppl_hmm.data.covariates import Covariates
+from ppl_hmm.data.numbers import as_numbers
+from ppl_hmm.kernels.jit import kernel
+from ppl_hmm.model.gaussian import Gaussian
+from ppl_hmm.model.layout import longest_lag
+
+if TYPE_CHECKING:
+    from ppl_hmm.model.structured import StructuredHMM
+
+
+def own_terms(model: "StructuredHMM", covariates: Covariates) -> list[tuple[int, int, int]]:
+    """For each term of `loc` that is an earlier observation: its place, its column and its lag.
+
+    There are none if the model reads its observations in any other way.
+    """
+    others = [name for name in model.formulas if name != "loc"]
+    if not isinstance(model.emission, Gaussian) or longest_lag(model, covariates, others):
+        return []
+    (fixed, *random), terms, found = model.formulas["loc"], model.codings["loc"][0]["terms"], []
+    if any(covariates.observation_named(*read) is not None for block in random for read in block.reads.values()):
+        return []
+    for key, (name, lag) in fixed.reads.items():
+        if (observed := covariates.observation_named(name, lag)) is not None:
+            title, names = fixed.shown[key], list(covariates.observed)
+            if [term for term in terms if title in term] != [title] or observed.dtype.kind not in "iufO":
+                return []
+            found.append((terms.index(title), names.index(name) if name in names else 0, lag))
+    return found
+
+
+def fed_back(
+    drawn: np.ndarray,
+    coef: np.ndarray,
+    terms: list[tuple[int, int, int]],
+    path: np.ndarray,
+    has_lags: np.ndarray,
+    covariates: Covariates,
+    lag: int,
+) -> np.ndarray:
+    """What was `drawn`, with these terms added where a step `has_lags`. The first steps keep any given values."""
+    rows, firsts = np.array(drawn, order="C").reshape(len(path), -1), np.flatnonzero(covariates.position < lag)
+    for column, given in zip(rows.T, covariates.observed.values()):
+        kept = as_numbers(given[firsts], "data", lambda place: covariates.steps.where(int(firsts[place])))
+        column[firsts] = np.where(np.isnan(kept), column[firsts], kept)
+    slopes = np.broadcast_to(coef, (path.max() + 1, *coef.shape)) if coef.ndim == drawn.ndim else coef  # if Shared
+    _add_lags(
+        rows, np.array(slopes, order="C").reshape(len(slopes), rows.shape[1], -1), np.array(terms), path, has_lags
+    )
+    return rows.reshape(drawn.shape)
+
+
+@kernel
+def _add_lags(rows: np.ndarray, slopes: np.ndarray, terms: np.ndarray, path: np.ndarray, has_lags: np.ndarray) -> None:
+    for step in range(len(rows)):
+        for term in range(len(terms) if has_lags[step] else 0):
+            place, source, lag = terms[term, 0], terms[term, 1], terms[term, 2]
+            for column in range(rows.shape[1]):
+                rows[step, column] += slopes[path[step], column, place] * rows[step - lag, source]
