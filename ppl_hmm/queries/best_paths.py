@@ -9,12 +9,11 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.sequences import Data
-from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.jit import helper, kernel
-from ppl_hmm.kernels.moves import SAME_MATRIX, make_moves
 from ppl_hmm.queries.binding import Model, bind
 from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.checks import check_count, check_size
+from ppl_hmm.queries.loops.steps import scores_of
 from ppl_hmm.queries.results import Path
 from ppl_hmm.queries.verbs import best_of_chain
 
@@ -33,10 +32,8 @@ class Trellis(NamedTuple):
 def trellis_of(bound: Bound) -> Trellis:
     moves, steps = bound.chain.moves, bound.steps
     count, starts = len(steps.values), steps.offsets[:-1][steps.lengths > 0]
-    # Were each step a sequence of its own, with a pi of all ones, its forward message would be its scores.
-    ones = make_moves(moves.lanes, np.ones((1, moves.states)), moves.A[:1], SAME_MATRIX, False)
-    alone = Steps(steps.values, np.arange(count + 1), True)
-    scores = replace(bound, chain=bound.chain._replace(moves=ones), steps=alone).messages(backward=False)
+    scores = bound.table()
+    scores[:] = scores_of(bound.chain, count)[:, : moves.states]
     scores[starts] += moves.log_pi[steps.lengths > 0] if len(moves.log_pi) > 1 else moves.log_pi
     which = np.append(moves.which if len(moves.which) else np.zeros(count, np.int64), len(moves.A))
     which[starts] = len(moves.A)

@@ -4,7 +4,7 @@
 `A` is (draws, 1 or steps, K, K), and `scores` are (draws, steps, stride).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class _Scored(NamedTuple):
     """An emitter of one draw's scores, after `lead` steps that have been scored already."""
 
     scores: np.ndarray
-    lead: int
+    lead: Any
 
     def score(self, lanes: Lanes, states: int, start: int, count: int, out: Pointer) -> None:
         stride = self.scores.shape[1]
@@ -76,14 +76,15 @@ def _skim(
     probs, group, logs = np.zeros((lead + count, states)), np.zeros(ROWS, PIECE), np.zeros((1, stride))
     seams, piece = Seams(False, logs, logs, np.zeros(1)), group[0]  # each piece leaves where the next one enters
     for draw in range(draws):
-        chain = Chain(_moves_of(lanes, A[draw], lead), _Scored(scores[draw], lead), np.zeros(0, np.int16))
+        emitter: Any = _Scored(scores[draw], lead)
+        chain = Chain(_moves_of(lanes, A[draw], lead), emitter, np.zeros(0, np.int16))
         tables = make_tables(chain.moves, _SPAN + 1)
         for state in range(stride):
             logs[0, state] = entries[draw, state] if state < states else -np.inf
         for start in range(0, lead + count, _SPAN):
             piece.start, piece.owned = start, min(_SPAN, lead + count - start)
             piece.steps = piece.owned + 1
-            Summing(probs).run(np.int64(0), chain, group, seams, tables)
+            Summing(probs).run(0, chain, group, seams, tables)
             totals[draw] += seams.totals[0]
         for state in range(states):
             exits[draw, state] = logs[0, state]
@@ -104,7 +105,7 @@ def carry_on(
     scored, arrived, spare = at(memory, 0), at(memory, size), at(memory, 2 * size)
     logs, mean, totals, possible = np.empty((draws, count, states)), np.zeros((count, states)), np.zeros(draws), count
     for draw in range(draws):
-        _Scored(scores[draw], lead).score(lanes, states, np.int64(0), lead + count, scored)
+        _Scored(scores[draw], lead).score(lanes, states, 0, lead + count, scored)
         moves = _moves_of(lanes, A[draw], lead)
         shifts, level = log_sweep(moves, piece, entries[draw : draw + 1], scored, arrived, spare, backward), 0.0
         for step in range(count):
