@@ -139,6 +139,8 @@ def _without_minibatches() -> Iterator[None]:
 
 
 def value_for(name: str, given: Any, shape: tuple[int, ...]) -> torch.Tensor:
+    if type(given) is np.ndarray and given.dtype == float and given.shape == shape:
+        return torch.from_numpy(given.copy())  # what follows would take five calls to torch
     if (value := as_tensor(given).double()).shape != shape and value.numel() != 1:
         hint = " If these are draws, pass them as an ArviZ object." if value.shape[1:] == shape else ""
         raise ValueError(f"params[{name!r}]: expected shape {tuple(shape)}, got {tuple(value.shape)}.{hint}")

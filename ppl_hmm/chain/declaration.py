@@ -22,14 +22,14 @@ _MOST_DRAWN = 2**20  # entries at a time
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
-    return np.require(tensor.double().numpy(force=True), requirements=["C", "W"])
+    return np.asarray((tensor if tensor.dtype is torch.float64 else tensor.double()).numpy(force=True), order="C")
 
 
 def as_tensor(given: Any) -> Tensor:
-    if isinstance(given, list | tuple) and any(isinstance(part, Tensor | list | tuple) for part in given):
+    if isinstance(given, (list, tuple)) and any(isinstance(part, Tensor | list | tuple) for part in given):
         return torch.stack([as_tensor(part) for part in given])  # torch.tensor would cut the gradient
     tensor = given if isinstance(given, Tensor) else torch.tensor(np.asarray(given))
-    return tensor if tensor.is_floating_point() else tensor.double()
+    return tensor if tensor.dtype.is_floating_point else tensor.double()
 
 
 def _check_chances(name: str, chances: Tensor) -> None:
@@ -48,7 +48,7 @@ def count_states(pi: Tensor, A: Tensor, emission: dist.Distribution) -> int:
             "emission: expected a torch or Pyro distribution, such as dist.Categorical(B), "
             f"got {type(emission).__name__}. Families such as ph.Categorical belong in ph.HMM."
         )
-    states = pi.shape[-1] if pi.dim() else 0
+    states = (0, *pi.shape)[-1]
     if not 0 < states <= MOST_STATES or A.shape[-2:] != (states, states):
         raise ValueError(
             f"pi and A: expected shapes (..., K) and (..., K, K) for 1 to {MOST_STATES} states, "
@@ -65,13 +65,15 @@ def count_states(pi: Tensor, A: Tensor, emission: dist.Distribution) -> int:
 
 def check_leading(name: str, shape: tuple[int, ...], observed: Observed, several: bool) -> None:
     """Check the dimensions of A or of the emission that come before the state."""
+    if not shape:
+        return
     full = (*observed.batch, observed.longest)
     if several and len(shape) == 1 and shape != (1,):
         raise ValueError(
             f"{name}: with several sequences, one leading dimension ({shape[0]}) could be the sequence or the step. "
             "Give both, either of size 1: index with [:, None] for one a sequence, or [None] for one a step."
         )
-    if name == "A" and shape and 1 != shape[-1] == observed.longest - 1:
+    if name == "A" and 1 != shape[-1] == observed.longest - 1:
         raise ValueError(
             f"A: expected a matrix for each of the {observed.longest} steps, got {shape[-1]}. A[t] leads into step t, "
             "and the first is unused, so put any matrix in front: torch.cat([A[:1], A])."
@@ -91,6 +93,8 @@ def matrix_of_each_step(leading: tuple[int, ...], observed: Observed) -> np.ndar
 
 @dataclass(frozen=True, eq=False)
 class Declaration:
+    """`pi` and `A` are as they were given. `transitions` and `moves` take out their rounding."""
+
     pi: Tensor  # (K,) or (*batch, K)
     A: Tensor  # (K, K) or (*batch, step, K, K), where any of those may be 1
     emission: dist.Distribution
@@ -100,11 +104,10 @@ class Declaration:
     def checked(
         cls, pi: Tensor, A: Tensor, emission: dist.Distribution, observed: Observed, several: bool
     ) -> "Declaration":
-        check_leading("A", tuple(A.shape[:-2]), observed, several)
+        rows, matrices = pi.shape[-2::-1], tuple(A.shape[:-2])
+        check_leading("A", matrices, observed, several)
         check_leading("emission", tuple(emission.batch_shape[:-1]), observed, several)
-        if pi.dim() > len(observed.batch) + 1 or any(
-            n not in (1, m) for n, m in zip(pi.shape[-2::-1], observed.batch[::-1])
-        ):
+        if len(rows) > len(observed.batch) or any(n not in (1, m) for n, m in zip(rows, observed.batch[::-1])):
             raise ValueError(f"pi: expected shape {pi.shape[-1:]}, or a row for each sequence, got {tuple(pi.shape)}.")
         if observed.values is not None and observed.values.shape[1:] != emission.event_shape:
             raise ValueError(
@@ -114,7 +117,7 @@ class Declaration:
         if device := gpu_of(emission):  # lists and Sequences are read on the CPU
             pi, A, values = (part if part is None else part.to(device) for part in (pi, A, observed.values))
             observed = replace(observed, values=values)
-        if A.dim() > 2 and A.shape[-3] > 1:  # unused matrices may hold anything
+        if matrices and matrices[-1] > 1:  # unused matrices may hold anything
             lengths = (
                 observed.steps.lengths.reshape(*observed.batch, 1)
                 if A.shape[:-3] == observed.batch
@@ -126,11 +129,11 @@ class Declaration:
         if pyro.distributions.util.is_validation_enabled() or dist.Distribution._validate_args:
             _check_chances("pi", pi)
             _check_chances("A", A)
-        return cls(pi / pi.sum(-1, keepdim=True), A / A.sum(-1, keepdim=True), emission, observed)
+        return cls(pi.clone(), A.clone(), emission, observed)  # the program may go on to change its own
 
     @property
     def states(self) -> int:
-        return self.pi.shape[-1]
+        return self.emission.batch_shape[-1]
 
     @property
     def is_steady(self) -> bool:
@@ -139,6 +142,14 @@ class Declaration:
 
     def transitions(self) -> tuple[Tensor, Tensor, np.ndarray]:
         """pi (1 or sequences, K), A (matrices, K, K), and the matrix that leads into each step if there are several."""
+        pi, A, which = self._laid_out()
+        return normalised(pi), normalised(A), which
+
+    def moves(self, as_logs: bool = False) -> Moves:
+        pi, A, which = self._laid_out()
+        return moves_of(as_numpy(pi), as_numpy(A), which, as_logs)
+
+    def _laid_out(self) -> tuple[Tensor, Tensor, np.ndarray]:
         states, observed = self.states, self.observed
         pi = self.pi if self.pi.numel() == states else self.pi.expand(*observed.batch, states)
         return (
@@ -146,10 +157,6 @@ class Declaration:
             self.A.reshape(-1, states, states),
             matrix_of_each_step(self.A.shape[:-2], observed),
         )
-
-    def moves(self, as_logs: bool = False) -> Moves:
-        pi, A, which = self.transitions()
-        return moves_of(as_numpy(pi), as_numpy(A), which, as_logs)
 
     @cached_property
     def filled(self) -> tuple[Tensor, Tensor | None]:
@@ -265,7 +272,9 @@ class Declaration:
 
 
 def moves_of(pi: np.ndarray, A: np.ndarray, which: np.ndarray, as_logs: bool) -> Moves:
-    # Rows normalised in float32 would be off by 1e-8, and a million steps would add that up.
-    return make_moves(
-        lanes_for(pi.shape[-1]), pi / pi.sum(-1, keepdims=True), A / A.sum(-1, keepdims=True), which, as_logs
-    )
+    return make_moves(lanes_for(pi.shape[-1]), normalised(pi), normalised(A), which, as_logs)
+
+
+def normalised(rows: Any) -> Any:
+    """Rows normalised in float32 would be off by 1e-8, and a million steps would add that up."""
+    return rows / rows.sum(-1, keepdims=True)

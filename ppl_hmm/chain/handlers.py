@@ -34,12 +34,12 @@ class ChainHandler(Messenger):
 
 def _with_conditions(name: str, declaration: Declaration) -> Declaration:
     """Other handlers never see the replaced sites, so turn their conditions into labels and refuse the rest."""
-    observed, pattern = declaration.observed, re.compile(rf"{re.escape(name)}_(obs_)?(\d+)")
+    observed = declaration.observed
     labels: Any = observed.labels
     for handler in _PYRO_STACK:
         given = _values_set_by(handler)
         for site in given:
-            if not (match := pattern.fullmatch(str(site))):
+            if not (match := re.fullmatch(rf"{re.escape(name)}_(obs_)?(\d+)", str(site))):
                 continue
             if match[1] or not isinstance(handler, ConditionMessenger) or not isinstance(handler.data, dict):
                 raise ValueError(

@@ -1,17 +1,19 @@
 """Running a user's Pyro program exactly, and without a trace left on global state."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import pyro
 import torch
-from pyro import poutine
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch import distributions as dist
-from torch.overrides import TorchFunctionMode
+from torch._C import _len_torch_dispatch_stack
 from torch.utils._python_dispatch import _disable_current_modes
+
+from ppl_hmm.chain.widening import InFloat64
 
 Message = dict[str, Any]  # what Pyro hands to a handler
 
@@ -19,57 +21,36 @@ Message = dict[str, Any]  # what Pyro hands to a handler
 _LOCK = threading.RLock()
 
 
-class _InFloat64(TorchFunctionMode):
-    """Widen the float32 tensors that a program closes over, wherever it reads them."""
+class _Alone(Messenger):
+    """As `poutine.block()`, at a fraction of its cost."""
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Attribute access and in-place writes must reach the tensor itself, not a wider copy.
-        if (name := getattr(func, "__name__", "")) == "__get__":
-            return func(*args)
-        if name == "float":
-            return args[0].double()
-        if not (_may_be_narrow(args) or (kwargs and _may_be_narrow(kwargs.values()))):
-            return func(*args, **(kwargs or {}))
-        kept = int(name in ("__set__", "__setitem__", "__hash__") or (name[-1:] == "_" != name[-2:-1]))
-        return func(*args[:kept], *_widened(args[kept:]), **{k: _widened(v) for k, v in (kwargs or {}).items()})
-
-
-def _may_be_narrow(values: Any) -> bool:
-    """Most calls have nothing to widen, and looking is quicker than rebuilding their arguments."""
-    for value in values:  # noqa: SIM110 (a generator would double the cost, on every torch call)
-        if getattr(value, "dtype", value) is torch.float32 or type(value) in (list, tuple):
-            return True
-    return False
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.double() if value.dtype == torch.float32 else value
-    if type(value) in (list, tuple):
-        return type(value)(map(_widened, value))
-    return torch.float64 if value is torch.float32 else value
+    def _process_message(self, message: Message) -> None:
+        message["stop"] = True
 
 
 @contextmanager
 def isolated(seed: int | None = None) -> Iterator[None]:
     """Run Pyro code alone and in float64, then put back the generator, default dtype and parameter store."""
-    store = pyro.get_param_store()
-    with _LOCK, torch.random.fork_rng(devices=[]), store.scope(store.get_state()), poutine.block():
-        if seed is not None:
-            torch.default_generator.manual_seed(seed)
-        dtype = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
+    store, generator = vars(pyro.get_param_store()), torch.default_generator
+    with _LOCK:
+        params, state, dtype = store.copy(), generator.get_state(), torch.get_default_dtype()
         try:
-            with _InFloat64():
+            store.update({name: table.copy() for name, table in params.items()})
+            torch.set_default_dtype(torch.float64)
+            if seed is not None:
+                generator.manual_seed(seed)
+            with _Alone(), InFloat64():
                 yield
         finally:
+            store.update(params)
             torch.set_default_dtype(dtype)
+            generator.set_state(state)
 
 
 @contextmanager
 def untraced() -> Iterator[None]:
     """Read what belongs to the data, such as which values are missing, unseen by a compiler that is tracing."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with torch._C.DisableTorchFunction(), _disable_current_modes() if _len_torch_dispatch_stack() else nullcontext():
         yield
 
 
@@ -83,10 +64,10 @@ def safe_log(probs: Tensor) -> Tensor:
 
 def exact_logits(distribution: dist.Categorical) -> Tensor:
     """A Categorical's log-probabilities. torch's own are clamped at machine epsilon."""
-    return safe_log(distribution.probs) if _given_as_probs(distribution) else distribution.logits
+    return safe_log(distribution.probs) if given_as_probs(distribution) else distribution.logits
 
 
-def _given_as_probs(distribution: dist.Distribution) -> bool:
+def given_as_probs(distribution: dist.Distribution) -> bool:
     return "probs" in vars(distribution) and distribution._param is distribution.probs
 
 
@@ -100,7 +81,7 @@ def exact_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
         return torch.where(torch.as_tensor(distribution._mask), exact_log_prob(distribution.base_dist, value), 0.0)
     if isinstance(distribution, dist.Categorical | dist.OneHotCategorical | dist.Multinomial):
         return _category_log_prob(distribution, value)
-    if isinstance(distribution, dist.Bernoulli | dist.Binomial) and _given_as_probs(distribution):
+    if isinstance(distribution, dist.Bernoulli | dist.Binomial) and given_as_probs(distribution):
         _validate(distribution, value)
         trials = torch.as_tensor(getattr(distribution, "total_count", 1.0), dtype=distribution.probs.dtype)
         counts = torch.stack(torch.broadcast_tensors(value.to(trials.dtype), trials - value), -1)

@@ -46,6 +46,8 @@ class Tabled(Declaration):
     def transitions(self) -> tuple[Tensor, Tensor, np.ndarray]:
         return self.pi.reshape(-1, self.states), self.matrices, self.which
 
+    _laid_out = transitions
+
     @cached_property
     def filled(self) -> tuple[Tensor, Tensor | None]:
         assert self.observed.values is not None

@@ -1,33 +1,27 @@
 """A model, its data and its parameters, bound into the chains that the kernels run."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from ppl_hmm.chain.capture import Program, Run
-from ppl_hmm.chain.declaration import as_numpy, check_leading, matrix_of_each_step, moves_of
+from ppl_hmm.chain.declaration import check_leading, matrix_of_each_step, moves_of
 from ppl_hmm.chain.observed import from_steps
-from ppl_hmm.chain.running import isolated
-from ppl_hmm.chain.summed import chain_of
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.graphs.adapter import WithChain
-from ppl_hmm.kernels.learning import Evidence, chain_at
+from ppl_hmm.kernels.learning import chain_at
 from ppl_hmm.kernels.moves import Moves
-from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.hmm import HMM, Params
-from ppl_hmm.model.normal import MultivariateNormal, Normal
 from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.point import Point
-from ppl_hmm.model.poisson import Poisson
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.model.tables import ages_for
 from ppl_hmm.model.values import read_parameter
 from ppl_hmm.queries.bound import Bound, Packed
+from ppl_hmm.queries.declared import bind_declared
 from ppl_hmm.queries.params import Draws, count_of, first_of, foreign, read_params
 from ppl_hmm.queries.structured import Setting
 
@@ -184,36 +178,13 @@ class ProgramBinder:
 
     def bound(self, number: int, as_logs: bool = False) -> Bound:
         name = self.chosen(run := self.run(number))
-        bound = _bind_declared(run, name, as_logs)
-        bound.origin = run.chains[name]
+        bound = bind_declared(run, name, as_logs)
         others = [other for other in run.chains if other != name]
         if self.chain is None and (others or run.other_evidence):
             bound.rest = lambda: (
-                run.other_evidence + sum(_bind_declared(run, other, False).log_likelihoods().sum() for other in others)
+                run.other_evidence + sum(bind_declared(run, other, False).log_likelihoods().sum() for other in others)
             )
         return bound
 
 
 Binder = PlainBinder | StructuredBinder | ProgramBinder
-
-
-def _bind_declared(run: Run, name: str, as_logs: bool) -> Bound:
-    declaration = run.chains[name]
-    observed, states = declaration.observed, Alphabet(range(declaration.states))
-    if observed.values is None:
-        raise ValueError(f"hidden_chain {name!r} observes nothing. Pass it the data, as obs=data.")
-    steps = replace(observed.steps, values=observed.values.detach().cpu().numpy())
-    steps._plans = observed.steps._plans
-    if ((scales := as_numpy(run.scales[name]).reshape(-1)) != 1).any():
-        steps = replace(steps, weights=scales * (1 if steps.weights is None else steps.weights))
-    moves = declaration.moves(as_logs)
-    # The kernels score these families themselves, with no steps-by-states table.
-    for kind in (Normal, Poisson, MultivariateNormal) if len(declaration.emission.batch_shape) == 1 else ():
-        if family := kind.of(declaration.emission):
-            values: Any = {name: parameter.values for name, parameter in family.parameters.items()}
-            theta = np.concatenate([moves.pi[0, : len(states), None], moves.A[0], family.pack(values)], 1)
-            labels = NO_LABELS if observed.labels is None else observed.labels
-            chain = chain_at(Evidence(moves.lanes, family.observe(steps), labels), theta, False)
-            return Bound(chain._replace(moves=moves), steps, states)
-    with isolated(), torch.no_grad():
-        return Bound(chain_of(moves, *declaration.scores(), observed), steps, states)

@@ -71,9 +71,8 @@ class Tracer(TorchDispatchMode):
         if self.noise is None:
             cell = (Symbolic(self.graph, self.graph.inputs[0]) + math.nan).cells
             self.noise = cell, blame_user("it draws random numbers", entry=Tracer.run.__code__)
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
-                self._write(tensor, self.noise[0])
+        for tensor in _tensors_in(result):
+            self._write(tensor, self.noise[0])
         return result
 
     def cells(self, tensor: torch.Tensor) -> Cells:
@@ -81,7 +80,7 @@ class Tracer(TorchDispatchMode):
         return constant(tensor.detach().double().numpy()) if shadow is None else shadow.copy()
 
     def depends_on_input(self, tree: Any) -> bool:
-        shadows = (self._shadow(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+        shadows = map(self._shadow, _tensors_in(tree))
         return any(shadow is not None and is_variable(shadow).any() for shadow in shadows)
 
     def call_foreign(self, foreign: Foreign, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -103,13 +102,12 @@ class Tracer(TorchDispatchMode):
         if not self.depends_on_input((args, kwargs)):
             result = func(*args, **kwargs)
             if func._schema.is_mutable:
-                for tensor in tree_leaves(result):
-                    if isinstance(tensor, torch.Tensor) and self._shadow(tensor) is not None:
+                for tensor in _tensors_in(result):
+                    if self._shadow(tensor) is not None:
                         self._write(tensor, constant(tensor.detach().double().numpy()))
             return result
-        options = {key: value for key, value in kwargs.items() if key != "out"}
         # Operands are read first, since the operation may overwrite one.
-        operands, options = tree_map_only(torch.Tensor, lambda tensor: _Operand(self, tensor), (args, options))
+        operands, options = self._read(args), {key: self._read(value) for key, value in kwargs.items() if key != "out"}
         result = func(*args, **kwargs)
         try:
             self._record(func, name.removesuffix("_"), operands, options, result)
@@ -119,8 +117,13 @@ class Tracer(TorchDispatchMode):
             self.refuse(f"the compiler could not translate this use of {func}: {error!r}")
         return result
 
+    def _read(self, given: Any) -> Any:
+        if isinstance(given, (list, tuple)):
+            return type(given)(map(self._read, given))
+        return _Operand(self, given) if isinstance(given, torch.Tensor) else given
+
     def _record(self, func: Any, name: str, args: tuple, options: dict, result: Any) -> None:
-        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        tensors = _tensors_in(result)
         if any(tensor.is_complex() or not tensor.is_cpu or tensor.layout != torch.strided for tensor in tensors):
             raise NotImplementedError("a tensor that is complex, sparse or not on the CPU")
         self.single_precision |= any(t.is_floating_point() and t.dtype != torch.float64 for t in tensors)
@@ -146,6 +149,12 @@ class Tracer(TorchDispatchMode):
             # Holding the storage stops its address from being reused.
             self._shadows[storage._cdata] = storage, constant(whole.double().numpy())
         self._shadow(tensor)[...] = cells  # type: ignore[index]
+
+
+def _tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, (list, tuple, dict)):
+        return [tensor for part in (tree.values() if isinstance(tree, dict) else tree) for tensor in _tensors_in(part)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
 
 
 class _Operand(Symbolic):

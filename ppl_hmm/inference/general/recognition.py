@@ -5,9 +5,10 @@ variable cell is a constant. A Python branch on an unknown stops the trace, so t
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ppl_hmm.chain.declaration import Declaration, as_numpy
+from ppl_hmm.chain.declaration import Declaration, as_numpy, normalised
 from ppl_hmm.chain.running import Message, base_of
 from ppl_hmm.data.sequences import Sequences
 from ppl_hmm.inference.general.coordinates import Unknown, coordinates_for
@@ -36,6 +37,12 @@ _FAMILIES: dict[str, tuple[Any, dict[str, str]]] = {
     "Poisson": (Poisson, {"rate": "rate"}),
     "Normal": (Normal, {"loc": "loc", "scale": "scale"}),
     "MultivariateNormal": (MultivariateNormal, {"loc": "loc", "covariance": "covariance_matrix"}),
+}
+_CHANCES = ("pi", "A", "B")
+# The other forms in which a site may reach a parameter, and what the site is then.
+_FORMS: dict[str, dict[Callable[[Tensor], Tensor], str]] = {
+    "scale": {torch.sqrt: "variance"},
+    "B": {normalised: "B", lambda B: dist.Categorical(logits=B.log(), validate_args=False).probs: "B"},
 }
 _PRIORS = ("Dirichlet", "Gamma", "Exponential", "Normal", "MultivariateNormal", "InverseGamma")
 
@@ -92,7 +99,7 @@ def recognise(density: Density) -> Recognised:
     try:
         with torch.inference_mode(False):
             tracer = Tracer(torch.tensor(values, requires_grad=True))
-            walk, received, forms, constants = tracer.run(run)
+            walk, received, constants = tracer.run(run)
     except CannotCompile as refusal:
         raise NoClosedForm(f"model: EM and Gibbs need a program that can be traced, but {refusal}") from None
     _require(not tracer.depends_on_input(constants), "priors and observations that depend on no other site")
@@ -103,32 +110,42 @@ def recognise(density: Density) -> Recognised:
     given, sites = {}, {}
     for parameter, tensor in received.items():
         if not tracer.depends_on_input(tensor):
-            given[parameter] = as_numpy(tensor)
+            given[parameter] = normalised(as_numpy(tensor)) if parameter in _CHANCES else as_numpy(tensor)
             continue
-        cells = tracer.cells(tensor)
-        found = [(role, site) for role, site, form in forms if np.array_equal(tracer.cells(form), cells)]
-        found = [(role or parameter, site) for role, site in found if not role or parameter == "scale"]
-        _require(found, f"the chain's {parameter} to be a constant, or a sampled site as it is")
-        role, sites[found[0][0]] = found[0]
+        role, sites[role] = _source_of(parameter, tensor, walk, tracer)
         given[role] = base_of(survey.priors[sites[role]]["fn"])
     _require(sorted(sites.values()) == sorted(survey.priors), "each sampled site to be one parameter of the chain")
     return Recognised(_problem(chain, _FAMILIES[kind][0], given), sites)
 
 
-def _read(name: str, kind: str, walk: Walk) -> tuple[Walk, dict[str, Tensor], list[tuple[str, str, Tensor]], list[Any]]:
-    """What the chain received, each form in which a site could have reached it, and what must be constant."""
-    chain, forms, constants = walk.chains[name], [], []
+def _read(name: str, kind: str, walk: Walk) -> tuple[Walk, dict[str, Tensor], list[Any]]:
+    """What the chain received, and what must be constant."""
+    chain, priors = walk.chains[name], [base_of(site["fn"]) for site in walk.priors.values()]
     received = {parameter: getattr(chain.emission, held) for parameter, held in _FAMILIES[kind][1].items()}
-    for site_name, site in walk.priors.items():
-        prior, value = base_of(site["fn"]), site["value"]
-        constants += [getattr(prior, argument) for argument in prior.arg_constraints]
-        if is_exactly(prior, "Dirichlet"):
-            forms += [("", site_name, value / value.sum(-1, keepdim=True))]
-            if kind == "Categorical" and chain.emission._param is not chain.emission.probs:
-                forms += [("", site_name, dist.Categorical(logits=value.log()).probs)]
-        else:
-            forms += [("", site_name, value), ("variance", site_name, value.sqrt())]
-    return walk, {"pi": chain.pi, "A": chain.A, **received}, forms, [*constants, chain.observed.values]
+    constants = [getattr(prior, argument) for prior in priors for argument in prior.arg_constraints]
+    return walk, {"pi": chain.pi, "A": chain.A, **received}, [*constants, chain.observed.values]
+
+
+def _source_of(parameter: str, tensor: Tensor, walk: Walk, tracer: Tracer) -> tuple[str, str]:
+    """The HMM's name for the unknown that this parameter is, and its site."""
+    cells, forms = tracer.cells(tensor), _FORMS.get(parameter, {})
+    sites = [
+        (name, site["value"])
+        for name, site in walk.priors.items()
+        if site["value"].shape == tensor.shape
+        and is_exactly(base_of(site["fn"]), "Dirichlet") == (parameter in _CHANCES)
+    ]
+    for name, value in sites:
+        if np.array_equal(tracer.cells(value), cells):
+            return parameter, name
+    for (form, role), (name, value) in product(forms.items(), sites[::-1]):
+        with torch.inference_mode(False):
+            formed = tracer.run(lambda _: form(value))  # noqa: B023
+        if np.array_equal(tracer.cells(formed), cells):
+            return role, name
+    raise NoClosedForm(
+        f"model: EM and Gibbs need the chain's {parameter} to be a constant, or a sampled site as it is."
+    )
 
 
 def _problem(chain: Declaration, family: Any, given: dict[str, Any]) -> Problem:
@@ -136,7 +153,7 @@ def _problem(chain: Declaration, family: Any, given: dict[str, Any]) -> Problem:
     if family is Categorical:
         given["symbols"] = range(chain.emission.param_shape[-1])
     data = Sequences(
-        as_numpy(observed.values),
+        observed.values.numpy(force=True),  # type: ignore[union-attr]
         lengths=steps.lengths,
         labels=None if observed.labels is None else np.where(observed.labels < 0, np.nan, observed.labels),
         weights=steps.weights,
