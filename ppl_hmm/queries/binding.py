@@ -1,6 +1,7 @@
 """A model, its data and its parameters, bound into the chains that the kernels run."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -176,8 +177,12 @@ class ProgramBinder:
             )
         return run
 
+    @cached_property
+    def _first(self) -> Run:
+        return self.run(0)
+
     def bound(self, number: int, as_logs: bool = False) -> Bound:
-        name = self.chosen(run := self.run(number))
+        name = self.chosen(run := self.run(number) if number else self._first)
         bound = bind_declared(run, name, as_logs)
         others = [other for other in run.chains if other != name]
         if self.chain is None and (others or run.other_evidence):

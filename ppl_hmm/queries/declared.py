@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_hmm.chain.capture import Run
-from ppl_hmm.chain.declaration import as_numpy, normalised
+from ppl_hmm.chain.declaration import Declaration, as_numpy, normalised
 from ppl_hmm.chain.running import given_as_probs, isolated
 from ppl_hmm.chain.summed import chain_of
 from ppl_hmm.data.scans import any_outside
@@ -21,6 +22,7 @@ from ppl_hmm.kernels.moves import lanes_for
 from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.family import Observations
 from ppl_hmm.model.normal import MultivariateNormal, Normal
+from ppl_hmm.model.normal_scores import normal_scores
 from ppl_hmm.model.poisson import Poisson
 from ppl_hmm.model.priors import is_exactly
 from ppl_hmm.queries.bound import Bound
@@ -43,10 +45,30 @@ def bind_declared(run: Run, name: str, as_logs: bool) -> Bound:
         if len(pi) + len(A) > len(chances):
             chain = chain._replace(moves=declaration.moves(as_logs))
     else:
-        moves = declaration.moves(as_logs)
-        with isolated(), torch.no_grad():
-            chain = chain_of(moves, *declaration.scores(), observed)
+        chain = chain_of(declaration.moves(as_logs), *_scores(declaration, steps.values), observed)
     return Bound(chain, steps, Alphabet(range(states)), origin=declaration)
+
+
+def is_normal_mixture(emission: Distribution) -> bool:
+    """Of two or more components, with weights of its own in each state."""
+    if not is_exactly(emission, "MixtureSameFamily"):
+        return False
+    weights, parts = emission.mixture_distribution, emission.component_distribution
+    is_plain = is_exactly(weights, "Categorical") and is_exactly(parts, "Normal")
+    return is_plain and weights.param_shape == parts.batch_shape and parts.batch_shape[-1] > 1
+
+
+def _scores(declaration: Declaration, values: np.ndarray) -> tuple[Tensor, np.ndarray | None]:
+    emission = declaration.emission
+    if len(emission.batch_shape) == 1 and is_normal_mixture(emission) and given_as_probs(emission.mixture_distribution):
+        parts = emission.component_distribution
+        weights, loc, scale = map(as_numpy, (emission.mixture_distribution.probs, parts.loc, parts.scale))
+        is_valid = weights.min() >= 0 and scale.min() > 1e-150 and (np.abs(loc) + scale).max() < 1e150
+        if is_valid and values.dtype == float and not any_outside(values, -1e150, 1e150):
+            given = {"mixture_weights": weights[None, None], "loc": loc[None, None], "scale": scale[None, None]}
+            return torch.from_numpy(normal_scores(given, values)[0]), None
+    with isolated(), torch.no_grad():
+        return declaration.scores()
 
 
 def _packed(emission: Distribution, steps: Steps) -> tuple[np.ndarray, Observations] | None:

@@ -11,6 +11,7 @@ import torch
 
 from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.chain.running import isolated
+from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.chain.summed import InvalidChain
 from ppl_hmm.data.angles import about_their_mean, circular_mean
 from ppl_hmm.data.sequences import Data, read
@@ -21,10 +22,10 @@ from ppl_hmm.model.layout import own_lag
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.queries.batch import Batch
 from ppl_hmm.queries.batching import batches_of
-from ppl_hmm.queries.binding import Binder, Model, StructuredBinder, bind_each, binder_for, check_model
+from ppl_hmm.queries.binding import Binder, Model, StructuredBinder, binder_for, check_model
 from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.checks import Seed, check_count, check_size, generator
-from ppl_hmm.queries.params import Draws, first_of, read_params
+from ppl_hmm.queries.params import first_of, read_params
 from ppl_hmm.queries.results import Probabilities
 from ppl_hmm.workflow.drawing import emitted_at, observations_from, paths_from
 from ppl_hmm.workflow.emissions import (
@@ -150,15 +151,14 @@ def forecast(
         check_model(model, chain)
         past = _none_empty(read(data, model.emission.event_dim))
         is_steady = future is None and not model.moves_by_step and not isinstance(model, StructuredHMM)
-        whole = Ready(past if is_steady else lengthened(model, past, steps, future))
+        binder = binder_for(model, Ready(past if is_steady else lengthened(model, past, steps, future)), values, chain)
     else:
-        first = next(bind_each(model, data, values, chain))
-        refuse_loop("forecast", first)
+        refuse_loop("forecast", first := (binder := binder_for(model, data, values, chain)).bound(0))
         past = _none_empty(first.steps)
         _check_program(model, data, first_of(values), chain, first, steps)
-        is_steady = future is None and past.lengths.max() > 2 and not changes_by_step(first)
-        whole = data if is_steady else _checked(model, joined(data, future, steps), values, chain, past, steps)
-    if isinstance(binder := binder_for(model, whole, values, chain), StructuredBinder):
+        if not (is_steady := future is None and past.lengths.max() > 2 and not changes_by_step(first)):
+            binder = _checked(binder_for(model, joined(data, future, steps), values, chain), past, steps)
+    if isinstance(binder, StructuredBinder):
         binder.ages = full_ages(binder, int(binder.layout.steps.lengths.max()))
     outlooks = (_outlook(batch, steps, is_steady) for batch in batches_of(binder))
     return forecast_from(binder, outlooks, draws, seed, index_after(past, steps), past)
@@ -191,14 +191,14 @@ def _check_program(model: Model, data: Data, values: Params, chain: str | None, 
         )
 
 
-def _checked(model: Model, whole: Data, values: Params | Draws, chain: str | None, past: Steps, steps: int) -> Data:
-    """A program's lengthened data, once it is shown to run on them."""
+def _checked(binder: Binder, past: Steps, steps: int) -> Binder:
+    """Of a program's lengthened data, once it is shown to run on them."""
     advice = (
         "This program's moves or emissions change by step, so it is run on the data followed by future=, which must "
         f"give every covariate for {steps} steps."
     )
     try:
-        bound = next(bind_each(model, whole, values, chain))
+        bound = binder.bound(0)
         later = bound.steps.offsets[1:, None] - np.arange(1, steps + 1)
         assert isinstance(bound.origin, Declaration)
         with isolated(0), torch.no_grad():
@@ -211,7 +211,7 @@ def _checked(model: Model, whole: Data, values: Params | Draws, chain: str | Non
         raise ValueError(f"future: the chain should have grown by {steps} steps, but did not. {advice}")
     if is_seen(bound)[later].any():
         raise ValueError("future: it holds observations, which are what is to be forecast. Put None or NaN there.")
-    return whole
+    return binder
 
 
 def _outlook(batch: Batch, steps: int, is_steady: bool) -> Outlook:
@@ -225,6 +225,12 @@ def moved_on(batch: Batch, probs: np.ndarray, into: np.ndarray) -> np.ndarray:
     """Probabilities (draws, sequences, K) after the moves into these rows."""
     which, A = batch.first.chain.moves.which, batch.moves()[1]
     return (probs[:, :, None] @ A[:, which[into]])[:, :, 0] if len(which) else probs @ A[:, 0]
+
+
+def _emitted(rows: np.ndarray, declaration: Declaration, paths: np.ndarray) -> torch.Tensor:
+    if declaration.is_steady:
+        return declaration.emitted_on(paths.reshape(-1)).unflatten(0, paths.shape)
+    return emitted_at(rows, declaration, torch.from_numpy(paths).long())
 
 
 def forecast_from(
@@ -249,6 +255,9 @@ def forecast_from(
         if own_lag(binder.model, bound.steps, binder.model.moved):  # the moves depend on what is still to be drawn
             shares = [(path == state).mean(0) for state in range(len(bound.states))]
             mean[:, 1:] = np.stack(shares, -1).reshape(mean.shape)[:, 1:]
+    elif count == 1 and isinstance(declaration := bound.origin, Declaration):  # the program need not run again
+        with isolated(int(rng.integers(2**63))), torch.no_grad(), serial_torch():
+            observations = _emitted(rows, declaration, path := paths[0]).numpy(force=True)
     else:
         observations = observations_from(binder, partial(emitted_at, rows), path := np.concatenate(paths), copies, rng)
     path, observations = path[order], observations[order]

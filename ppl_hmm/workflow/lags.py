@@ -66,12 +66,16 @@ def _is_loop_lagged(program: Program, data: Data, values: Params, as_at_first: A
 
 def observes_residuals(model: Model, data: Data, values: Params, chain: str | None, bound: Bound) -> bool:
     """Whether the observations depend on the parameters, as `obs=y[1:] - slope * y[:-1]` does."""
-    for name, value in values.items():
-        with suppress(ValueError, RuntimeError):  # the nudge may leave the parameter's support
-            nudged = next(bind_each(model, data, values | {name: np.asarray(value) * (1 - 1e-7)}, chain))
-            if not _same(numbers_of(nudged), numbers_of(bound)):
-                return True
-    return False
+
+    def is_moved_by(names: list[str]) -> bool:
+        # Each by its own share, so that no difference or ratio of two stays as it was.
+        nudged = {name: np.asarray(values[name]) * (1 - 1e-7 / np.sqrt(n)) for n, name in enumerate(names, 1)}
+        try:
+            return not _same(numbers_of(next(bind_each(model, data, values | nudged, chain))), numbers_of(bound))
+        except (ValueError, RuntimeError):  # a nudge may leave its parameter's support
+            return len(names) > 1 and any(is_moved_by([name]) for name in names)
+
+    return bool(values) and is_moved_by(list(values))
 
 
 def _expectations(bound: Bound, reference: Bound) -> tuple[np.ndarray, ...]:

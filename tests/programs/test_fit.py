@@ -69,6 +69,47 @@ def test_a_recognised_program_takes_the_steps_of_em():
     assert len(general.history) == 5 and general.history[0] == pytest.approx(expected.history[0])
 
 
+def mixed(y, centres=None):
+    moves = pyro.sample("moves", dist.Dirichlet(torch.full((2, 2), 2.0)).to_event(1))
+    shares = pyro.sample("shares", dist.Dirichlet(torch.full((2, 2), 0.5)).to_event(1))
+    mu = pyro.sample("mu", (centres or dist.Normal(0.0, 20.0)).expand([2, 2]).to_event(2))
+    v = pyro.sample("v", dist.InverseGamma(2.0, 1.0).expand([2, 2]).to_event(2))
+    pyro.deterministic("mean", (shares * mu).sum(1))
+    ph.hidden_chain("z", PI, moves, dist.MixtureSameFamily(dist.Categorical(shares), dist.Normal(mu, v.sqrt())), obs=y)
+
+
+def four_levels():
+    y = two_levels(low=-3, gap=2) + 9 * (two_levels(seed=1) > 2)
+    y[7] = np.nan
+    return y
+
+
+@pytest.mark.parametrize("method", ["map", "mle"])
+def test_a_mixture_reaches_by_em_the_optimum_of_its_gradients(method):
+    y, start = four_levels(), {"moves": A, "shares": A, "mu": [[-3, -1], [6, 8]], "v": 0.5}
+    by_em, general = (ph.fit(p, y, method=method, init=start, tol=1e-9) for p in (mixed, with_factor(mixed)))
+    assert "compiled" not in vars(by_em._subject.density)
+    assert_allclose(by_em.history[[0, -1]], general.history[[0, -1]])
+    for name, value in general.params.items():
+        assert_allclose(by_em.params[name], value, atol=1e-3)
+    assert ph.log_likelihood(mixed, y, general) == pytest.approx(general.log_likelihood, abs=1e-9)
+    assert ph.fit(mixed, y, method=method, seed=0).history[-1] > general.history[-1] - 3  # pi tells the states apart
+    with pytest.raises(ValueError, match="Gibbs needs one family"):
+        ph.sample_posterior(mixed, y, method="gibbs")
+
+
+def test_a_mixture_keeps_the_supports_of_other_priors():
+    found = ph.fit(
+        lambda y: mixed(y, dist.Gamma(2.0, 0.2)), four_levels(), method="mle", restarts=1, max_iter=30, tol=0
+    )
+    assert found.params["mu"].min() >= 0
+
+
+def test_truth_values_are_symbols():
+    flips = torch.tensor(SEEN) > 0
+    assert_allclose(*(ph.fit(small_program, seen, seed=0).history for seen in (flips, flips.double())))
+
+
 def test_init_keeps_its_order_and_a_short_run_says_so():
     y = two_levels()
     assert ph.fit(vague, y, init={"loc": [4, 0]}, seed=0).params["loc"] == pytest.approx([4, 0], abs=0.3)

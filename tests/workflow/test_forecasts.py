@@ -3,6 +3,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
@@ -192,3 +193,14 @@ def test_long_stays_are_drawn_without_a_matrix_for_each_copy(monkeypatch):
     monkeypatch.setattr("ppl_hmm.model.tables._MOST_ENTRIES", (3 * 2 * 32) ** 2)  # one matrix
     ahead = ph.forecast(model, np.zeros(20), posterior, steps=12, seed=0)
     assert_allclose(np.eye(3)[ahead.paths].mean(0), ahead.probs, atol=0.03)
+
+
+@pytest.mark.parametrize("low", [1.5, 1.0])
+def test_residuals_are_refused_even_if_only_a_ratio_makes_them(low):
+    def program(y):
+        top, bottom, edge = (pyro.sample(name, dist.Exponential(1.0)) for name in ("top", "bottom", "edge"))
+        pyro.sample("spare", dist.Bernoulli(2 - edge), obs=torch.tensor(1.0))  # at 1, it cannot be nudged
+        ph.hidden_chain("z", PI, A, dist.Normal(torch.arange(len(PI)).double(), 1.0), obs=y - top / bottom)
+
+    with pytest.raises(ValueError, match="residuals"):
+        ph.forecast(program, torch.ones(5), {"top": 2.0, "bottom": 2.0, "edge": low}, steps=2)

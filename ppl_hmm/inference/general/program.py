@@ -14,16 +14,20 @@ from ppl_hmm.chain.fixing import Fixed
 from ppl_hmm.chain.running import base_of
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.graphs.adapter import WithChain
+from ppl_hmm.inference.estimates import Goal, estimate
 from ppl_hmm.inference.general.coordinates import coordinates_for
 from ppl_hmm.inference.general.density import Density
+from ppl_hmm.inference.general.engines import maximise
 from ppl_hmm.inference.general.labels import evident_axes
 from ppl_hmm.inference.general.recognition import Recognised, recognise
 from ppl_hmm.inference.general.walk import Walk
-from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, layout_of
+from ppl_hmm.inference.output import Estimate, StateAxes, Variables, describe_priors, layout_of
 from ppl_hmm.inference.problem import Problem, steps_seen
+from ppl_hmm.inference.subject import NoClosedForm, subject_of
 from ppl_hmm.model.family import Values
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.priors import Use
+from ppl_hmm.model.structured import StructuredHMM
 
 
 class OfProgram:
@@ -35,8 +39,28 @@ class OfProgram:
     def _recognised(self) -> Recognised:
         return recognise(self.density)
 
+    @cached_property
+    def _problem(self) -> Problem:
+        if isinstance(self._recognised.model, StructuredHMM):
+            raise NoClosedForm("model: EM takes a mixture, but Gibbs needs one family in each state.")
+        problem = Problem(self._recognised.model, self._recognised.data)
+        problem.priors("map")  # a prior on the wrong parameter, such as a Gamma on a mean, raises NotConjugate
+        return problem
+
     def conjugate(self) -> Problem:
-        return self._recognised.problem
+        return self._problem
+
+    def estimate(self, goal: Goal) -> Estimate:
+        """A mixture is fitted as the structured HMM that it is."""
+        try:
+            model, data, _ = self._recognised
+        except NoClosedForm:
+            return maximise(self, goal)
+        if not isinstance(model, StructuredHMM):
+            return estimate.dispatch(object)(self, goal)
+        init = None if goal.init is None else self.to_conjugate(goal.init)
+        found = estimate(subject_of(model, data, goal.method, init), goal._replace(init=init))
+        return found._replace(values=self.from_conjugate(found.values))
 
     def from_conjugate(self, values: Values) -> Values:
         found = {site: values[name] for name, site in self._recognised.sites.items()}
@@ -132,6 +156,9 @@ class OfProgram:
             for walk in (self._survey, self._elsewhere)
         )
         return describe_priors(here, there)
+
+
+estimate.register(OfProgram, OfProgram.estimate)
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, product
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,18 +18,20 @@ import torch
 from torch import Tensor
 
 from ppl_hmm.chain.declaration import Declaration, as_numpy, normalised
+from ppl_hmm.chain.observed import Observed
 from ppl_hmm.chain.running import Message, base_of
 from ppl_hmm.data.sequences import Sequences
 from ppl_hmm.inference.general.coordinates import Unknown, coordinates_for
 from ppl_hmm.inference.general.density import Density
 from ppl_hmm.inference.general.walk import Walk
-from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.subject import NoClosedForm
 from ppl_hmm.model.categorical import Categorical
+from ppl_hmm.model.composite import Mixture
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.normal import MultivariateNormal, Normal
 from ppl_hmm.model.poisson import Poisson
 from ppl_hmm.model.priors import InverseWishart, RootInverseGamma, is_exactly
+from ppl_hmm.queries.declared import is_normal_mixture
 from ppl_hmm.tape import CannotCompile, Tracer
 
 # Each family, and the attribute of its distribution that holds each of its parameters.
@@ -37,18 +40,33 @@ _FAMILIES: dict[str, tuple[Any, dict[str, str]]] = {
     "Poisson": (Poisson, {"rate": "rate"}),
     "Normal": (Normal, {"loc": "loc", "scale": "scale"}),
     "MultivariateNormal": (MultivariateNormal, {"loc": "loc", "covariance": "covariance_matrix"}),
+    "MixtureSameFamily": (
+        Normal,
+        {
+            "mixture_weights": "mixture_distribution.probs",
+            "loc": "component_distribution.loc",
+            "scale": "component_distribution.scale",
+        },
+    ),
 }
-_CHANCES = ("pi", "A", "B")
+
+
+def _through_logits(chances: Tensor) -> Tensor:
+    return dist.Categorical(logits=chances.log(), validate_args=False).probs
+
+
+_CHANCES = ("pi", "A", "B", "mixture_weights")
 # The other forms in which a site may reach a parameter, and what the site is then.
 _FORMS: dict[str, dict[Callable[[Tensor], Tensor], str]] = {
     "scale": {torch.sqrt: "variance"},
-    "B": {normalised: "B", lambda B: dist.Categorical(logits=B.log(), validate_args=False).probs: "B"},
+    **{name: dict.fromkeys((normalised, _through_logits), name) for name in ("B", "mixture_weights")},
 }
 _PRIORS = ("Dirichlet", "Gamma", "Exponential", "Normal", "MultivariateNormal", "InverseGamma")
 
 
 class Recognised(NamedTuple):
-    problem: Problem
+    model: HMM
+    data: Sequences
     sites: dict[str, str]  # the program's name for each of the HMM's unknowns
 
 
@@ -80,7 +98,8 @@ def recognise(density: Density) -> Recognised:
     _require(not survey.held and survey.priors.keys() == survey.unknowns.keys(), "a program without pyro.param")
     ((name, chain),) = survey.chains.items()
     kind = next((kind for kind in _FAMILIES if is_exactly(chain.emission, kind)), "")
-    _require(kind, f"an emission among {list(_FAMILIES)}")
+    is_known = is_normal_mixture(chain.emission) if kind == "MixtureSameFamily" else kind
+    _require(is_known, f"an emission among {list(_FAMILIES)[:-1]}")
     is_steady = (chain.pi.dim(), chain.A.dim(), len(chain.emission.batch_shape)) == (1, 2, 1)
     _require(is_steady, "the same pi, A and emission at every step of every sequence")
     for site in survey.priors.values():
@@ -115,13 +134,13 @@ def recognise(density: Density) -> Recognised:
         role, sites[role] = _source_of(parameter, tensor, walk, tracer)
         given[role] = base_of(survey.priors[sites[role]]["fn"])
     _require(sorted(sites.values()) == sorted(survey.priors), "each sampled site to be one parameter of the chain")
-    return Recognised(_problem(chain, _FAMILIES[kind][0], given), sites)
+    return Recognised(_model(chain, _FAMILIES[kind][0], given), _data(chain.observed), sites)
 
 
 def _read(name: str, kind: str, walk: Walk) -> tuple[Walk, dict[str, Tensor], list[Any]]:
     """What the chain received, and what must be constant."""
     chain, priors = walk.chains[name], [base_of(site["fn"]) for site in walk.priors.values()]
-    received = {parameter: getattr(chain.emission, held) for parameter, held in _FAMILIES[kind][1].items()}
+    received = {parameter: attrgetter(held)(chain.emission) for parameter, held in _FAMILIES[kind][1].items()}
     constants = [getattr(prior, argument) for prior in priors for argument in prior.arg_constraints]
     return walk, {"pi": chain.pi, "A": chain.A, **received}, [*constants, chain.observed.values]
 
@@ -148,16 +167,24 @@ def _source_of(parameter: str, tensor: Tensor, walk: Walk, tracer: Tracer) -> tu
     )
 
 
-def _problem(chain: Declaration, family: Any, given: dict[str, Any]) -> Problem:
-    observed, steps = chain.observed, chain.observed.steps
+def _model(chain: Declaration, family: Any, given: dict[str, Any]) -> HMM:
+    pi, A, weights = (given.pop(name, None) for name in ("pi", "A", "mixture_weights"))
     if family is Categorical:
         given["symbols"] = range(chain.emission.param_shape[-1])
-    data = Sequences(
-        observed.values.numpy(force=True),  # type: ignore[union-attr]
-        lengths=steps.lengths,
-        labels=None if observed.labels is None else np.where(observed.labels < 0, np.nan, observed.labels),
-        weights=steps.weights,
+    if weights is None:
+        return HMM(chain.states, pi, A, family(**given))
+    is_conjugate = is_exactly(given.get("variance"), "InverseGamma") or type(given.get("scale")) is RootInverseGamma
+    _require(is_conjugate and is_exactly(given["loc"], "Normal"), "conjugate priors for a mixture's means and spreads")
+    return HMM(
+        chain.states, pi, A, Mixture(family(**given), chain.emission.mixture_distribution.param_shape[-1], weights)
     )
-    problem = Problem(HMM(chain.states, given.pop("pi"), given.pop("A"), family(**given)), data)
-    problem.priors("map")  # a prior on the wrong parameter, such as a Gamma on a mean, raises NotConjugate
-    return problem
+
+
+def _data(observed: Observed) -> Sequences:
+    assert observed.values is not None
+    return Sequences(
+        observed.values.numpy(force=True),
+        lengths=observed.steps.lengths,
+        labels=None if observed.labels is None else np.where(observed.labels < 0, np.nan, observed.labels),
+        weights=observed.steps.weights,
+    )

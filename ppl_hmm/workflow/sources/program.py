@@ -26,21 +26,21 @@ class OfProgram(Source):
 
     def is_block(self, value: Any) -> bool:
         if self.context is not None:
-            return np.ndim(value) >= self.context.dim()
-        if np.ndim(value) != 1:
-            return np.ndim(value) > 1
+            return _dimensions(value) >= self.context.ndim
+        if _dimensions(value) != 1:
+            return _dimensions(value) > 1
         try:  # the first row of values is one step, if the program's emission takes it as that
-            return self._binder(_as_tensor(value)[None].repeat(3, 1)).bound(0).steps.values.ndim == 1
+            return self._binder(_numbers(value)[None].repeat(3, 0)).bound(0).steps.values.ndim == 1
         except (ValueError, RuntimeError, IndexError):
             return True
 
     def one(self, value: Any) -> Block:
         is_gap = self.context is not None and pd.isna(value) is True
-        return next(self.blocks(torch.full(self.context.shape, torch.nan) if is_gap else _as_tensor([value])))
+        return next(self.blocks(np.full(self.context.shape, np.nan) if is_gap else [value]))
 
     def blocks(self, data: Any) -> Iterator[Block]:
-        values = _as_tensor(data)
-        padded = torch.cat([values[:1], values[:1], values])  # so that even one step shows whether steps differ
+        values = _numbers(data)
+        padded = np.concatenate([values[:1], values[:1], values])  # so that even one step shows whether steps differ
         batches = list(batches_of(self._binder(padded)))
         refuse_loop("Stream", batches[0].first)
         if changes_by_step(batches[0].first) or len(one_sequence(batches[0].first.steps).values) != len(padded):
@@ -49,18 +49,23 @@ class OfProgram(Source):
                 "this one's moves or emissions change by step. Use an HMM with a Formula, or ph.filter on all the data."
             )
         index = data.index if isinstance(data, pd.Series | pd.DataFrame) else None
-        steps = Steps(values.numpy(), len(values) * ONE, False, index=index)
-        yield self._block_of(batches, 2, values[-1:].clone())._replace(steps=None if index is None else steps)
+        steps = Steps(values, len(values) * ONE, False, index=index)
+        yield self._block_of(batches, 2, values[-1:].copy())._replace(steps=None if index is None else steps)
 
-    def _binder(self, values: torch.Tensor) -> Binder:
-        return binder_for(self._program, values, self.values, self._chain)
+    def _binder(self, values: np.ndarray) -> Binder:
+        return binder_for(self._program, torch.from_numpy(values), self.values, self._chain)
 
     def ahead(self, steps: int, future: Any) -> Binder:
         if future is not None:
             raise ValueError("future: a program in a stream has no covariates. Give only steps.")
-        return self._binder(torch.cat([seen(self.context)] * 3))
+        return self._binder(seen(self.context).repeat(3, 0))
 
 
-def _as_tensor(values: Any) -> torch.Tensor:
+def _dimensions(value: Any) -> int:
+    """As `np.ndim`, which would read all of a list."""
+    return 1 + _dimensions(value[0]) if isinstance(value, list) and value else np.ndim(value)
+
+
+def _numbers(values: Any) -> np.ndarray:
     array = as_array(values, "value")
-    return torch.tensor(np.where(pd.isna(array), np.nan, array).astype(float) if array.dtype == object else array)
+    return np.where(pd.isna(array), np.nan, array).astype(float) if array.dtype == object else array
