@@ -73,7 +73,7 @@ class Emission(Family):
 
     @cached_property
     def is_discrete(self) -> bool:  # type: ignore[override]
-        return support_of(self._example()).is_discrete or issubclass(self.kind, torch.distributions.Multinomial)
+        return issubclass(self.kind, torch.distributions.Multinomial) or support_of(self._example()).is_discrete
 
     @cached_property
     def _has_vectors(self) -> int:
@@ -177,14 +177,17 @@ class Emission(Family):
     def _is_in_logs(self) -> bool:
         return "loc" in self.parameters and self.kind.support is constraints.positive
 
-    def _pooled(self, sample: np.ndarray) -> tuple[WeightedFit, Tensor]:
-        """One distribution, fitted to all the steps."""
+    def _check_learnable(self) -> None:
         for name, parameter in self.parameters.items():
             if len(parameter.dims) > 1 and not parameter.is_fixed and (self.size or 0) > MOST_DIMENSIONS:
                 raise ValueError(
                     f"{name}: {self.size:,} entries a state are past the limit of {MOST_DIMENSIONS:,} that an Emission "
                     "can learn. Check that the steps are the rows, or for symbols use ph.Categorical()."
                 )
+
+    def _pooled(self, sample: np.ndarray) -> tuple[WeightedFit, Tensor]:
+        """One distribution, fitted to all the steps."""
+        self._check_learnable()
         fit = WeightedFit(
             lambda values, seen: bounded_log_prob(self.distribution(**values), seen), self.parameters, self.size, sample
         )
@@ -195,10 +198,17 @@ class Emission(Family):
         seen = numbers[~np.isnan(numbers).reshape(len(numbers), -1).any(1)]
         if not len(seen):
             raise ValueError(f"data: nothing is observed by {self.kind.__name__}, so give its priors yourself.")
+        self._check_learnable()
+        half, priors = torch.tensor(0.5, dtype=torch.float64), dict[str, Distribution]()
+        for name, parameter in self.parameters.items():
+            if parameter.support in ("unit", "simplex"):
+                priors[name] = (
+                    dist.Beta(half, half) if parameter.support == "unit" else default_dirichlet(self.size or 1)
+                )
+        if all(name in priors or parameter.is_fixed for name, parameter in self.parameters.items()):
+            return priors  # chances have no scale to find
         fit, point = self._pooled(evenly_spaced(seen, 1024))
-        priors: dict[str, Distribution] = {}
         for (name, centre), width in zip(fit.values(point[0]).items(), fit.widths(point).values()):
-            half = torch.tensor(0.5, dtype=torch.float64)
             match self.parameters[name].support:
                 case "real":
                     reach = np.ptp(seen) if name == "loc" and not self._is_in_logs else 0.0
@@ -210,10 +220,6 @@ class Emission(Family):
                     priors[name] = FlatInLogs(centre)
                 case "angle":
                     priors[name] = dist.VonMises(centre, half / 50)
-                case "unit":
-                    priors[name] = dist.Beta(half, half)
-                case "simplex":
-                    priors[name] = default_dirichlet(len(centre))
         return priors
 
     def guess(self, sample: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Values:

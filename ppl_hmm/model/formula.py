@@ -56,7 +56,7 @@ class Direct:
         self.argument, self.name, self.dims = argument, argument.name, argument.dims[argument.shared :]
 
     def sites(self) -> dict[str, Parameter]:
-        return {self.name: self.argument._replace(dims=self.dims, shared=0)}
+        return {self.name: self.argument._replace(dims=self.dims, shared=0) if self.argument.shared else self.argument}
 
     def dimensions(self) -> Coords:
         return {}

@@ -121,12 +121,14 @@ class StructuredHMM(HMM):
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         sites = merged(*[link.sites() for link in self.links.values()]) | self.settled
-        return {name: self._shaped(p) if self._dimensions.keys() >= set(p.dims) else p for name, p in sites.items()}
+        return {name: self._shaped(p) for name, p in sites.items()}
 
     def _shaped(self, parameter: Parameter) -> Parameter:
+        if not self._dimensions.keys() >= set(parameter.dims):
+            return parameter
         parameter, shape = parameter.in_order_of(self._dimensions), self.shape_of(parameter)
         if parameter.values is not None and parameter.values.ndim == 2 * (parameter.support == "covariance"):
-            fits = parameter.values.shape == shape[len(shape) - parameter.values.ndim :]
+            fits = shape != parameter.values.shape == shape[len(shape) - parameter.values.ndim :]
             parameter = parameter._replace(values=np.broadcast_to(parameter.values, shape)) if fits else parameter
         return parameter.shaped(shape)
 
@@ -227,7 +229,13 @@ class StructuredHMM(HMM):
         lacking = {name: parameter for name, parameter in self.parameters.items() if parameter.lacks_prior}
         priors = default_priors(self, layout) if lacking else {}
         found = {name: p._replace(prior=priors[name]) for name, p in lacking.items() if name in priors}
-        return self._with(settled=self.settled | found)
+        return self._settling(found)
+
+    def _settling(self, sites: dict[str, Parameter]) -> Self:
+        """Its structure is unchanged, and so is not worked out again."""
+        kept = {name: getattr(self, name) for name in ("arguments", "formulas", "emitted", "links", "_dimensions")}
+        parameters = self.parameters | {name: self._shaped(site) for name, site in sites.items()}
+        return self._with(settled=self.settled | sites, parameters=parameters, **kept)
 
     def fixed_at(self, values: Mapping[str, Any], steps: Steps | None = None) -> Self:
         model = self.with_coords(getattr(values, "coords", {}))
@@ -240,7 +248,7 @@ class StructuredHMM(HMM):
         found = {name: model.parameters[name].given(value) for name, value in values.items()}
         if "A" in found and self.durations is not None:
             found["A"] = without_staying(found["A"], len(self.states))
-        return model._with(settled=model.settled | found)._checked() if found else model
+        return model._settling(found)._checked() if found else model
 
     def _sized_by(self, values: Mapping[str, Any]) -> Self:
         """Without data, the values tell how many symbols or measurements there are."""

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import ppl_hmm as ph
+from ppl_hmm.data.sequences import read as read_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning", "error::ppl_hmm.SlowProgramWarning")
 
@@ -263,3 +264,32 @@ def test_a_leading_tilde_changes_nothing(frame):
 def test_a_slip_is_told_its_remedy(frame, slip, remedy):
     with pytest.raises((TypeError, ValueError), match=remedy):
         slip(frame)
+
+
+@pytest.mark.parametrize("text", ["x:site + I(x ** 2) - 1", "log(x) * sin(pi * site / 4)", "I(x > 50) + I(site ** 41)"])
+def test_arithmetic_on_new_data_is_as_the_library_does_it(frame, text):
+    first = regression(text).laid_out(steps := read_steps(read(frame), 0))
+    assert_allclose(first[0].laid_out(steps)[1].emitting["loc"][0].matrix, first[1].emitting["loc"][0].matrix, 1e-14)
+
+
+@pytest.mark.parametrize("last", ["lag(y, 2)", "I(lag(y, 2))"])  # in one pass, and a step at a time
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_simulated_autoregression_obeys_its_equation(frame, last, is_shared):
+    coef = np.array([[1, 0.1, 0.5, -0.3], [-2, 0.2, -0.4, 0.1]])
+    loc = ph.Shared(ph.Formula(f"x + lag(y) + {last}")) if is_shared else ph.Formula(f"x + lag(y) + {last}")
+    model = ph.HMM(2, "stationary", [[0.8, 0.2], [0.3, 0.7]], ph.Normal(loc, [0.5, 2]))
+    drawn = ph.simulate(model, read(frame), {"loc_coef": coef[0] if is_shared else coef}, seed=0)
+    y, path, x = (np.reshape(each, (4, 60)) for each in (drawn.observations, drawn.path, frame.x.to_numpy()))
+    assert_allclose(y[:, :2], frame.y.to_numpy().reshape(4, 60)[:, :2])
+    terms = np.stack([np.ones((4, 58)), x[:, 2:], y[:, 1:-1], y[:, :-2]], -1)
+    means = (terms * coef[path[:, 2:] * (not is_shared)]).sum(-1)
+    assert stats.kstest(((y[:, 2:] - means) / np.array([0.5, 2])[path[:, 2:]]).ravel(), "norm").pvalue > 0.01
+
+
+def test_a_simulated_vector_autoregression_reads_the_right_columns():
+    coef = np.array([[[1, 0.5, -0.3], [-1, 0.2, 0.6]]])
+    model = ph.HMM(1, emission=ph.DiagonalNormal(ph.Formula("lag(b) + lag(a, 2)"), [[1e-9, 1e-9]]))
+    y = ph.simulate(model, pd.DataFrame({"a": np.arange(30.0), "b": 7.0}), {"loc_coef": coef}, seed=0).observations
+    assert_allclose(y[2:], np.c_[np.ones(28), y[1:-1, 1], y[:-2, 0]] @ coef[0].T, atol=1e-7)
+    with pytest.raises(ValueError, match="exploded at step"):
+        ph.simulate(model, pd.DataFrame({"a": np.ones(999), "b": 7.0}), {"loc_coef": 100 * coef}, seed=0)

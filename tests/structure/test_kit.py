@@ -82,6 +82,20 @@ def test_pyro_enumerates_the_same_density(name):
     assert poutine.trace(ph.marginalize(model)).get_trace(data).log_prob_sum().item() == pytest.approx(expected)
 
 
+@every_case
+def test_what_a_fixed_model_keeps_is_never_stale_shared_or_pickled(name):
+    case, frame = CASES[name], short(name).copy()
+    model = case.model.resolve(case.read(long(name))).fixed_at(case.values)
+    size, first = len(pickle.dumps(model)), ph.log_likelihood(model, case.read(frame))
+    for value in ph.simulate(model, case.read(frame), seed=0).params.values():
+        value[...] = 0
+    ph.viterbi(model, case.read(frame))
+    assert ph.log_likelihood(model, case.read(frame)) == first and len(pickle.dumps(model)) == size
+    frame.loc[:, "x"] += 1
+    expected = logsumexp(case.enumerated(part := frame.iloc[1:8])[1])
+    assert ph.log_likelihood(model, case.read(part)) == pytest.approx(expected, abs=TOLERANCE)
+
+
 def is_near(found, values):
     return all(
         np.allclose(found[name], value, 0.4, 0.35 if "coef" in name else 0.1 + 0.2 * ("loc" in name))

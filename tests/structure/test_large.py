@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 
 import ppl_hmm as ph
 from ppl_hmm.chain import declaration
-from ppl_hmm.model import emission, tables
+from ppl_hmm.model import emission, point
 from tests.structure.cases import CASES, PI, A
 
 
@@ -22,7 +22,7 @@ def test_scores_do_not_depend_on_the_blocks(name, monkeypatch):
     frame = case.simulated([500, 200], seed=0)
     frame.loc[frame.index[250:520], list(case.columns)] = np.nan  # all of one block
     whole = ph.smooth(case.model, case.read(frame), case.values).probs
-    monkeypatch.setattr(tables, "_BLOCK", 1)
+    monkeypatch.setattr(point, "_BLOCK", 1)
     monkeypatch.setattr(emission, "_BLOCK", 50)
     assert_allclose(ph.smooth(case.model, case.read(frame), case.values).probs, whole, atol=1e-12)
 

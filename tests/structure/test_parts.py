@@ -17,7 +17,9 @@ pytestmark = pytest.mark.filterwarnings("error::ppl_hmm.SlowProgramWarning")
 
 
 @pytest.mark.parametrize("method", ["map", "mle"])
-@pytest.mark.parametrize("name", ["mixture", "diagonal", "shared covariance", "vector regression", "autoregression"])
+@pytest.mark.parametrize(
+    "name", ["mixture", "diagonal", "shared covariance", "vector regression", "autoregression", "multinomial"]
+)
 def test_em_reaches_the_mode_of_the_declared_density(name, method):
     case = CASES[name]
     data = case.read(case.simulated([120, 60], seed=3), weights=[1, 2.5])
@@ -26,6 +28,42 @@ def test_em_reaches_the_mode_of_the_declared_density(name, method):
     value, slope = subject.density.new_evaluator()(subject.density.locate(subject.to_sites(fit.params))[0])
     assert value == pytest.approx(fit.history[-1], abs=1e-6)
     assert np.abs(slope).max() < 0.01
+
+
+@pytest.mark.parametrize("method", ["map", "mle"])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_em_fits_multinomials_in_mixtures_and_around_fixed_entries(method, is_mixed):
+    probs = np.array([[[0.2, 0.7, 0.1], [0.2, 0.1, 0.7]], [[0.9, 0.05, 0.05], [0.5, 0.25, 0.25]]])
+    rng, states = np.random.default_rng(0), np.arange(300) // 15 % 2
+    y = rng.multinomial(rng.integers(5, 30, 300), probs[states, rng.integers(2, size=300)]).astype(float)
+    y[::17] = np.nan
+    emission = ph.Emission(dist.Multinomial, probs=None if is_mixed else [[0.2, None, None], [None] * 3])
+    model = ph.HMM(2, [0.5, 0.5], emission=ph.Mixture(emission) if is_mixed else emission)
+    fit, subject = ph.fit(model, y, method=method, seed=0, tol=1e-9), subject_of(model, y, method)
+    assert "density" not in vars(fit._subject) and (is_mixed or fit.params["probs"][0, 0] == 0.2)
+    value, slope = subject.density.new_evaluator()(subject.density.locate(subject.to_sites(fit.params))[0])
+    assert value == pytest.approx(fit.history[-1], abs=1e-6)
+    assert np.abs(slope).max() < 0.01
+
+
+def test_leaps_reach_the_optimum_of_plain_em_in_fewer_updates():
+    truth = {"pi": [0.5, 0.5], "A": [[0.8, 0.2], [0.3, 0.7]], "probs": [[0.3, 0.3, 0.4], [0.4, 0.35, 0.25]]}
+    model = ph.HMM(2, emission=ph.Emission(dist.Multinomial, total_count=9))
+    y = ph.simulate(model, 1000, truth, seed=0).observations
+    quick, plain = (ph.fit(model, y, init=truth, **stop) for stop in ({}, {"tol": 0, "max_iter": 2000}))
+    assert quick.history[-1] == pytest.approx(plain.history[-1], abs=1e-5) and np.diff(quick.history).min() > -1e-9
+    assert plain.history[2 * len(quick.history)] < plain.history[-1] - 1e-5
+
+
+def test_a_multinomial_keeps_its_zeros_and_refuses_what_is_no_count():
+    probs = np.array([[0.5, 0.5, 0.0], [0.2, 0.3, 0.5]])
+    model = ph.HMM(2, [0.4, 0.6], np.eye(2), ph.Emission(dist.Multinomial, total_count=4, probs=probs))
+    for counts in ([1, 3, 0], [1, 1, 1], [0, 0, 0]):
+        expected = np.log(stats.multinomial.pmf(counts, sum(counts), probs) @ [0.4, 0.6])
+        assert ph.log_likelihood(model, np.array([counts, [np.nan] * 3])) == pytest.approx(expected)
+    for counts in ([1, 4, 0], [-1, 2, 1], [0.5, 0.5, 1], [-0.5, 0, 0]):
+        with pytest.raises(ValueError, match="step 1: expected a value inside the support"):
+            ph.log_likelihood(model, np.array([[1, 1, 1], counts]))
 
 
 def test_a_state_too_narrow_for_em_is_still_fitted():

@@ -1,53 +1,56 @@
-"""EM for switching regressions, Normal mixtures, and diagonal or shared covariances. All its starts climb together."""
+"""EM for switching regressions, mixtures, Multinomials, and diagonal or shared covariances.
 
-from typing import Any, NamedTuple
+All its starts climb together: `runs` hold arrays that begin with the start, both chances and the emission's units.
+"""
+
+from typing import Any
 
 import numpy as np
+from scipy.special import xlogy
 
 from ppl_hmm.inference.output import Estimate
-from ppl_hmm.inference.structured.regressions import LEAST_VARIANCE, Regressions, Units, require
+from ppl_hmm.inference.structured.leaps import Leaps
+from ppl_hmm.inference.structured.regressions import Regressions, require
 from ppl_hmm.inference.structured.starts import state_weights, varied_moves
+from ppl_hmm.inference.structured.tallies import Tallies
 from ppl_hmm.kernels.emitters import table_of_scores
 from ppl_hmm.kernels.expect import expect
 from ppl_hmm.kernels.moves import SAME_MATRIX, lanes_for, make_moves
 from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
+from ppl_hmm.model import multinomial
+from ppl_hmm.model.composite import Mixture
 from ppl_hmm.model.layout import Layout
 from ppl_hmm.model.part import Values
 from ppl_hmm.model.priors import Use, dirichlet_counts
 from ppl_hmm.model.structured import StructuredHMM
-from ppl_hmm.model.transitions import recurrent_states
 
 # Each round of the race: the updates that the runners get, and the share of the starts that go on to the next.
 _ROUNDS = ((8, 1 / 2), (12, 1 / 4), (40, 1 / 8), (100, 0))
 _RACE_TOL = 1e-2
 
 
-class _Runs(NamedTuple):
-    """Each array begins with the start."""
-
-    chances: Values  # pi unless it is stationary, A, and any mixture_weights
-    units: Units
-
-    def take(self, numbers: np.ndarray) -> "_Runs":
-        return _Runs({name: v[numbers] for name, v in self.chances.items()}, Units(*(a[numbers] for a in self.units)))
-
-
 class EM:
     """Raises `NoClosedForm` or `NotConjugate` for any other model, and where these data are beyond its precision."""
 
     def __init__(self, model: StructuredHMM, layout: Layout, use: Use) -> None:
-        names = [name for name in ("pi", "A", "mixture_weights") if name in model.arguments]
+        is_counted = multinomial.is_one(
+            model.emission.family if isinstance(model.emission, Mixture) else model.emission
+        )
+        self._emission = Tallies(model, layout) if is_counted else Regressions(model, layout, use)
+        names = [name for name in ("pi", "A", "mixture_weights", *self._emission.chances) if name in model.arguments]
         require(model.durations is None and all(model.arguments[name].is_plain for name in names))
-        require(not model.is_stationary or recurrent_states(model.allowed_moves).all())
+        require(not model.is_stationary or model.recurrent.all())
         self._model, self._layout, self._states = model, layout, len(model.states)
-        self._emission, self._sites = Regressions(model, layout, use), {name: model.parameters[name] for name in names}
+        self._sites = {name: model.parameters[name] for name in names}
         priors = {
             n: dirichlet_counts(n, p.prior, p.free(model.shapes[n]), use, p.values) for n, p in self._sites.items()
         }
         self._added = {name: np.maximum(prior.counts, 0) for name, prior in priors.items()}
+        self._with_priors = [name for name, added in self._added.items() if np.count_nonzero(added)]
         self._log_constant = sum(prior.log_constant for prior in priors.values())
         self._plan, self._lanes = layout.steps.plan(self._states, weighted=True), lanes_for(self._states)
         self._probs, products = np.zeros((len(layout.numbers), self._states)), self._emission.products
+        self._table = table_of_scores(self._lanes, np.empty_like(self._probs))  # each pass writes its scores there
         # Matrix products this small stay in cache, and wake no BLAS threads to compete with the kernels'.
         size = max(64, 2**18 // (len(products) * self._emission.units))
         cuts = [slice(first, first + size) for first in range(0, products.shape[1], size)]
@@ -60,16 +63,14 @@ class EM:
             runs, history = self._raced(self._starts(count, rng), max_iter)
         else:
             require(init.keys() >= {name for name, p in self._model.parameters.items() if not p.is_fixed})
-            runs, history = (
-                _Runs({n: p.keep_fixed(init[n])[None] for n, p in self._sites.items()}, self._emission.units_of(init)),
-                [],
-            )
-        runs, found, log_likelihoods, converged = self._climbed(runs, max_iter - len(history), tol)
-        values = {name: chances[0] for name, chances in runs.chances.items()} | self._emission.values_of(runs.units)
-        constant = self._log_constant + self._emission.log_prior(values) - self._emission.prepared(runs.units)[2][0]
+            chances = {name: site.keep_fixed(init[name])[None] for name, site in self._sites.items()}
+            runs, history = chances | self._emission.units_of(init), []
+        runs, found, log_likelihoods, converged = self._climbed(runs, max_iter - len(history), tol, tol > 0)
+        values = {name: runs[name][0] for name in self._sites} | self._emission.values_of(runs)
+        constant = self._log_constant + self._emission.log_prior_left(runs, values)
         return Estimate(values, float(log_likelihoods[0]), np.append(history, found) + constant, converged, "")
 
-    def _starts(self, count: int, rng: np.random.Generator) -> _Runs:
+    def _starts(self, count: int, rng: np.random.Generator) -> Values:
         model, emission = self._model, self._emission
         rows, weights = state_weights(self._states, self._layout, count, rng)
         if "mixture_weights" in self._sites:
@@ -77,13 +78,12 @@ class EM:
         weights *= len(self._probs) / emission.units / weights.sum(-1, keepdims=True)
         guesses = {name: np.ones((count, *model.shapes[name])) for name in self._sites}
         guesses["A"] = varied_moves(self._states, count, rng)
-        units = emission.updated(weights @ emission.products[:, rows].T, np.eye(emission.size))
-        units = units._replace(covariance=units.covariance + 1e-3 * np.eye(emission.size))
-        return _Runs({name: site.keep_fixed(guesses[name]) for name, site in self._sites.items()}, units)
+        runs = guesses | emission.started(weights @ emission.products[:, rows].T)
+        return runs | {name: site.keep_fixed(runs[name]) for name, site in self._sites.items()}
 
-    def _raced(self, runs: _Runs, max_iter: int) -> tuple[_Runs, list[float]]:
+    def _raced(self, runs: Values, max_iter: int) -> tuple[Values, list[float]]:
         """The best start, and its objective before each update so far."""
-        count = len(runs.units.coef)
+        count = len(runs["A"])
         history = np.zeros((0, count))
         for updates, share in _ROUNDS:
             if history.shape[1] == 1:
@@ -92,61 +92,63 @@ class EM:
             order = np.argsort(-found[-1])
             is_new = np.diff(found[-1, order], prepend=np.inf) < -1e-3  # those that have met need not both go on
             best = order[is_new][: max(1, round(share * count))]
-            runs, history = runs.take(best), np.concatenate([history, found[:-1]])[:, best]
+            runs = {name: values[best] for name, values in runs.items()}
+            history = np.concatenate([history, found[:-1]])[:, best]
         return runs, history[:, 0].tolist()
 
     @np.errstate(divide="ignore", invalid="ignore")
-    def _climbed(self, runs: _Runs, updates: int, tol: float) -> tuple[_Runs, np.ndarray, np.ndarray, bool]:
+    def _climbed(
+        self, runs: Values, updates: int, tol: float, leap: bool = False
+    ) -> tuple[Values, np.ndarray, np.ndarray, bool]:
         """Also the objectives (updates + 1, starts), the last log-likelihoods, and whether all have converged."""
         history: list[np.ndarray] = []
-        gain, is_lost = np.full(len(runs.units.coef), np.inf), np.zeros(len(runs.units.coef), bool)
-        start = _long_run(runs.chances["A"]) if self._model.is_stationary else None
+        gain, is_lost = np.full(len(runs["A"]), np.inf), np.zeros(len(runs["A"]), bool)
+        leaps, fallback, start, calm = Leaps(self._sites), None, None, 0
         while True:
-            weights, precision, log_prior = self._emission.prepared(runs.units)
-            log_likelihoods, counts, sums = self._expected(runs.chances, start, weights)
-            for name, added in self._added.items():
-                if added.any():
-                    log_prior += (
-                        np.where(added > 0, added * np.log(runs.chances[name]), 0).reshape(len(gain), -1).sum(1)
-                    )
+            start = start or (_long_run(runs["A"]) if self._model.is_stationary else None)
+            weights, precision, log_prior = self._emission.prepared(runs)
+            log_likelihoods, counts, sums = self._expected(runs, start, weights)
+            for name in self._with_priors:
+                log_prior += xlogy(self._added[name], runs[name]).reshape(len(gain), -1).sum(1)
+            if fallback and not log_likelihoods + log_prior >= history[-1]:
+                leaps.forget()
+                runs, fallback, start = fallback, None, None
+                continue
             history.append(np.where(is_lost, -np.inf, log_likelihoods + log_prior))
-            require(np.isfinite(history[-1]).any())
+            require(np.count_nonzero(np.isfinite(history[-1])))
             converged = False
             if len(history) > 1 and tol > 0:
                 # Gains shrink about geometrically, so the slower they shrink, the more is still to come.
                 earlier, gain = gain, history[-1] - history[-2]
-                converged = not (gain / (1 - np.clip(gain / earlier, 0, 0.999)) >= tol).any() and len(history) > 2
+                is_rising = gain >= tol * np.maximum(np.minimum(1 - gain / earlier, 1 / leaps.slowest), 1e-3)
+                calm = 0 if np.count_nonzero(is_rising) else calm + 1
+                converged = calm > leap and len(history) > 2  # one leap may gain little by chance
             if converged or len(history) > updates:
                 return runs, np.array(history), log_likelihoods, converged
-            units = self._emission.updated(sums, precision)
-            is_narrow = ~(np.linalg.eigvalsh(units.covariance)[..., 0] > LEAST_VARIANCE)
-            if is_narrow.any():
-                # On a few steps it has collapsed, and that start is given up. On many it may be real.
-                require(not (is_narrow & (sums[..., -1] > self._emission.size + self._emission.terms + 8)).any())
-                is_lost |= is_narrow.any(1)
-                units.covariance[is_narrow] = np.eye(self._emission.size)
-            chances: Values = {
+            units, has_collapsed = self._emission.updated(sums, precision)
+            is_lost, counts = is_lost | has_collapsed, counts | units
+            new = {
                 name: site.keep_fixed(counts[name] + self._added[name] + 1e-300) for name, site in self._sites.items()
             }
             if start is not None:
-                chances["A"], start = self._stationary_moves(
-                    runs.chances["A"], start, counts["A"] + self._added["A"], counts["pi"]
-                )
-            runs = _Runs(chances, units)
+                new["A"], start = self._stationary_moves(runs["A"], start, counts["A"] + self._added["A"], counts["pi"])
+            before, runs, fallback = runs, units | new, None
+            if leap and (further := leaps.after(before, runs, gain[0])):
+                runs, fallback, start = further, runs, None
 
     def _expected(self, chances: Values, start: Any, weights: np.ndarray) -> tuple[np.ndarray, Values, np.ndarray]:
         """Each start's log-likelihood, its expected counts, and its units' sums of the products."""
         states, probs, labels = self._states, self._probs, self._layout.labels
         pi, shares = np.ascontiguousarray(chances["pi"] if start is None else start[0]), chances.get("mixture_weights")
-        totals, counts, sums = np.empty(len(pi)), np.empty((len(pi), 1 + states, states)), np.zeros_like(weights)
-        scores = np.empty_like(probs)
+        totals, counts, sums = np.empty(len(pi)), np.empty((len(pi), 1 + states, states)), np.zeros(weights.shape)
+        scores = self._table.logs
         for run in range(len(pi)):
             within = [
                 _score(weights[run], None if shares is None else shares[run], products, scores[rows])
                 for rows, products in self._blocks
             ]
             moves = make_moves(self._lanes, pi[run : run + 1], chances["A"][run : run + 1], SAME_MATRIX, False)
-            chain = Chain(moves, table_of_scores(self._lanes, scores), NO_LABELS if labels is None else labels)
+            chain = Chain(moves, self._table, NO_LABELS if labels is None else labels)
             found = expect(chain, self._plan, probs, 1 + states)
             totals[run], counts[run] = found.totals @ self._plan.weights, found.counts[:, :states]
             for (rows, products), parts in zip(self._blocks, within):

@@ -38,12 +38,28 @@ class OfStructured(OfHMM):
                 "Pass a Fit or a posterior, or use model.resolve(data)."
             )
         model._refuse_unknowns()
-        super().__init__(model, values, columns)
+        super().__init__(
+            model, values if isinstance(values, Draws) else Params(), columns
+        )  # the model holds the others
+        self._last: Block | None = None  # of a bare value
         self._wanted = 0  # the ages that nearly all stays fall within
         self._kept = max([1, *(lag for _, lag in reads_of(model))])
 
     def one(self, value: Any) -> Block:
-        return self._block(self._step(value))
+        step, last = self._step(value), self._last
+        if step.index is not None or self.ages:
+            return self._block(step)
+        if last is None or self.context is None or self._model.formulas or isinstance(self.values, Draws):
+            block = self._block(step)
+        else:  # only the scores differ from the last step's
+            model, scores = self._model.adapted(step), np.full_like(last.scores, -np.inf)
+            scores[0, :, : len(model.states)] = model.point.scores({}, model.emission.read(step))
+            block = (
+                Block(last.log_pi, last.A, scores, self.context, step) if scores.max() < np.inf else self._block(step)
+            )
+        self._last = block
+        # A bare value has no time, which is worth recording only once a column of times has been named.
+        return block._replace(steps=None) if self.timed is None or self.timed.time_column is None else block
 
     def blocks(self, data: Any) -> Iterator[Block]:
         steps, start = self._steps(data), 0
@@ -58,7 +74,9 @@ class OfStructured(OfHMM):
         whole = self._after_context(new if new.columns else self._named(new))
         count = len(whole.values)
         last = np.arange(max(count - self._kept, 0), count)
-        kept = replace(whole.take(last), offsets=len(last) * ONE, frame=whole.frame.iloc[last].copy(), rows=None)  # type: ignore[union-attr]
+        labels, frame = whole.labels, None if whole.frame is None else whole.frame.iloc[last].copy()
+        labels = None if labels is None else labels[last]
+        kept = Steps(whole.values[last], len(last) * ONE, False, labels, columns=whole.columns, frame=frame)
         context = _Context(kept, len(new.values) + (self.context.seen if self.context else 0))
         binder = StructuredBinder(self._model, whole, self.values)
         self._wanted = self._wanted or ages_to_draw(binder, MOST_STATES)
@@ -136,18 +154,26 @@ class OfStructured(OfHMM):
     def _after_context(self, new: Steps) -> Steps:
         observed, before = self._model.emission.columns_in(new), self.context and self.context.steps
         values = np.stack(list(observed.values()), 1) if self._event_dim else new.values
-        columns, frame = None if None in observed else tuple(observed), covariates_in(self._model, new)
-        labels = np.full(len(values), None) if new.labels is None else new.labels
+        columns, labels = None if None in observed else tuple(observed), new.labels
+        frame = covariates_in(self._model, new) if new.frame is not None and self._model.formulas else None
+        frame = None if frame is None or frame.columns.empty else frame
         if before is not None:
-            if values.shape[1:] != before.values.shape[1:] or len(before.frame.columns.difference(frame.columns)):
-                wanted = [*(before.columns or ()), *before.frame.columns]
+            had, has = (() if each is None else each.columns for each in (before.frame, frame))
+            if values.shape[1:] != before.values.shape[1:] or set(had) - set(has):
+                wanted = [*(before.columns or ()), *had]
                 raise ValueError(f"value: expected the columns {wanted}, as before. Only observations may be missing.")
             if self._event_dim and set(columns or ()) == set(before.columns):
                 values = np.stack([observed[name] for name in before.columns], 1)
-            values, labels = (
-                np.concatenate(pair, dtype=object) for pair in [(before.values, values), (before.labels, labels)]
-            )
-            columns, frame = before.columns, pd.concat([before.frame, frame], ignore_index=True)
+            if labels is not None or before.labels is not None:
+                each = [
+                    np.full(len(part.values), None) if part.labels is None else part.labels for part in (before, new)
+                ]
+                labels = np.concatenate(each, dtype=object)
+            if frame is not None:
+                earlier = pd.DataFrame(index=range(len(before.values))) if before.frame is None else before.frame
+                frame = pd.concat([earlier, frame], ignore_index=True)
+            kind = None if before.values.dtype == values.dtype else object
+            columns, values = before.columns, np.concatenate([before.values, values], dtype=kind)
         return Steps(values, len(values) * ONE, False, labels, columns=columns, frame=frame)
 
     def ahead(self, steps: int, future: Any) -> StructuredBinder:
