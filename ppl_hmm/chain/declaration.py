@@ -14,6 +14,7 @@ from torch import distributions as dist
 from ppl_hmm.chain.gpu import gpu_of, rows_at
 from ppl_hmm.chain.observed import Observed
 from ppl_hmm.chain.running import bounded_log_prob, exact_log_prob, exact_logits, support_of, untraced
+from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.data.numbers import SUM_TOLERANCE, as_chances
 from ppl_hmm.kernels.moves import MOST_STATES, SAME_MATRIX, Moves, lanes_for, make_moves
 from ppl_hmm.kernels.paths import draw_from_prior
@@ -249,7 +250,8 @@ class Declaration:
         """Observations end to end, and the path that made them. Randomness comes from torch's generator."""
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
         path = draw_from_prior(self.moves(), self.observed.steps.offsets, rng)
-        return self.emitted_on(path), path
+        with serial_torch():  # torch draws on one thread anyway
+            return self.emitted_on(path), path
 
     def emitted_on(self, path: np.ndarray) -> Tensor:
         if not self.is_steady:

@@ -7,8 +7,8 @@ and a write through one view is seen by all the others, as it is in torch.
 
 import inspect
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Collection
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,11 @@ _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, x: torch.Tensor):
+    """The results of the `opaque` operations are known only to depend on the input, which is quicker to record."""
+
+    def __init__(self, x: torch.Tensor, opaque: Collection[str] = ()):
         super().__init__()
+        self._opaque = opaque
         self.graph = Graph(len(x))
         self.single_precision = False  # Whether torch rounded a traced value, which the tape will not do.
         self.noise: tuple[Cells, CannotCompile] | None = None  # The cell of every random draw, and the first line.
@@ -127,13 +130,17 @@ class Tracer(TorchDispatchMode):
         if any(tensor.is_complex() or not tensor.is_cpu or tensor.layout != torch.strided for tensor in tensors):
             raise NotImplementedError("a tensor that is complex, sparse or not on the CPU")
         self.single_precision |= any(t.is_floating_point() and t.dtype != torch.float64 for t in tensors)
-        values = _translate(func, name, args, options, tensors)
+        values = [] if name in self._opaque else _translate(func, name, args, options, tensors)
         values = [values] if isinstance(values, Symbolic) else list(values)
         # Results that a rule leaves out are workspaces and error codes: NaN, and variable so that no branch is taken.
-        values += [Symbolic(self.graph, self.graph.inputs[0]) * math.nan for _ in tensors[len(values) :]]
+        values += [self._unknown for _ in tensors[len(values) :]]
         for tensor, value in zip(tensors, values):
             cells = value.cells
             self._write(tensor, cells.reshape(tensor.shape) if cells.size == tensor.numel() else cells)
+
+    @cached_property
+    def _unknown(self) -> Symbolic:
+        return Symbolic(self.graph, self.graph.inputs[0]) * math.nan
 
     def _shadow(self, tensor: torch.Tensor) -> Cells | None:
         if tensor.layout != torch.strided or (entry := self._shadows.get(tensor.untyped_storage()._cdata)) is None:

@@ -105,6 +105,15 @@ def test_a_mixture_keeps_the_supports_of_other_priors():
     assert found.params["mu"].min() >= 0
 
 
+def test_a_covariance_that_is_made_from_a_sites_factor_is_not_that_site():
+    def program(y):
+        lower = torch.linalg.cholesky(pyro.sample("S", ph.InverseWishart(4.0, torch.eye(2)).expand([2]).to_event(1)))
+        ph.hidden_chain("z", PI, A, dist.MultivariateNormal(A, lower.mT @ lower), obs=y)
+
+    with pytest.raises(ValueError, match="covariance to be a constant, or a sampled site"):
+        ph.sample_posterior(program, two_levels().reshape(-1, 2), method="gibbs")
+
+
 def test_truth_values_are_symbols():
     flips = torch.tensor(SEEN) > 0
     assert_allclose(*(ph.fit(small_program, seen, seed=0).history for seen in (flips, flips.double())))

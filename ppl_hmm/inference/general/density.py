@@ -14,6 +14,7 @@ from torch import Tensor
 from ppl_hmm.chain.capture import Program
 from ppl_hmm.chain.declaration import Declaration, as_numpy
 from ppl_hmm.chain.running import isolated
+from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.chain.summed import InvalidChain, log_likelihoods
 from ppl_hmm.inference.diagnostics import SlowProgramWarning, warn
 from ppl_hmm.inference.general.ascent import Evaluator
@@ -50,7 +51,8 @@ class Density:
 
     def _surveyed(self, values: Mapping[str, Any]) -> Survey:
         survey = Survey(values, holds_params=self.use == "draw")
-        survey.then(self.program, self.data, Survey.log_evidence, seed=0)
+        with serial_torch():
+            survey.then(self.program, self.data, Survey.log_evidence, seed=0)
         return survey
 
     def locate(self, values: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:

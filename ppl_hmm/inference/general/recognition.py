@@ -20,6 +20,7 @@ from torch import Tensor
 from ppl_hmm.chain.declaration import Declaration, as_numpy, normalised
 from ppl_hmm.chain.observed import Observed
 from ppl_hmm.chain.running import Message, base_of
+from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.data.sequences import Sequences
 from ppl_hmm.inference.general.coordinates import Unknown, coordinates_for
 from ppl_hmm.inference.general.density import Density
@@ -116,8 +117,9 @@ def recognise(density: Density) -> Recognised:
         )
 
     try:
-        with torch.inference_mode(False):
-            tracer = Tracer(torch.tensor(values, requires_grad=True))
+        with torch.inference_mode(False), serial_torch():
+            # A MultivariateNormal's own factorisation is no part of the proof, and would be half of the trace.
+            tracer = Tracer(torch.tensor(values, requires_grad=True), opaque=["linalg_cholesky_ex"])
             walk, received, constants = tracer.run(run)
     except CannotCompile as refusal:
         raise NoClosedForm(f"model: EM and Gibbs need a program that can be traced, but {refusal}") from None
