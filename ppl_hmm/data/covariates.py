@@ -15,7 +15,10 @@ class Covariates:
 
     def __init__(self, steps: Steps, observed: dict[Any, np.ndarray]) -> None:
         self.steps, self.observed = steps, observed
-        self.sequence, self.position = steps.positions()
+        if steps.count > 1:
+            self.sequence, self.position = steps.positions()
+        else:
+            self.sequence, self.position = np.zeros(len(steps.values), np.int64), np.arange(len(steps.values))
         self.names, self.count = steps.names, steps.count
         self._found: dict[str, Any] = {}
 
@@ -33,10 +36,12 @@ class Covariates:
         names = self.names.map(str) if self.names.dtype == object else self.names  # several columns give tuples
         return pd.Series(names[self.sequence])
 
-    def _column(self, name: str) -> Any:
+    def column(self, name: str) -> Any:
         """An array, of NumPy's if that can hold it; or None."""
         if name not in self._found:
-            found: Any = self.steps.column(name)
+            steps = self.steps
+            is_in_order = steps.frame is not None and steps.rows is None and name in steps.frame.columns
+            found: Any = steps.frame[name] if is_in_order else steps.column(name)  # type: ignore[index]
             if found is None and name == "sequence":
                 found = self._sequence_names()
             if found is not None:
@@ -52,7 +57,7 @@ class Covariates:
         """A lone observed column also answers to y, and one that has no name to whatever is lagged."""
         if name in self.observed:
             return self.observed[name]
-        if lag and len(self.observed) == 1 and (name == "y" or None in self.observed) and self._column(name) is None:
+        if lag and len(self.observed) == 1 and (name == "y" or None in self.observed) and self.column(name) is None:
             return next(iter(self.observed.values()))
         return None
 
@@ -69,8 +74,8 @@ class Covariates:
             values = observed[sources]
             if values.dtype == object and set(map(type, values)) in ({float}, {int}):  # which pandas is slow to find
                 values = np.array(values.tolist())
-            return values, exists & ~is_blank(values)
-        if (column := self._column(name)) is None:
+            return values, exists & _is_given(values)
+        if (column := self.column(name)) is None:
             frame = self.steps.frame
             known = list(self.steps.columns or ()) if frame is None else list(frame.columns)
             raise ValueError(
@@ -78,7 +83,7 @@ class Covariates:
                 "Pass Sequences(frame, columns=...) with that column in the frame."
             )
         values = column[sources]
-        for source in sources[exists & is_blank(np.asarray(values))][:1]:
+        for source in sources[exists > _is_given(np.asarray(values))][:1]:
             raise ValueError(
                 f"{argument}, {self.where(source)}: the covariate {name!r} is missing. Only observations "
                 "may be missing: fill it in, or end the sequence there."
@@ -86,13 +91,14 @@ class Covariates:
         return values, exists
 
 
+def _is_given(values: np.ndarray) -> np.ndarray:
+    return values == values if values.dtype.kind in "biuf" else ~is_blank(values)
+
+
 def distinct_rows(columns: list[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
     """A step that stands for each distinct row of these arrays (steps, ...), and each step's place among those."""
-    words = [
-        (array.astype(float, copy=False).view(np.int64) if array.dtype.kind == "f" else array).reshape(count, -1)
-        for array in columns
-    ]
-    return _distinct_rows(np.concatenate(words, 1, out=np.empty((count, sum(w.shape[1] for w in words)), np.int64)))
+    words = [(a.astype(float).view(np.int64) if a.dtype.kind == "f" else a).reshape(count, -1) for a in columns]
+    return _distinct_rows(np.ascontiguousarray(np.concatenate(words, 1, dtype=np.int64)))
 
 
 @kernel

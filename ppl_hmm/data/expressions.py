@@ -5,7 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping
-from functools import cached_property, lru_cache, reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ _OPERATORS: dict[type, Any] = {
     **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
     **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
 }
-_NO_BUILTINS: dict[str, Any] = {"__builtins__": {}}
+_FUNCTIONS = _OF_NUMBERS | {"__builtins__": {}}
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -56,17 +56,21 @@ class Terms:
         """No fewer than the design's columns, given how many levels some factors have."""
         return sum(math.prod(levels.get(factor, self.widths[factor]) for factor in term) for term in self._terms)
 
-    @cached_property
     def titles(self) -> list[str]:
         """Of the design's columns, if every factor is one column of numbers."""
         return ["Intercept" if term == ["1"] else ":".join(term) for term in self._terms]
 
-    def products(self, columns: dict[str, np.ndarray], count: int) -> np.ndarray:
-        """Those columns, without the library. Only what has passed the checks above is run."""
-        matrix, names = np.empty((count, len(self._terms))), _OF_NUMBERS | columns | {"1": 1.0}
-        for place, term in enumerate(self._terms):
-            factors = [names[f] if f == "1" or f in columns else eval(_compiled(f), _NO_BUILTINS, names) for f in term]
-            matrix[:, place] = reduce(operator.mul, factors)
+    @np.errstate(all="ignore")
+    def products(self, columns: dict[str, np.ndarray], count: int) -> np.ndarray | None:
+        """Those columns, or None if the library must say why not. Only what has passed the checks above is run."""
+        names = {key: v.astype(float) if v.dtype.kind in "iu" else v for key, v in columns.items()} | {"1": 1.0}
+        matrix = np.empty((count, len(self._terms)))
+        try:
+            for place, term in enumerate(self._terms):
+                factors = [names[f] if f in names else eval(_compiled(f), _FUNCTIONS, names) for f in term]
+                matrix[:, place] = reduce(operator.mul, factors)
+        except (ArithmeticError, NameError, TypeError, ValueError):
+            return None
         return matrix
 
     def categories(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -34,12 +34,14 @@ class Block(NamedTuple):
     reads: dict[str, tuple[str, int]]  # by its name in the text, each column and its lag
     shown: dict[str, str]  # what each placeholder stands for
     terms: Terms
-
-    def titled(self, term: str) -> str:
-        return re.sub(r"_column\d+_", lambda match: self.shown[match[0]], term) if "_column" in term else term
+    titles: list[str]  # of the terms, if they are all numbers
 
     def is_in_category(self, key: str) -> bool:
         return re.search(rf"\bC\([^)]*\b{key}\b", self.text) is not None
+
+
+def _titled(terms: Iterable[str], shown: dict[str, str]) -> list[str]:
+    return [re.sub(r"_column\d+_", lambda match: shown[match[0]], term) for term in terms]
 
 
 @lru_cache(maxsize=256)
@@ -80,7 +82,8 @@ def _block(text: str, group: str | None, whole: str) -> Block:
         raise ValueError(f"Formula({whole!r:.200}): it cannot be read. {str(error).splitlines()[0]}") from None
     except ValueError as error:
         raise ValueError(f"Formula({whole!r:.200}): {error}") from None
-    return Block(text, group, {name: reads.get(name, (name, 0)) for name in terms.names}, shown, terms)
+    reads = {name: reads.get(name, (name, 0)) for name in terms.names}
+    return Block(text, group, reads, shown, terms, _titled(terms.titles(), shown))
 
 
 class Design(NamedTuple):
@@ -95,7 +98,7 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
     reads_sequence = block.group == "sequence" or any(name == "sequence" for name, _ in block.reads.values())
     if reads_sequence and coding is not None:
         _refuse_unmatched(argument, covariates.unnamed, coding)
-    columns, exists = {}, np.ones(len(rows), bool)
+    columns, exists = {}, rows >= 0
     for key, (name, lag) in block.reads.items():
         columns[key], found = covariates.read(argument, name, lag, rows)
         exists &= found
@@ -106,21 +109,21 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
             )
     if "pi" not in block.reads and _PI.search(block.text) and covariates.steps.column("pi") is not None:
         raise ValueError(f"{argument}: pi could be the number or the data's column. Write 3.141592653589793, or `pi`.")
-    used, values = rows[exists], np.zeros((0, 1))
-    if len(used):
-        existing = {key: _cleaned(column[exists]) for key, column in columns.items()}
+    values, kept = np.zeros((0, 1)), slice(None) if np.count_nonzero(exists) == len(rows) else exists
+    if len(used := rows[kept]):
+        existing = {key: _cleaned(column[kept]) for key, column in columns.items()}
         values, learned = _evaluated(argument, block, existing, coding, covariates, used)
         coding = coding or _as_json(learned | {"means": values.mean(0)})
     coding = coding or _coding_without_lags(argument, block, columns, covariates, rows)
     coding = {"unnamed": covariates.unnamed} | coding if reads_sequence else coding
-    for row, term in () if np.isfinite(values).all() else np.argwhere(~np.isfinite(values))[:1]:
+    for row, term in np.argwhere(is_wild)[:1] if np.count_nonzero(is_wild := ~np.isfinite(values)) else ():
         raise ValueError(
             f"{argument}, {covariates.where(used[row])}: the term {coding['terms'][term]!r} is "
             f"{values[row, term]}, but must be finite. Check the covariate and the functions applied to it."
         )
     if len(matrix := values) < len(rows):
-        matrix = np.empty((len(rows), len(coding["means"])))
-        matrix[exists], matrix[~exists] = values, coding["means"]
+        matrix = np.concatenate([[coding["means"]], values] if len(values) else [[coding["means"]]])
+        matrix = matrix.take(exists.cumsum() * exists, 0)
     if block.group is None:
         return Design(matrix, exists, None, coding)
     codes, found = pd.factorize(np.asarray(covariates.read(argument, block.group, 0, rows)[0]))
@@ -175,14 +178,13 @@ def _evaluated(
 ) -> tuple[np.ndarray, Coding]:
     levels = {} if coding is None else coding["levels"]
     if not levels and all(values.dtype.kind in "biuf" for values in columns.values()):
-        terms = list(map(block.titled, block.terms.titles))
+        terms = block.titles
         if block.terms.is_plain and coding is not None and terms != coding["terms"]:
             raise ValueError(f"params: {argument} was learned with the terms {coding['terms']}, but here has {terms}.")
         # Once the library has found each term to be a product of numbers, it has nothing to add but milliseconds.
-        if block.terms.is_plain or (coding and terms == coding["terms"] and not coding.get("transforms")):
-            numbers = {key: v.astype(float) if v.dtype.kind in "iu" else v for key, v in columns.items()}
-            with np.errstate(all="ignore"), suppress(ArithmeticError, NameError, TypeError, ValueError):
-                return block.terms.products(numbers, len(rows)), {"terms": terms, "levels": {}}
+        is_known = block.terms.is_plain or (coding and terms == coding["terms"] and not coding.get("transforms"))
+        if is_known and (matrix := block.terms.products(columns, len(rows))) is not None:
+            return matrix, {"terms": terms, "levels": {}}
     from formulaic import ModelSpec
     from formulaic.errors import FormulaicError
     from formulaic.parser.types import Factor
@@ -224,7 +226,7 @@ def _evaluated(
     except (FormulaicError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{argument}: its formula cannot be applied to these data. {error}") from None
     learned: Any = found.model_spec
-    terms = list(map(block.titled, learned.column_names))
+    terms = _titled(learned.column_names, block.shown)
     if not terms or (coding is not None and terms != coding["terms"]):
         wanted = "at least one term" if coding is None else f"the terms {coding['terms']}"
         raise ValueError(f"{argument}: expected {wanted}, got {terms!r:.200}.")

@@ -67,7 +67,10 @@ class Independent(Part):
         return merged(*[prefixed(key, part.dimensions()) for key, part in self.streams.items()])
 
     def with_coords(self, coords: Coords) -> Self:
-        return self._with(streams={key: part.with_coords(under(key, coords)) for key, part in self.streams.items()})
+        return self._of({key: part.with_coords(under(key, coords)) for key, part in self.streams.items()})
+
+    def _of(self, streams: dict[str, Part]) -> Self:
+        return self if streams == self.streams else self._with(streams=streams)
 
     def columns_in(self, steps: Steps) -> dict[Any, np.ndarray]:
         names, width = [str(name) for name in steps.columns or ()], steps.values.shape[1]
@@ -89,8 +92,7 @@ class Independent(Part):
 
     def adapted(self, steps: Steps | None) -> Self:
         each: Any = self._each(steps) if steps else [(key, part, None) for key, part in self.streams.items()]
-        streams = {key: part.adapted(own) for key, part, own in each}
-        return self if streams == self.streams else self._with(streams=streams)
+        return self._of({key: part.adapted(own) for key, part, own in each})
 
     def read(self, steps: Steps) -> np.ndarray:
         return np.stack([part.read(own) for _, part, own in self._each(steps)], 1)
@@ -152,10 +154,13 @@ class _Wrapper(Part):
         return self.family.dimensions()
 
     def with_coords(self, coords: Coords) -> Self:
-        return self._with(family=self.family.with_coords(coords))
+        return self._of(self.family.with_coords(coords))
 
     def adapted(self, steps: Steps | None) -> Self:
-        return self if (family := self.family.adapted(steps)) is self.family else self._with(family=family)
+        return self._of(self.family.adapted(steps))
+
+    def _of(self, family: Part) -> Self:
+        return self if family is self.family else self._with(family=family)
 
     def columns_in(self, steps: Steps) -> dict[Any, np.ndarray]:
         return self.family.columns_in(steps)

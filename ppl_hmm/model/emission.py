@@ -90,7 +90,8 @@ class Emission(Family):
         return {dim: list(range(self.size)) for dim in sorted(dims)} if self.size else {}
 
     def with_coords(self, coords: Coords) -> Self:
-        return self._with(size=len(coords["feature"])) if self._has_vectors and "feature" in coords else self
+        size = len(coords["feature"]) if self._has_vectors and "feature" in coords else self.size
+        return self if size == self.size else self._with(size=size)
 
     def adapted(self, steps: Steps | None) -> Self:
         if steps is None or not self._has_vectors or (self.size and not self._lacks_total):

@@ -38,7 +38,7 @@ def whitening(values: Values, event_dim: int) -> tuple[np.ndarray, np.ndarray]:
     whiteners = whiteners.reshape(*whiteners.shape[:2], -1, *whiteners.shape[-2:])
     with np.errstate(divide="ignore"):
         heights = np.log(whiteners.diagonal(0, -2, -1) / np.sqrt(2 * np.pi)).sum(-1)
-        return _packed(whiteners), _packed(heights + np.log(steady.get("mixture_weights", 1.0)))
+        return packed(whiteners), packed(heights + np.log(steady.get("mixture_weights", 1.0)))
 
 
 def normal_scores(
@@ -48,11 +48,11 @@ def normal_scores(
     loc = values["loc"]
     whiteners, heights = known or whitening(values, numbers.ndim - 1)
     means = loc.reshape(*loc.shape[:2], -1).mT.reshape(*whiteners.shape[:-1], -1)
-    return _scored(_packed(numbers.reshape(len(numbers), -1)), _packed(means), whiteners, heights)
+    return _scored(packed(numbers.reshape(len(numbers), -1)), packed(means), whiteners, heights)
 
 
-def _packed(array: np.ndarray) -> np.ndarray:
-    """Of the one type for which the kernel is compiled."""
+def packed(array: np.ndarray) -> np.ndarray:
+    """Of the one type for which kernels are compiled."""
     return array if array.flags.carray and array.dtype == float else np.array(array, float, order="C")
 
 

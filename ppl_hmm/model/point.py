@@ -1,5 +1,7 @@
 """A structured HMM at one value of every site, for when no gradient is wanted."""
 
+import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +17,7 @@ from ppl_hmm.kernels.sweeps import Chain
 from ppl_hmm.kernels.threads import in_parallel
 from ppl_hmm.model import multinomial
 from ppl_hmm.model.layout import Designs, Layout, taken
-from ppl_hmm.model.normal_scores import has_normal_scores, normal_scores, whitening
+from ppl_hmm.model.normal_scores import has_normal_scores, normal_scores, packed, whitening
 from ppl_hmm.model.part import Tensors, Values, as_tensors
 from ppl_hmm.model.tables import by_pair, moves_at, owners_of, start_at
 
@@ -24,6 +26,22 @@ if TYPE_CHECKING:
 
 _MOST_KEPT = 256  # pairs of state and age whose moves are kept
 _BLOCK = 2**15 - 1  # scores; torch would share any more among threads of its own
+
+
+def _by_block(
+    table_for: Callable[[Designs, slice], np.ndarray], designs: Designs, shape: tuple[int, ...], times: int
+) -> np.ndarray:
+    """Blocks of rows, so many `times` the usual size, go to all the cores, and their work stays in the caches."""
+    if shape[0] <= (size := max(times * _BLOCK // math.prod(shape[1:]), 256)):
+        return table_for(designs, slice(None))
+    table = np.empty(shape)
+
+    def fill(block: int) -> None:
+        rows = slice(block * size, (block + 1) * size)
+        table[rows] = table_for(taken(designs, rows), rows)
+
+    in_parallel(fill, -(-len(table) // size))
+    return table
 
 
 class Point:
@@ -57,8 +75,9 @@ class Point:
         """pi (1 or sequences, K) and A (matrices, K, K)."""
         model = self.model
         if model.durations is None:
-            pi, A = start_at(model, self.values, starting, 0), moves_at(model, self.values, moving, 0)
-            return np.array(pi, order="C"), np.array(A, order="C")
+            count, states = max([1, *(len(each[0].matrix) for each in moving.values())]), len(model.states)
+            A = _by_block(lambda some, _: moves_at(model, self.values, some, 0), moving, (count, states, states), 4)
+            return packed(start_at(model, self.values, starting, 0)), packed(A)
         with serial_torch():
             pi, A = start_at(model, self.sites, starting, ages), moves_at(model, self.sites, moving, ages)
         return as_numpy(pi), as_numpy(A)
@@ -72,19 +91,10 @@ class Point:
         return kept[1]
 
     def scores(self, designs: Designs, numbers: np.ndarray) -> np.ndarray:
-        """(steps, K). Blocks go to all the cores, and what a density makes on its way stays in their caches."""
-        is_normal, states = has_normal_scores(self.model, numbers), len(self.model.states)
-        size, score = max(_BLOCK * (4 if is_normal else 1) // states, 256), self._normal if is_normal else self._other
-        if len(numbers) <= size:
-            return score(self.emitted(designs), numbers)
-        table = np.empty((len(numbers), states))
-
-        def fill(block: int) -> None:
-            rows = slice(block * size, (block + 1) * size)
-            table[rows] = score(self.emitted(taken(designs, rows)), numbers[rows])
-
-        in_parallel(fill, -(-len(numbers) // size))
-        return table
+        """(steps, K)."""
+        score, share = (self._normal, 4) if has_normal_scores(self.model, numbers) else (self._other, 1)
+        shape = (len(numbers), len(self.model.states))
+        return _by_block(lambda some, rows: score(self.emitted(some), numbers[rows]), designs, shape, share)
 
     def _normal(self, values: Values, numbers: np.ndarray) -> np.ndarray:
         return normal_scores({"loc": values["loc"][None]}, numbers, self._whitening)[0]

@@ -139,7 +139,7 @@ class StructuredHMM(HMM):
     @property
     def allowed_moves(self) -> np.ndarray:
         values = self.parameters.get("A", self._A).values
-        return np.broadcast_to(True if values is None else values != 0, (len(self.states),) * 2)
+        return np.zeros((len(self.states),) * 2) != (1 if values is None else values)
 
     @cached_property
     def recurrent(self) -> np.ndarray:
@@ -232,10 +232,16 @@ class StructuredHMM(HMM):
         return self._settling(found)
 
     def _settling(self, sites: dict[str, Parameter]) -> Self:
-        """Its structure is unchanged, and so is not worked out again."""
-        kept = {name: getattr(self, name) for name in ("arguments", "formulas", "emitted", "links", "_dimensions")}
         parameters = self.parameters | {name: self._shaped(site) for name, site in sites.items()}
-        return self._with(settled=self.settled | sites, parameters=parameters, **kept)
+        return self._with(settled=self.settled | sites, parameters=parameters)
+
+    def _with(self, **changes: Any) -> Self:
+        """What the changes leave as it was is not worked out again."""
+        kept: tuple[str, ...] = ()
+        if all(changes.get(name, held := getattr(self, name)) is held for name in ("emission", "durations")):
+            kept = ("arguments", "formulas", "emitted", "moved", "_part_coords")
+            kept += ("links", "_dimensions") if changes.get("codings", self.codings) is self.codings else ()
+        return super()._with(**{name: getattr(self, name) for name in kept}, **changes)
 
     def fixed_at(self, values: Mapping[str, Any], steps: Steps | None = None) -> Self:
         model = self.with_coords(getattr(values, "coords", {}))
@@ -252,10 +258,10 @@ class StructuredHMM(HMM):
 
     def _sized_by(self, values: Mapping[str, Any]) -> Self:
         """Without data, the values tell how many symbols or measurements there are."""
-        sizes: Coords = {}
+        lacking: Coords = {}
         for name in values.keys() & self.parameters.keys():
-            sizes |= {dim: list(range(size)) for dim, size in zip(self.parameters[name].dims, np.shape(values[name]))}
-        lacking = {dim: sizes[dim] for dim in sizes.keys() - self._dimensions.keys()}
+            for dim, size in zip(self.parameters[name].dims, np.shape(values[name])):
+                lacking |= {} if dim in self._dimensions else {dim: list(range(size))}
         return self._with(emission=self.emission.with_coords(lacking)) if lacking else self
 
     @cached_property

@@ -13,6 +13,7 @@ from ppl_hmm.data.symbols import is_blank
 from ppl_hmm.kernels.moves import SAME_MATRIX
 from ppl_hmm.kernels.paths import draw_from_prior
 from ppl_hmm.kernels.sweeps import Chain
+from ppl_hmm.model import multinomial
 from ppl_hmm.model.autoregression import fed_back, own_terms
 from ppl_hmm.model.layout import Layout, designs_at, longest_lag
 from ppl_hmm.model.part import Tensors, Values, as_tensors
@@ -52,6 +53,9 @@ def draw(model: StructuredHMM, layout: Layout, rng: np.random.Generator) -> tupl
     point, covariates, seed = model.point, layout.covariates, int(rng.integers(2**63))
     ages, lag = ages_for(point, layout, observed=False), longest_lag(model, covariates)
     terms = own_terms(model, covariates) if lag else []
+    if multinomial.is_one(model.emission) and "probs" in point.values and not lag:  # it needs nothing of torch
+        path, kept = _path(point, layout, ages, rng), model.emission.kept_from(list(covariates.observed.values()))
+        return path, rng.multinomial(kept["totals"], point.emitted({})["probs"][0, path])
     with isolated(seed), pyro.validation_enabled(False):
         if lag and not terms:
             return step_by_step(model, point.sites, covariates, ages, lag, rng)

@@ -16,7 +16,7 @@ from ppl_hmm.queries.batching import ages_to_draw, batches_of
 from ppl_hmm.queries.binding import StructuredBinder
 from ppl_hmm.queries.checks import check_size
 from ppl_hmm.queries.params import Draws, count_of
-from ppl_hmm.workflow.future import covariates_in, lengthened
+from ppl_hmm.workflow.future import lengthened
 from ppl_hmm.workflow.sources.base import MOST_ENTRIES, ONE, Block, OfHMM, seen
 
 _NEGLIGIBLE = np.log(1e-15)  # share of a state's stays that may be near the last age
@@ -25,7 +25,18 @@ _LEAST_AGES = 16
 
 class _Context(NamedTuple):
     steps: Steps  # the last few, which lags may read
+    covariates: dict[str, Any]  # their columns, as arrays
     seen: int  # how many in all
+
+
+def _joined(before: Any, after: Any) -> Any:
+    if isinstance(before, np.ndarray) and isinstance(after, np.ndarray) and before.dtype == after.dtype:
+        return np.concatenate([before, after])
+    return pd.concat([pd.Series(before), pd.Series(after)]).array
+
+
+def _frame_of(covariates: dict[str, Any]) -> pd.DataFrame | None:
+    return pd.DataFrame(covariates, copy=False) if covariates else None
 
 
 class OfStructured(OfHMM):
@@ -71,13 +82,13 @@ class OfStructured(OfHMM):
             yield self._block(replace(steps.take(rows), offsets=len(rows) * ONE, times=times))
 
     def _block(self, new: Steps) -> Block:
-        whole = self._after_context(new if new.columns else self._named(new))
+        whole, covariates = self._after_context(new if new.columns else self._named(new))
         count = len(whole.values)
         last = np.arange(max(count - self._kept, 0), count)
-        labels, frame = whole.labels, None if whole.frame is None else whole.frame.iloc[last].copy()
-        labels = None if labels is None else labels[last]
-        kept = Steps(whole.values[last], len(last) * ONE, False, labels, columns=whole.columns, frame=frame)
-        context = _Context(kept, len(new.values) + (self.context.seen if self.context else 0))
+        labels = None if whole.labels is None else whole.labels[last]
+        kept = Steps(whole.values[last], len(last) * ONE, False, labels, columns=whole.columns)
+        total = len(new.values) + (self.context.seen if self.context else 0)
+        context = _Context(kept, {name: column[last] for name, column in covariates.items()}, total)
         binder = StructuredBinder(self._model, whole, self.values)
         self._wanted = self._wanted or ages_to_draw(binder, MOST_STATES)
         # Ages count from the first step at the earliest, so following them for all the steps so far is exact.
@@ -151,15 +162,17 @@ class OfStructured(OfHMM):
                 )
         return steps
 
-    def _after_context(self, new: Steps) -> Steps:
+    def _after_context(self, new: Steps) -> tuple[Steps, dict[str, Any]]:
         observed, before = self._model.emission.columns_in(new), self.context and self.context.steps
         values = np.stack(list(observed.values()), 1) if self._event_dim else new.values
         columns, labels = None if None in observed else tuple(observed), new.labels
-        frame = covariates_in(self._model, new) if new.frame is not None and self._model.formulas else None
-        frame = None if frame is None or frame.columns.empty else frame
+        column, names = Covariates(new, observed).column, [name for name, _ in reads_of(self._model)]
+        if "sequence" in names and new.column("sequence") is None:  # Covariates would number it
+            names = [name for name in names if name != "sequence"]
+        covariates = {name: column(name) for name in names if name not in observed and column(name) is not None}
         if before is not None:
-            had, has = (() if each is None else each.columns for each in (before.frame, frame))
-            if values.shape[1:] != before.values.shape[1:] or set(had) - set(has):
+            had = self.context.covariates
+            if values.shape[1:] != before.values.shape[1:] or had.keys() - covariates.keys():
                 wanted = [*(before.columns or ()), *had]
                 raise ValueError(f"value: expected the columns {wanted}, as before. Only observations may be missing.")
             if self._event_dim and set(columns or ()) == set(before.columns):
@@ -169,15 +182,16 @@ class OfStructured(OfHMM):
                     np.full(len(part.values), None) if part.labels is None else part.labels for part in (before, new)
                 ]
                 labels = np.concatenate(each, dtype=object)
-            if frame is not None:
-                earlier = pd.DataFrame(index=range(len(before.values))) if before.frame is None else before.frame
-                frame = pd.concat([earlier, frame], ignore_index=True)
+            unknown = np.full(len(before.values), np.nan)
+            covariates = {name: _joined(had.get(name, unknown), column) for name, column in covariates.items()}
             kind = None if before.values.dtype == values.dtype else object
             columns, values = before.columns, np.concatenate([before.values, values], dtype=kind)
-        return Steps(values, len(values) * ONE, False, labels, columns=columns, frame=frame)
+        return Steps(values, len(values) * ONE, False, labels, columns=columns, frame=_frame_of(covariates)), covariates
 
     def ahead(self, steps: int, future: Any) -> StructuredBinder:
         context = seen(self.context)
-        whole = lengthened(self._model, context.steps, steps, future, self.timed)
+        whole = lengthened(
+            self._model, replace(context.steps, frame=_frame_of(context.covariates)), steps, future, self.timed
+        )
         ages = max(self.ages, min(context.seen + steps, self._wanted))
         return self._with_ages(StructuredBinder(self._model, whole, self.values), ages)
