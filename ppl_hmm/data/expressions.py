@@ -24,7 +24,7 @@ _OPERATORS: dict[type, Any] = {
     **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
     **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
 }
-_FUNCTIONS = _OF_NUMBERS | {"__builtins__": {}}
+_FUNCTIONS: dict[str, Any] = _OF_NUMBERS | {"__builtins__": {}}
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 

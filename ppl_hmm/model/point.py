@@ -24,6 +24,7 @@ from ppl_hmm.model.tables import by_pair, moves_at, owners_of, start_at
 if TYPE_CHECKING:
     from ppl_hmm.model.structured import StructuredHMM
 
+_FEW_STEPS = 256  # which are scored sooner than their repeats are found
 _MOST_KEPT = 256  # pairs of state and age whose moves are kept
 _BLOCK = 2**15 - 1  # scores; torch would share any more among threads of its own
 
@@ -108,7 +109,8 @@ class Point:
             return as_numpy(scores.expand(len(numbers), len(self.model.states)))
 
     def chain(self, layout: Layout, ages: int, as_logs: bool = False) -> Chain:
-        moves, (rows, designs, codes) = self.moves(layout, ages, as_logs), layout.scored
+        moves, is_short = self.moves(layout, ages, as_logs), not ages and len(layout.numbers) <= _FEW_STEPS
+        rows, designs, codes = (slice(None), layout.emitting, None) if is_short else layout.scored
         scores, owners = self.scores(designs, layout.numbers[rows]), owners_of(self.model, ages)
         observed = Observed(None, layout.steps, (), 0, layout.labels if owners is None else None)
         return chain_of(moves, torch.from_numpy(by_pair(scores, layout, owners)), codes, observed)

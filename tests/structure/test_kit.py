@@ -12,6 +12,7 @@ from pyro.infer import TraceEnum_ELBO
 from scipy.special import logsumexp, softmax
 
 import ppl_hmm as ph
+from ppl_hmm.model.layout import reads_of
 from tests.structure.cases import CASES, STATES
 
 every_case = pytest.mark.parametrize("name", CASES)
@@ -94,6 +95,22 @@ def test_what_a_fixed_model_keeps_is_never_stale_shared_or_pickled(name):
     frame.loc[:, "x"] += 1
     expected = logsumexp(case.enumerated(part := frame.iloc[1:8])[1])
     assert ph.log_likelihood(model, case.read(part)) == pytest.approx(expected, abs=TOLERANCE)
+
+
+@every_case
+def test_a_stream_of_single_steps_filters_and_forecasts_as_enumeration_does(name):
+    case, frame = CASES[name], short(name).iloc[:9]
+    model = case.model.resolve(case.read(long(name))).fixed_at(case.values)
+    stream, has_covariates = ph.Stream(model), any(not lag for _, lag in reads_of(model))
+    for _, row in frame.iterrows():
+        bare = row[list(case.columns)].tolist() if len(case.columns) > 1 else row[case.columns[0]]
+        probs = stream.update(row[["x", "site", *case.columns]] if has_covariates else bare)
+    paths, logs = case.enumerated(frame)
+    assert stream.log_likelihood == pytest.approx(logsumexp(logs), abs=TOLERANCE)
+    assert probs[1] == pytest.approx(softmax(logs) @ paths[:, -1], abs=TOLERANCE)
+    ahead = {"future": frame[["x", "site"]][:2].reset_index(drop=True) if has_covariates else None, "draws": 5}
+    expected = ph.forecast(model, case.read(frame), steps=2, **ahead).probs
+    assert_allclose(stream.forecast(2, **ahead).probs, expected.reshape(2, 2), atol=TOLERANCE)
 
 
 def is_near(found, values):

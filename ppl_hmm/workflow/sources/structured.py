@@ -1,7 +1,7 @@
 """A stream of a structured HMM."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,8 +35,14 @@ def _joined(before: Any, after: Any) -> Any:
     return pd.concat([pd.Series(before), pd.Series(after)]).array
 
 
-def _frame_of(covariates: dict[str, Any]) -> pd.DataFrame | None:
-    return pd.DataFrame(covariates, copy=False) if covariates else None
+@dataclass(eq=False)
+class _Joined(Steps):
+    """With its covariates as arrays. A DataFrame of them would take longer to build than a step takes to filter."""
+
+    covariates: dict[str, Any] = field(default_factory=dict)
+
+    def column(self, name: str) -> pd.Series | None:
+        return pd.Series(self.covariates[name], copy=False) if name in self.covariates else None
 
 
 class OfStructured(OfHMM):
@@ -82,13 +88,13 @@ class OfStructured(OfHMM):
             yield self._block(replace(steps.take(rows), offsets=len(rows) * ONE, times=times))
 
     def _block(self, new: Steps) -> Block:
-        whole, covariates = self._after_context(new if new.columns else self._named(new))
+        whole = self._after_context(new if new.columns else self._named(new))
         count = len(whole.values)
         last = np.arange(max(count - self._kept, 0), count)
         labels = None if whole.labels is None else whole.labels[last]
         kept = Steps(whole.values[last], len(last) * ONE, False, labels, columns=whole.columns)
         total = len(new.values) + (self.context.seen if self.context else 0)
-        context = _Context(kept, {name: column[last] for name, column in covariates.items()}, total)
+        context = _Context(kept, {name: column[last] for name, column in whole.covariates.items()}, total)
         binder = StructuredBinder(self._model, whole, self.values)
         self._wanted = self._wanted or ages_to_draw(binder, MOST_STATES)
         # Ages count from the first step at the earliest, so following them for all the steps so far is exact.
@@ -162,7 +168,7 @@ class OfStructured(OfHMM):
                 )
         return steps
 
-    def _after_context(self, new: Steps) -> tuple[Steps, dict[str, Any]]:
+    def _after_context(self, new: Steps) -> _Joined:
         observed, before = self._model.emission.columns_in(new), self.context and self.context.steps
         values = np.stack(list(observed.values()), 1) if self._event_dim else new.values
         columns, labels = None if None in observed else tuple(observed), new.labels
@@ -186,12 +192,11 @@ class OfStructured(OfHMM):
             covariates = {name: _joined(had.get(name, unknown), column) for name, column in covariates.items()}
             kind = None if before.values.dtype == values.dtype else object
             columns, values = before.columns, np.concatenate([before.values, values], dtype=kind)
-        return Steps(values, len(values) * ONE, False, labels, columns=columns, frame=_frame_of(covariates)), covariates
+        return _Joined(values, len(values) * ONE, False, labels, columns=columns, covariates=covariates)
 
     def ahead(self, steps: int, future: Any) -> StructuredBinder:
         context = seen(self.context)
-        whole = lengthened(
-            self._model, replace(context.steps, frame=_frame_of(context.covariates)), steps, future, self.timed
-        )
+        known = replace(context.steps, frame=pd.DataFrame(context.covariates) if context.covariates else None)
+        whole = lengthened(self._model, known, steps, future, self.timed)
         ages = max(self.ages, min(context.seen + steps, self._wanted))
         return self._with_ages(StructuredBinder(self._model, whole, self.values), ages)
