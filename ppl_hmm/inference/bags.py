@@ -98,6 +98,9 @@ class BagProblem(Problem):
     def steps_seen(self) -> float:
         return self._seen
 
+    def empty_columns(self) -> np.ndarray:
+        return np.all(self.parts.gather(Problem.empty_columns), 0)
+
     def refuse_impossible(self, theta: np.ndarray) -> None:
         self.parts.gather(partial(Problem.refuse_impossible, theta=theta))
 

@@ -20,7 +20,7 @@ from ppl_hmm.inference.diagnostics import (
 from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.gibbs import FractionalWeights, Gibbs
 from ppl_hmm.inference.output import Drawn, to_arviz
-from ppl_hmm.inference.subject import NoClosedForm, Subject, subject_of
+from ppl_hmm.inference.subject import NoClosedForm, Subject, check_columns, subject_of
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.priors import NotConjugate
 from ppl_hmm.queries.binding import Model
@@ -67,6 +67,7 @@ def sample_posterior(
             check_count(name, value, least)
     subject, drawn = subject_of(model, data, "draw", executor=executor), None
     executor = executor_for(executor, data)
+    check_columns(subject)
     if not subject.free_parameters():
         raise ValueError(
             "model: every parameter is fixed, so there is no posterior. Leave some out, or give them priors."

@@ -116,6 +116,14 @@ class Problem:
     def steps_seen(self) -> float:
         return sum(steps_seen(*self.at(rows), self.steps, rows.start) for rows in self._blocks())
 
+    def empty_columns(self) -> np.ndarray:
+        """Whether each has no value at all. The first step mostly settles it."""
+        is_empty = np.ones(1, bool)
+        for rows in (slice(0, 1), *self._blocks()):
+            if not (is_empty := is_empty & np.isnan(self.at(rows)[0]).all(0)).any():
+                break
+        return is_empty
+
     def refuse_impossible(self, theta: np.ndarray) -> None:
         """Name the first impossible step, if there is one."""
         bound = Bound(chain_at(self.evidence, theta, False), self.steps, self.model.states)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data
+from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, observed_data
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.starts import varied_starts
@@ -89,6 +90,24 @@ def subject_of(model: Model, data: Data, use: Use, init: Params | None = None, e
     return OfProgram(model, data, use)
 
 
+def check_columns(subject: Subject) -> None:
+    """Refuse to learn from a column with no value. A default prior would have no scale, and yet look like a result."""
+    if not isinstance(subject, _OfHMM):
+        return
+    steps, is_empty = subject.empty_columns()
+    emission = subject._model.emission
+    for place in np.flatnonzero(is_empty):
+        name = list(emission.dimensions().get("feature") or emission.columns_in(steps))[place]
+        arguments = emission.arguments(("state",))
+        own = [p for key, p in arguments.items() if key.startswith(f"{name}_")] or arguments.values()
+        if any(not p.is_fixed if subject._use == "mle" else p.lacks_prior and p.support != "simplex" for p in own):
+            column = "" if name is None else f", column {name!r}"
+            raise ValueError(
+                f"data{column}: every value is missing, so there is nothing to learn its parameters from. "
+                "Check the column, leave it out, or give them values or priors."
+            )
+
+
 class _OfHMM:
     def __init__(self, model: HMM, data: Data, use: Use) -> None:
         self._problem, self._data, self._use = Problem(model, data), data, use
@@ -165,6 +184,9 @@ class _OfHMM:
 
     def observations(self) -> float:
         return self._problem.steps_seen()
+
+    def empty_columns(self) -> tuple[Steps, np.ndarray]:
+        return self._problem.steps, self._problem.empty_columns()
 
     def steps(self) -> int:
         return len(self._problem.steps.values)

@@ -1,6 +1,7 @@
 """What pandas makes of an untidy CSV gives the tidy file's answer, or an error that names the column and the cause."""
 
 import io
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -132,3 +133,37 @@ def test_a_term_is_not_made_of_every_row():
     ):
         with pytest.raises(ValueError, match=message):
             regression(formula).resolve(ph.Sequences(frame, columns="y"))
+
+
+def with_an_empty_column():
+    values = np.random.default_rng(0).normal(np.repeat([0, 4], 30))
+    return pd.DataFrame({"x": values, "y": np.nan})
+
+
+@pytest.mark.parametrize("learn", [ph.fit, partial(ph.fit, method="mle"), ph.sample_posterior])
+@pytest.mark.parametrize(
+    "emission",
+    [
+        ph.MultivariateNormal(),
+        ph.MultivariateNormal(covariance=ph.Shared()),
+        ph.DiagonalNormal(),
+        ph.Mixture(ph.MultivariateNormal()),
+        ph.Independent(y=ph.Poisson(), x=ph.Normal()),
+    ],
+)
+def test_nothing_is_learned_of_an_empty_column(emission, learn):
+    with pytest.raises(ValueError, match="column 'y': every value is missing"):
+        learn(ph.HMM(2, emission=emission), with_an_empty_column())
+
+
+@pytest.mark.parametrize("emission", [ph.Normal(), ph.Poisson(), ph.Normal(scale=ph.Shared())])
+def test_a_default_prior_does_not_pass_for_a_posterior(emission):
+    with pytest.raises(ValueError, match="column 'y': every value is missing"):
+        ph.sample_posterior(ph.HMM(2, emission=emission), with_an_empty_column()[["y"]])
+
+
+def test_an_empty_column_may_have_known_parameters():
+    frame = with_an_empty_column()
+    both = ph.fit(ph.HMM(2, emission=ph.Independent(x=ph.Normal(), y=ph.Poisson(3))), frame, method="mle", seed=0)
+    alone = ph.fit(ph.HMM(2, emission=ph.Normal()), frame["x"], method="mle", seed=0)
+    assert both.log_likelihood == pytest.approx(alone.log_likelihood, abs=1e-4)

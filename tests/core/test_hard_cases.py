@@ -177,8 +177,8 @@ def test_repeated_values():
         assert np.isfinite(ph.fit(unknown(GAUSSIAN), values, method="mle", seed=0).log_likelihood)
 
 
-@pytest.mark.parametrize("second", [lambda x: x, lambda x: 0 * x, lambda x: 0 * x + 7, lambda x: np.nan * x])
-def test_a_duplicated_constant_or_empty_column(second):
+@pytest.mark.parametrize("second", [lambda x: x, lambda x: 0 * x, lambda x: 0 * x + 7])
+def test_a_duplicated_or_constant_column(second):
     values = simulated(ph.HMM(2, PI, A, ph.Normal([0, 10], 1)), 300)
     model, rows = ph.HMM(2, emission=ph.MultivariateNormal()), np.column_stack([values, second(values)])
     fit = ph.fit(model, rows, seed=0)

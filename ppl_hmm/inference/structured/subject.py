@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppl_hmm.data.sequences import Data, read
+from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, warn
 from ppl_hmm.inference.estimates import Goal, estimate
 from ppl_hmm.inference.output import Estimate, StateAxes, Variables, layout_of
@@ -138,6 +139,9 @@ class OfStructured(_OfHMM):
 
     def observations(self) -> float:
         return steps_seen(self._layout.numbers, self._layout.labels, self._layout.steps)
+
+    def empty_columns(self) -> tuple[Steps, np.ndarray]:
+        return self._layout.steps, np.atleast_1d(np.isnan(self._layout.numbers).all(0))
 
     def steps(self) -> int:
         return len(self._layout.steps.values)
