@@ -9,6 +9,8 @@ import pandas as pd
 
 from ppl_hmm.kernels.plan import ROWS, Plan, make_plan
 
+_MOST_REMEMBERED = 2048  # sequences
+
 
 @dataclass(eq=False)
 class Steps:
@@ -102,8 +104,8 @@ class Steps:
 
     def plan(self, states: int, *, in_order: bool = False, weighted: bool = False, rows: int = ROWS) -> Plan:
         """How the kernels divide these steps. A `weighted` plan leaves out the sequences of weight zero."""
-        if self.count == 1 and self.weights is None:
-            return _plan_of_one(int(self.offsets[1]), states, in_order, rows)
+        if self.count <= _MOST_REMEMBERED and self.weights is None:
+            return _plan_of_few(self.offsets.astype(np.int64, copy=False).tobytes(), states, in_order, rows)
         key = (states, in_order, weighted and self.weights is not None, rows)
         if key not in self._plans:
             weights = self.copies if weighted else np.ones(self.count)
@@ -112,9 +114,11 @@ class Steps:
         return self._plans[key]
 
 
-@lru_cache(maxsize=128)
-def _plan_of_one(length: int, states: int, in_order: bool, rows: int) -> Plan:
-    return make_plan(np.zeros(1, np.int64), np.array([length]), np.ones(1), states, in_order=in_order, rows=rows)
+@lru_cache(maxsize=64)
+def _plan_of_few(offsets: bytes, states: int, in_order: bool, rows: int) -> Plan:
+    """Data are read anew by each verb, and planning a few sequences takes as long as a pass over them."""
+    ends = np.frombuffer(offsets, np.int64)
+    return make_plan(ends[:-1], np.diff(ends), np.ones(len(ends) - 1), states, in_order=in_order, rows=rows)
 
 
 def offsets_of(lengths: Any) -> np.ndarray:

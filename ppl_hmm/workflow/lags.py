@@ -69,13 +69,17 @@ def observes_residuals(model: Model, data: Data, values: Params, chain: str | No
 
     def is_moved_by(names: list[str]) -> bool:
         # Each by its own share, so that no difference or ratio of two stays as it was.
-        nudged = {name: np.asarray(values[name]) * (1 - 1e-7 / np.sqrt(n)) for n, name in enumerate(names, 1)}
+        nudged = {name: _nudged(np.asarray(values[name]), 1e-7 / np.sqrt(n)) for n, name in enumerate(names, 1)}
         try:
             return not _same(numbers_of(next(bind_each(model, data, values | nudged, chain))), numbers_of(bound))
         except (ValueError, RuntimeError):  # a nudge may leave its parameter's support
             return len(names) > 1 and any(is_moved_by([name]) for name in names)
 
     return bool(values) and is_moved_by(list(values))
+
+
+def _nudged(value: np.ndarray, share: float) -> np.ndarray:
+    return np.where(value == 0, share / 1000, value * (1 - share))
 
 
 def _expectations(bound: Bound, reference: Bound) -> tuple[np.ndarray, ...]:

@@ -204,3 +204,12 @@ def test_residuals_are_refused_even_if_only_a_ratio_makes_them(low):
 
     with pytest.raises(ValueError, match="residuals"):
         ph.forecast(program, torch.ones(5), {"top": 2.0, "bottom": 2.0, "edge": low}, steps=2)
+
+
+def test_residuals_are_refused_even_if_their_parameter_is_zero():
+    def program(y):
+        slope = pyro.sample("log_slope", dist.Normal(0.0, 1.0)).exp()
+        ph.hidden_chain("z", [1.0], [[1.0]], dist.Normal(torch.zeros(1), 1), obs=y[1:] - slope * y[:-1])
+
+    with pytest.raises(ValueError, match="residuals"):
+        ph.forecast(program, torch.arange(6.0), {"log_slope": 0.0}, steps=1)
