@@ -154,7 +154,8 @@ class _OfHMM:
             elif parameter.support != "simplex":
                 sites[f"{name}_free"] = np.where(np.isnan(parameter.values), values[name], np.nan)
             else:
-                for number, (row, free) in enumerate(zip(*np.atleast_2d(values[name], np.isnan(parameter.values)))):
+                rows, are_free = (v.reshape(-1, v.shape[-1]) for v in (values[name], np.isnan(parameter.values)))
+                for number, (row, free) in enumerate(zip(rows, are_free)):
                     if free.any():
                         sites[f"{name}_{number}"] = (row[free] + 1e-12) / (row[free] + 1e-12).sum()
         return sites

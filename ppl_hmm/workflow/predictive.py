@@ -13,6 +13,7 @@ from ppl_hmm.data.angles import nearest_to
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.inference.output import to_arviz
 from ppl_hmm.inference.subject import Subject, subject_of
+from ppl_hmm.model.autoregression import own_terms
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import own_lag
 from ppl_hmm.model.structured import StructuredHMM
@@ -95,8 +96,9 @@ def _simulated(model: Model, data: Data, draws: Draws, rng: np.random.Generator,
         data = Ready(steps := replace(read(data, model.emission.event_dim), labels=None))
     binder = binder_for(model, data, draws, chain)
     if isinstance(binder, StructuredBinder):
-        # Steps that read one another cannot be drawn at once, but the draws can. Short data are quicker so too.
-        if own_lag(binder.model, steps) or len(steps.values) < 2 * draws.count:
+        # Where a simulation must go step by step, the draws go side by side. Short data are quicker so too.
+        is_stepwise = own_lag(binder.model, steps) and not own_terms(binder.model, binder.layout.covariates)
+        if is_stepwise or len(steps.values) < 2 * draws.count:
             binder.ages = ages_to_draw(binder, int(steps.lengths.max()))
             return replicas(binder, np.arange(draws.count), steps, rng)[1]
     # One of several chains may read what another draws. And a block draws for every state, which suits only short data.

@@ -195,3 +195,11 @@ def test_moves_that_the_likelihood_drives_to_zero_stop_where_they_no_longer_matt
 def test_too_many_restarts_are_refused():
     with pytest.raises(ValueError, match="restarts: expected at most 10,000"):
         ph.fit(ph.HMM(2), [0, 1, 1], restarts=10**10)
+
+
+def test_a_mixture_with_partly_fixed_chances():
+    symbols = np.random.default_rng(0).choice(3, 200, p=[0.2, 0.3, 0.5])
+    family = ph.Categorical([[[None, None, 0], [None, None, None]]])
+    fit = ph.fit(ph.HMM(1, emission=ph.Mixture(family, 2)), symbols, method="mle", seed=0, restarts=2)
+    assert fit.params["B"][0, 0, 2] == 0
+    assert_allclose(fit.params["mixture_weights"][0] @ fit.params["B"][0], np.bincount(symbols) / 200, atol=2e-3)
