@@ -56,6 +56,10 @@ class Terms:
         """No fewer than the design's columns, given how many levels some factors have."""
         return sum(math.prod(levels.get(factor, self.widths[factor]) for factor in term) for term in self._terms)
 
+    def is_bare(self, name: str) -> bool:
+        """Whether a placeholder is a term by itself, and in no other. A title would not tell: that of 2:x is x."""
+        return [term for term in self._terms if any(name in factor for factor in term)] == [[name]]
+
     def titles(self) -> list[str]:
         """Of the design's columns, if every factor is one column of numbers."""
         return ["Intercept" if term == ["1"] else ":".join(term) for term in self._terms]

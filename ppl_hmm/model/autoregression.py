@@ -28,7 +28,7 @@ def own_terms(model: "StructuredHMM", covariates: Covariates) -> list[tuple[int,
     for key, (name, lag) in fixed.reads.items():
         if (observed := covariates.observation_named(name, lag)) is not None:
             title, names = fixed.shown[key], list(covariates.observed)
-            if [term for term in terms if title in term] != [title] or observed.dtype.kind not in "iufO":
+            if not fixed.terms.is_bare(key) or title not in terms or observed.dtype.kind not in "iufO":
                 return []
             found.append((terms.index(title), names.index(name) if name in names else 0, lag))
     return found
