@@ -217,7 +217,7 @@ class Mixture(_Wrapper):
     def divided(self, numbers: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Each state's weights (starts, copies, components, steps), most going to the nearest of some of its steps."""
         points = np.nan_to_num(numbers.reshape(len(numbers), -1))
-        points = points / np.maximum(points.std(0), 1e-300)
+        points = points / np.where((spreads := points.std(0)) > 0, spreads, 1.0)
         totals = weights.cumsum(-1)[..., None, :]
         marks = rng.random((*weights.shape[:2], self.components, 1)) * totals[..., -1:]
         seeds = points[(totals < marks).sum(-1)]

@@ -98,6 +98,13 @@ def test_a_mixture_reaches_by_em_the_optimum_of_its_gradients(method):
         ph.sample_posterior(mixed, y, method="gibbs")
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_mixture_is_fitted_without_stray_warnings():
+    assert ph.fit(mixed, four_levels(), method="mle", seed=0).converged  # some of its starts collapse
+    assert ph.fit(mixed, four_levels(), init={"mu": [[-3, -1], [6, 8]]}, seed=0).converged  # by gradients
+    assert ph.fit(mixed, np.ones(30), seed=0).params["mean"] == pytest.approx([1, 1], abs=1.01)
+
+
 def test_a_mixture_keeps_the_supports_of_other_priors():
     found = ph.fit(
         lambda y: mixed(y, dist.Gamma(2.0, 0.2)), four_levels(), method="mle", restarts=1, max_iter=30, tol=0

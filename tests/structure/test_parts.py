@@ -227,3 +227,12 @@ def test_a_rare_long_stay_beyond_a_gap_is_followed():
     chances = [0.9995, *[0] * 18, 0.0005]
     model = ph.HMM(2, [1, 0], emission=ph.Categorical(np.eye(2)), durations=ph.Categorical([chances] * 2))
     assert ph.log_likelihood(model, [0] * 20 + [1, 0] * 5) == pytest.approx(np.log(0.0005 * 0.9995**9))
+
+
+@pytest.mark.parametrize("prior", [dist.Gamma(2.0, 1.0), dist.LogNormal(0.0, 1.0)])
+def test_an_expanded_prior_is_compiled_and_left_as_it_was(prior):
+    y, expanded = np.random.default_rng(0).normal(np.arange(60) // 20 * 3), prior.expand([2]).to_event(1)
+    bare, found = (ph.fit(ph.HMM(2, emission=ph.Normal(scale=each)), y, seed=0) for each in (prior, expanded))
+    assert found.history[-1] == pytest.approx(bare.history[-1], abs=1e-4)
+    with pytest.raises(ValueError, match="within the support"):
+        expanded.log_prob(-torch.ones(2))

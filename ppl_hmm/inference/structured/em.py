@@ -81,6 +81,7 @@ class EM:
         runs = guesses | emission.started(weights @ emission.products[:, rows].T)
         return runs | {name: site.keep_fixed(runs[name]) for name, site in self._sites.items()}
 
+    @np.errstate(invalid="ignore")  # several starts may be lost, at -inf
     def _raced(self, runs: Values, max_iter: int) -> tuple[Values, list[float]]:
         """The best start, and its objective before each update so far."""
         count = len(runs["A"])

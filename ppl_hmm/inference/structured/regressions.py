@@ -73,8 +73,8 @@ class Regressions:
         pooled = (X @ Y).T / len(Y)
         residuals = Y.T - pooled @ X
         self._pooled, self._scales = pooled @ self._basis.T, np.sqrt(np.square(residuals).sum(1) / len(Y))
-        self._squares, self._log_scale = self._scales[:, None] * self._scales, np.log(_ROOT * self._scales).sum()
         require((self._scales > 1e-10 * np.abs(Y).max(0)).all())
+        self._squares, self._log_scale = self._scales[:, None] * self._scales, np.log(_ROOT * self._scales).sum()
         return np.concatenate([X, residuals / self._scales[:, None]])
 
     def _products(self, columns: np.ndarray, seen: np.ndarray) -> np.ndarray:
