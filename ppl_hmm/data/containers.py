@@ -101,6 +101,8 @@ def _from_pandas(values: pd.Series | pd.Index | pd.DataFrame) -> np.ndarray:
 
 def _side_by_side(columns: list[pd.Series]) -> np.ndarray:
     arrays = [_from_pandas(column)[:, None] for column in columns]
+    if len({array.dtype.kind == "b" for array in arrays}) > 1:  # as symbols, True and False must not become numbers
+        arrays = [array.astype(object) for array in arrays]
     return arrays[0] if len(arrays) == 1 else _joined(arrays, axis=1)
 
 

@@ -39,17 +39,12 @@ class Covariates:
     def column(self, name: str) -> Any:
         """An array, of NumPy's if that can hold it; or None."""
         if name not in self._found:
-            steps = self.steps
-            is_in_order = steps.frame is not None and steps.rows is None and name in steps.frame.columns
-            found: Any = steps.frame[name] if is_in_order else steps.column(name)  # type: ignore[index]
+            found: Any = self.steps.column(name)
             if found is None and name == "sequence":
                 found = self._sequence_names()
             if found is not None:
-                found = (
-                    found.to_numpy()
-                    if isinstance(found.dtype, np.dtype) and found.dtype.kind in "biuf"
-                    else found.array
-                )
+                is_numeric = isinstance(found.dtype, np.dtype) and found.dtype.kind in "biuf"
+                found = found.to_numpy() if is_numeric else found.array
             self._found[name] = found
         return self._found[name]
 

@@ -62,7 +62,7 @@ def key_of(role: str, given: Any, steps: Steps) -> Key:
 
 
 def _coded(values: pd.Series | np.ndarray) -> Key:
-    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf" and len(numbers := np.asarray(values)):
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biu" and len(numbers := np.asarray(values)):
         # A sequence's rows mostly lie together, so each run of them is looked up once.
         starts = np.flatnonzero(np.concatenate([[True], numbers[1:] != numbers[:-1], [True]]))
         codes, found = pd.factorize(numbers[starts[:-1]])

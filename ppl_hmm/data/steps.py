@@ -56,7 +56,7 @@ class Steps:
         return replace(self, values=_take(self.values, rows), labels=labels, index=index, rows=sources)
 
     def column(self, name: str) -> pd.Series | None:
-        """A column or index level of the user's table, with a row for each step."""
+        """A column or index level of the user's table, with a row for each step and any index."""
         frame, columns = self.frame, self.columns or ()
         if frame is None:
             return (
@@ -66,10 +66,12 @@ class Steps:
             )
         if name not in frame.columns and name not in frame.index.names:
             return None
-        values = (frame[name] if name in frame.columns else frame.index.get_level_values(name)).array
+        values = frame[name] if name in frame.columns else pd.Series(frame.index.get_level_values(name))
+        if values.ndim > 1:
+            raise ValueError(f"data: expected one column named {name!r}, found {values.shape[1]}. Rename the others.")
         if self.rows is None:
-            return pd.Series(values)
-        column = pd.Series(values.take(self.rows, allow_fill=True))
+            return values
+        column = pd.Series(values.array.take(self.rows, allow_fill=True))
         if not (is_gap := self.rows < 0).any():
             return column
         # A step that fills a gap has no row, but what never changes within a sequence, such as its name, holds there.

@@ -68,7 +68,7 @@ def covariates_in(model: HMM, steps: Steps) -> pd.DataFrame:
     """The columns that it reads and does not observe, with a row for each step."""
     observed = model.emission.columns_in(steps)
     columns = {name: steps.column(name) for name, _ in reads_of(model) if name not in observed}
-    return pd.DataFrame({name: v for name, v in columns.items() if v is not None}, range(len(steps.values)))
+    return pd.DataFrame({name: v.array for name, v in columns.items() if v is not None}, range(len(steps.values)))
 
 
 def _in_order(future: Any, steps: Steps, count: int) -> pd.DataFrame:

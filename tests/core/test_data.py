@@ -330,3 +330,14 @@ FRAME = pd.DataFrame({"id": ["a", "a", "b"], "y": [0, 1, 2]})
 def test_bad_sequences(values, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ph.Sequences(values, **options)
+
+
+def test_truth_values_beside_numbers_stay_truth_values():
+    model = ph.HMM(2, emission=ph.Independent(wet=ph.Categorical(), heat=ph.Normal()))
+    frame = pd.DataFrame({"wet": [True, False, True], "heat": [1.5, 2, 3]})
+    assert repr(model.resolve(ph.Sequences(frame)).coords()["wet_symbol"]) == "[False, True]"
+
+
+def test_sequences_may_be_named_by_half_precision_numbers():
+    frame = pd.DataFrame({"y": [1.0, 2, 3], "id": np.array([1, 1, 2], np.float16)})
+    assert ph.log_likelihood(GAUSSIAN, ph.Sequences(frame, by="id")) == ph.log_likelihood(GAUSSIAN, [[1, 2], [3]])

@@ -293,3 +293,23 @@ def test_a_simulated_vector_autoregression_reads_the_right_columns():
     assert_allclose(y[2:], np.c_[np.ones(28), y[1:-1, 1], y[:-2, 0]] @ coef[0].T, atol=1e-7)
     with pytest.raises(ValueError, match="exploded at step"):
         ph.simulate(model, pd.DataFrame({"a": np.ones(999), "b": 7.0}), {"loc_coef": 100 * coef}, seed=0)
+
+
+def test_a_scaled_lag_is_simulated_with_its_scale():
+    model = ph.HMM(1, emission=ph.Normal(ph.Formula("2:lag(y)"), [1e-9]))
+    y = ph.simulate(model, np.zeros(4), {"loc_coef": [[1, 0.25]]}, seed=0).observations
+    assert_allclose(y, [0, 1, 1.5, 1.75], atol=1e-7)
+
+
+def test_a_covariate_with_a_twin_is_named(frame):
+    with pytest.raises(ValueError, match="expected one column named 'x', found 2"):
+        regression("x").resolve(read(pd.concat([frame, frame.x], axis=1)))
+
+
+def test_a_forecast_reads_covariates_by_row_whatever_their_index(frame):
+    model = ph.HMM(2, [0.5, 0.5], ph.Formula("x", [[-1, 0.02], [1, -0.04]]), ph.Normal([5, 10], [3, 3]))
+    plain, turned = (
+        ph.forecast(model, ph.Sequences(rows, columns="y"), steps=2, future={"x": [40, 60]}, seed=0).probs
+        for rows in (frame, frame.set_axis(frame.index[::-1]))
+    )
+    assert_allclose(turned, plain)

@@ -55,16 +55,15 @@ class OfStructured(OfHMM):
                 "Pass a Fit or a posterior, or use model.resolve(data)."
             )
         model._refuse_unknowns()
-        super().__init__(
-            model, values if isinstance(values, Draws) else Params(), columns
-        )  # the model holds the others
+        draws = values if isinstance(values, Draws) else Params()  # the model holds any other values
+        super().__init__(model, draws, columns)
         self._last: Block | None = None  # of a bare value
         self._wanted = 0  # the ages that nearly all stays fall within
         self._kept = max([1, *(lag for _, lag in reads_of(model))])
 
     def one(self, value: Any) -> Block:
         step, last = self._step(value), self._last
-        if step.index is not None or self.ages:
+        if step.index is not None or self._model.durations is not None:
             return self._block(step)
         if last is None or self.context is None or self._model.formulas or isinstance(self.values, Draws):
             block = self._block(step)
