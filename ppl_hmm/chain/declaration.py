@@ -192,7 +192,7 @@ class Declaration:
 
     def _any_legal_value(self) -> Tensor:
         with torch.random.fork_rng(devices=[]):
-            return self.emission.sample().reshape(-1, *self.emission.event_shape)[0]
+            return self._sample().reshape(-1, *self.emission.event_shape)[0]
 
     def scores(self) -> tuple[Tensor, np.ndarray | None]:
         """Log scores (rows, K), and each step's row; or None where there is a row for each step."""
@@ -239,11 +239,17 @@ class Declaration:
                 f"{type(self.emission).__name__}, {self.emission.support}. Symbols count from 0, and NaN is missing."
             )
 
+    def _sample(self, *shape: int) -> Tensor:
+        emission = self.emission
+        if isinstance(emission, dist.MixtureSameFamily):  # torch cannot draw with weights that the states share
+            emission = emission.expand(emission.batch_shape)
+        return emission.sample(shape)
+
     def draw_every_state(self) -> Tensor:
         """What each state would emit at each step: (*batch, longest, K, *event)."""
         shape = (*self.observed.batch, self.observed.longest)
         if self.is_steady:
-            return self.emission.sample(shape).reshape(*shape, self.states, *self.emission.event_shape)
+            return self._sample(*shape).reshape(*shape, self.states, *self.emission.event_shape)
         return self.emission.expand((*shape, self.states)).sample()
 
     def draw(self) -> tuple[Tensor, np.ndarray]:
@@ -269,7 +275,7 @@ class Declaration:
         counts, order = np.bincount(path), path.astype(np.int16).argsort(kind="stable")
         turns = np.empty_like(order)  # how often each step's state has come before
         turns[order] = np.arange(len(path)) - np.repeat(counts.cumsum() - counts, counts)
-        drawn = self.emission.sample((int(counts.max()),)).reshape(-1, *self.emission.event_shape)
+        drawn = self._sample(int(counts.max())).reshape(-1, *self.emission.event_shape)
         return drawn[torch.from_numpy(turns * self.states + path)]
 
 

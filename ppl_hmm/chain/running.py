@@ -86,6 +86,10 @@ def exact_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
         trials = torch.as_tensor(getattr(distribution, "total_count", 1.0), dtype=distribution.probs.dtype)
         counts = torch.stack(torch.broadcast_tensors(value.to(trials.dtype), trials - value), -1)
         return _counts_log_prob(safe_log(torch.stack([distribution.probs, 1 - distribution.probs], -1)), counts)
+    if type(distribution).log_prob is dist.MixtureSameFamily.log_prob:
+        _validate(distribution, value)
+        parts = distribution.component_distribution.log_prob(distribution._pad(value))
+        return (parts + exact_logits(distribution.mixture_distribution)).logsumexp(-1)
     return distribution.log_prob(value)
 
 

@@ -213,3 +213,21 @@ def test_residuals_are_refused_even_if_their_parameter_is_zero():
 
     with pytest.raises(ValueError, match="residuals"):
         ph.forecast(program, torch.arange(6.0), {"log_slope": 0.0}, steps=1)
+
+
+def mixture_with(weights):
+    parts = dist.Normal(torch.tensor([[0.0, 10], [100, 110]]), 0.25)
+    return lambda y: ph.hidden_chain("z", PI, A, dist.MixtureSameFamily(dist.Categorical(weights), parts), obs=y)
+
+
+def test_a_mixture_whose_states_share_their_weights_is_drawn():
+    program = mixture_with(torch.tensor([0.25, 0.75]))
+    ahead = ph.forecast(program, np.zeros(3), steps=1, draws=2000, seed=0).observations
+    for drawn in (ahead, ph.simulate(program, 2000, seed=0).observations):
+        assert stats.binomtest(int(np.sum((np.asarray(drawn) + 5) % 100 > 10)), 2000, 0.75).pvalue > 0.001
+
+
+@pytest.mark.parametrize("kind", [float, int])
+def test_a_component_of_weight_zero_emits_nothing(kind):
+    expected = np.log(PI[0]) + stats.norm.logpdf(10, 0, 0.25)
+    assert ph.log_likelihood(mixture_with(torch.eye(2)), np.array([10], kind)) == pytest.approx(expected)
