@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent
 
 from ppl_hmm.data.symbols import Alphabet
-from ppl_hmm.model.priors import describe, is_exactly, validated_by_default
+from ppl_hmm.model.priors import describe, is_exactly
 from ppl_hmm.model.values import Axes, Support, brief, read_parameter
 
 MOST_UNKNOWNS = 2**25  # entries of one parameter
@@ -182,7 +182,7 @@ class Parameter(NamedTuple):
         if self.is_fixed:
             return torch.tensor(self.values)
         assert self.prior is not None
-        prior = validated_by_default(self.prior).expand(shape[: len(shape) - len(self.prior.event_shape)])
+        prior = self.prior.expand(shape[: len(shape) - len(self.prior.event_shape)])
         if self.values is None:
             return pyro.sample(self.name, dist.Independent(prior, len(prior.batch_shape))).double()
         values, free = torch.tensor(self.values).nan_to_num(), torch.tensor(self.free(shape))

@@ -1,6 +1,5 @@
 """Priors that Pyro lacks, and reading the conjugate ones as arrays."""
 
-import copy
 import math
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -125,16 +124,6 @@ class NotConjugate(ValueError):
 def is_exactly(prior: Distribution, name: str) -> bool:
     """Whether this is torch's or Pyro's distribution of that name. A subclass may have any density."""
     return type(prior) in (getattr(dist, name), getattr(torch.distributions, name, None))
-
-
-def validated_by_default(prior: Distribution) -> Distribution:
-    """A copy that validates only while Pyro does. `expand` makes that permanent, and a check cannot be compiled."""
-    twin = copy.copy(prior)
-    if vars(twin).get("_validate_args"):
-        del twin._validate_args
-    parts = {name: validated_by_default(part) for name, part in vars(prior).items() if isinstance(part, Distribution)}
-    vars(twin).update(parts)
-    return twin
 
 
 def argument(prior: Distribution, name: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -105,6 +105,17 @@ def test_a_mixture_is_fitted_without_stray_warnings():
     assert ph.fit(mixed, np.ones(30), seed=0).params["mean"] == pytest.approx([1, 1], abs=1.01)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_prior_that_was_expanded_outside_the_program_is_compiled():
+    def fitted(prior):
+        def program(y):
+            ph.hidden_chain("z", PI, A, dist.Normal(tensor([0, 4]), pyro.sample("s", prior.to_event(1))), obs=y)
+
+        return ph.fit(program, two_levels(), seed=0).params["s"]
+
+    assert_allclose(fitted(dist.Gamma(2.0, 1.0).expand([2])), fitted(dist.Gamma(tensor([2, 2]), 1.0)), 1e-4)
+
+
 def test_a_mixture_keeps_the_supports_of_other_priors():
     found = ph.fit(
         lambda y: mixed(y, dist.Gamma(2.0, 0.2)), four_levels(), method="mle", restarts=1, max_iter=30, tol=0

@@ -1,5 +1,6 @@
 """One run of a program with its unknowns read from unconstrained coordinates, and the terms of its density."""
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -87,7 +88,7 @@ class Walk(Run):
             density = ((alpha - 1) * logs).sum(-1) + alpha.sum(-1).lgamma() - alpha.lgamma().sum(-1)
             density = density.reshape(*site["fn"].batch_shape, -1).sum(-1)
         else:
-            density = exact_log_prob(site["fn"], value)
+            density = exact_log_prob(_validated_by_default(site["fn"]), value)
         if use == "draw":
             return _total(density, site) + transform.log_abs_det_jacobian(free, value).sum()
         if (least := _least_concentration(prior)) is None:
@@ -95,6 +96,16 @@ class Walk(Run):
         # Below one the density has no mode, so that row's is taken in the unconstrained coordinates.
         has_no_mode = (least < 1) & site["infer"].get("used", True)
         return _total(density, site) + torch.where(has_no_mode, transform.log_abs_det_jacobian(free, value), 0.0).sum()
+
+
+def _validated_by_default(prior: Distribution) -> Distribution:
+    """A copy that validates only while Pyro does. `expand` makes that permanent, and a check cannot be compiled."""
+    twin = copy.copy(prior)
+    if vars(twin).get("_validate_args"):
+        del twin._validate_args
+    parts = {name: _validated_by_default(part) for name, part in vars(prior).items() if isinstance(part, Distribution)}
+    vars(twin).update(parts)
+    return twin
 
 
 def _least_concentration(prior: Distribution) -> Tensor | None:
