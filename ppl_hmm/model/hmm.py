@@ -111,6 +111,14 @@ class HMM(Immutable):
         return {"pi": (count,), "A": (count, count), **shapes}
 
     @property
+    def has_shapes(self) -> bool:
+        """Whether its symbols, columns and terms are known without data."""
+        try:
+            return bool(self.shapes)
+        except ValueError:
+            return False
+
+    @property
     def moves_by_step(self) -> bool:
         return self._A.values is not None and self._A.values.ndim > 2
 

@@ -24,6 +24,7 @@ from ppl_hmm.model.values import read_parameter
 from ppl_hmm.queries.bound import Bound, Packed
 from ppl_hmm.queries.declared import bind_declared
 from ppl_hmm.queries.params import Draws, count_of, first_of, foreign, read_params
+from ppl_hmm.queries.remembered import fixed_again
 from ppl_hmm.queries.structured import Setting
 
 Model = HMM | Program
@@ -57,6 +58,8 @@ def binder_for(
 
 def simplest(model: HMM, params: Params | Draws, steps: Steps | None) -> tuple[HMM, Params | Draws]:
     """At one setting, some structure is no more than values, which the kernels read with no table of scores."""
+    if params and isinstance(params, Params) and (known := fixed_again(model, params)):
+        model, params = known, Params()
     if isinstance(model, StructuredHMM) and model.only_ties_values and not isinstance(params, Draws):
         fixed = model.fixed_at(params, steps) if params or not model.emission.shapes(1) else model
         if fixed.plain is not None:

@@ -1,5 +1,7 @@
 """The exact verbs on small chains, against known values and a listing of every path."""
 
+import weakref
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -131,3 +133,33 @@ def test_simulation_draws_unknowns_from_declared_priors_only():
     with pytest.raises(ValueError, match=r"default prior.*model.resolve\(data\)"):
         ph.simulate(vague, 5)
     assert np.isfinite(ph.simulate(vague.resolve([0.0, 1.0, 5.0]), 5, seed=0).observations).all()
+
+
+@pytest.mark.parametrize("scale", [None, ph.Shared()])
+def test_parameters_that_change_between_calls_are_read_again(scale):
+    model, values = ph.HMM(1, emission=ph.Normal(scale=scale)), [0.5, 2.0, -1.0]
+    fit = ph.fit(model, values, seed=0)
+    for loc in (0.0, 0.0, 3.0):
+        fit.params["loc"][:] = loc
+        expected = stats.norm(loc, fit.params["scale"].item()).logpdf(values).sum()
+        assert_allclose(ph.log_likelihood(model, values, fit), expected)
+    fit.params["loc"][:] = np.nan
+    with pytest.raises(ValueError, match="loc: expected numbers"):
+        ph.log_likelihood(model, values, fit)
+
+
+def test_the_same_values_may_stand_for_other_symbols():
+    model = ph.HMM(1, emission=ph.Categorical())
+    first, second = (ph.fit(model, text, method="mle") for text in ("aaab", "bbbc"))
+    found = [ph.log_likelihood(model, "b", fit) for fit in (first, second, first)]
+    assert_allclose(np.exp(found), [0.25, 0.75, 0.25])
+    given = dict(first.params)
+    assert_allclose(np.exp([ph.log_likelihood(model, text, given) for text in ("aab", "xyy")]), [9 / 64, 3 / 64])
+
+
+def test_a_model_is_freed_after_a_verb():
+    model = ph.HMM(1, [1], [[1]], ph.Poisson())
+    ph.log_likelihood(model, [1, 2], {"rate": np.ones(1)})
+    reference = weakref.ref(model)
+    del model
+    assert reference() is None
