@@ -27,6 +27,7 @@ class Steps:
     rows: np.ndarray | None = None  # each step's row of `frame`, or -1, unless they are in order
     stream: str | None = None  # the one column of several that these values are
     time_column: Any = None  # the name of the one that gave the `times`
+    gaps: str | None = None  # as `Sequences` was told
     headings: dict[str, Any] = field(default_factory=dict)  # of each Series, by its role, for error messages
     _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, init=False, repr=False)
 

@@ -40,6 +40,7 @@ class Emission(Family):
     kind: type[Distribution]
     settings: dict[str, Any]  # the arguments that are not parameters
     size: int | None  # of its vectors
+    trials: int | None  # the largest total seen by a Multinomial that was given no `total_count`
 
     def __init__(self, distribution: type[Distribution], /, **arguments: Any) -> None:
         if not (isinstance(distribution, type) and issubclass(distribution, Distribution)):
@@ -61,7 +62,9 @@ class Emission(Family):
         }
         settings = {name: value for name, value in arguments.items() if name not in parameters}
         sizes = [p.last_size for p in parameters.values() if len(p.dims) > 1 and p.last_size]
-        self._set(parameters=parameters, kind=distribution, settings=settings, size=sizes[0] if sizes else None)
+        self._set(
+            parameters=parameters, kind=distribution, settings=settings, size=sizes[0] if sizes else None, trials=None
+        )
 
     @property
     def is_plain(self) -> bool:
@@ -87,11 +90,16 @@ class Emission(Family):
 
     def dimensions(self) -> Coords:
         dims = {dim for parameter in self.parameters.values() for dim in parameter.dims[1:]}
-        return {dim: list(range(self.size)) for dim in sorted(dims)} if self.size else {}
+        sizes = {dim: list(range(self.size)) for dim in sorted(dims)} if self.size else {}
+        return sizes | ({} if self.trials is None else {"trials": [self.trials]})
 
     def with_coords(self, coords: Coords) -> Self:
         size = len(coords["feature"]) if self._has_vectors and "feature" in coords else self.size
-        return self if size == self.size else self._with(size=size)
+        trials = int(coords["trials"][0]) if self._lacks_total and "trials" in coords else self.trials
+        return self._sized(size, trials)
+
+    def _sized(self, size: int | None, trials: int | None) -> Self:
+        return self if (size, trials) == (self.size, self.trials) else self._with(size=size, trials=trials)
 
     def adapted(self, steps: Steps | None) -> Self:
         if steps is None or not self._has_vectors or (self.size and not self._lacks_total):
@@ -103,22 +111,28 @@ class Emission(Family):
                 f"{steps.title('data')}: {self.kind.__name__} would need {size:,} categories, past the limit of "
                 f"{MOST_SYMBOLS:,}. Use fewer, or ph.Categorical(), which takes only the values that occur."
             )
-        total = {"total_count": int(np.nansum(numbers, 1).max())} if self._lacks_total else {}
-        return self._with(size=self.size or size, settings=self.settings | total)
+        trials = int(np.fmax.reduce(row_sums(numbers), initial=self.trials or 0)) if self._lacks_total else None
+        return self._sized(self.size or size, trials or None)
 
     @property
     def _lacks_total(self) -> bool:
         return issubclass(self.kind, torch.distributions.Multinomial) and "total_count" not in self.settings
 
     def distribution(self, **values: Tensor) -> Distribution:
-        return self.kind(**values, **self.settings, validate_args=False)
+        total = {} if self.trials is None else {"total_count": self.trials}
+        return self.kind(**values, **self.settings, **total, validate_args=False)
 
     def kept_from(self, columns: list[np.ndarray]) -> Values:
         """A Multinomial is scored given each step's own total. A missing step has `total_count`."""
         if not issubclass(self.kind, torch.distributions.Multinomial):
             return {}
         totals = row_sums(as_numbers(np.array(columns).T, "data", str))
-        return {"totals": np.where(np.isnan(totals), self.settings.get("total_count", 1), totals).astype(np.int64)}
+        if (usual := self.settings.get("total_count", self.trials)) is None and np.isnan(totals).any():
+            raise ValueError(
+                "total_count: the number of trials to draw is not known. Give it, as in Emission(dist.Multinomial, "
+                "total_count=10); or pass data, or params from a fit."
+            )
+        return {"totals": np.where(np.isnan(totals), usual or 0, totals).astype(np.int64)}
 
     def sample(self, values: Tensors) -> Tensor:
         if "totals" not in values:
@@ -161,6 +175,8 @@ class Emission(Family):
             return numbers  # what is possible depends on the parameters
         for step in (~(self._are_legal(numbers) | is_missing)).nonzero()[0][:1]:
             remedy = "For exact zeros use ZeroInflated(...)" if not numbers[step].any() else "NaN marks a missing value"
+            if multinomial.is_one(self) and numbers[step].sum() > (most := self.settings.get("total_count", np.inf)):
+                remedy = f"Its total is past total_count={most}: raise that, or leave it out"
             raise ValueError(
                 f"data, {steps.where(int(step))}: expected a value inside the support of {self.kind.__name__}, "
                 f"{support_of(self._example())}, got {numbers[step]}. {remedy}."
@@ -169,7 +185,7 @@ class Emission(Family):
 
     def _are_legal(self, numbers: np.ndarray) -> np.ndarray:
         if multinomial.is_one(self):
-            return multinomial.is_legal(numbers, self.settings.get("total_count", 1))
+            return multinomial.is_legal(numbers, self.settings.get("total_count", np.inf))
         rows, codes = distinct_rows([numbers], len(numbers)) if self.is_discrete else (EVERY, EVERY)
         example, blocks = self._example(), np.array_split(numbers[rows], len(numbers[rows]) // _BLOCK + 1)
         return np.concatenate([_is_legal(example, torch.tensor(block), self.is_discrete) for block in blocks])[codes]

@@ -50,6 +50,7 @@ class HMM(Immutable):
     _pi: Parameter
     _A: Parameter
     column: str | None  # the name of the lone column that it was learned on
+    timing: tuple[str, str] | None  # the column that gave those data's times, and their `gaps` or "even"
 
     def __init__(
         self, states: int | Iterable[Any], pi: Any = None, A: Any = None, emission: Any = None, *, durations: Any = None
@@ -61,7 +62,7 @@ class HMM(Immutable):
         emission = Categorical() if emission is None else check_part("emission", emission)
         pi = pi if isinstance(pi, str) else Parameter("pi", "simplex", ("state",)).given(pi)
         A = Parameter("A", "simplex", ("state", "to_state")).given(A)
-        self._set(states=names or Alphabet(range(count)), column=None)
+        self._set(states=names or Alphabet(range(count)), column=None, timing=None)
         if durations is None and not isinstance(pi, str) and pi.is_plain and A.is_plain and emission.is_plain:
             self._assemble(pi, A, emission)
         else:
@@ -132,11 +133,17 @@ class HMM(Immutable):
 
     @property
     def _observed(self) -> dict[str, list[Any]]:
-        return {"observed": [self.column]} if self.column else {}
+        names = {"observed": self.column and [self.column], "timing": self.timing}
+        return {key: list(own) for key, own in names.items() if own}
 
-    def _named(self, names: Any) -> Self:
+    def _named(self, names: Any, timing: Any) -> Self:
         name = names[0] if names and not self.emission.event_dim else None
-        return self._with(column=name) if isinstance(name, str) and name != self.column else self
+        model = self._with(column=name) if isinstance(name, str) and name != self.column else self
+        return model._with(timing=tuple(timing)) if timing and tuple(timing) != self.timing else model
+
+    def _named_by(self, steps: Steps) -> Self:
+        timing = isinstance(steps.time_column, str) and (steps.time_column, steps.gaps or "even")
+        return self._named(steps.columns, timing)
 
     def resolve(self, data: Data) -> Self:
         """This model with its default priors and its symbols filled in from the data."""
@@ -145,7 +152,8 @@ class HMM(Immutable):
         return model.with_default_priors(model.emission.observe(steps))
 
     def adapted(self, steps: Steps | None) -> Self:
-        return self._with_emission(self.emission.adapted(steps))._named(steps and steps.columns)
+        model = self._with_emission(self.emission.adapted(steps))
+        return model if steps is None else model._named_by(steps)
 
     def with_default_priors(self, observations: Observations | None) -> Self:
         """Fill in the priors that are lacking. Without observations, only those that do not depend on them."""
@@ -159,8 +167,11 @@ class HMM(Immutable):
 
     def with_coords(self, coords: dict[str, list[Any]]) -> Self:
         """With the symbols or columns under which some parameters were learned."""
+        if not coords:
+            return self
         self._check_states(coords)
-        return self._with_emission(self.emission.with_coords(coords))._named(coords.get("observed")) if coords else self
+        model = self._with_emission(self.emission.with_coords(coords))
+        return model._named(coords.get("observed"), coords.get("timing"))
 
     def _check_states(self, coords: dict[str, list[Any]]) -> None:
         if "state" in coords and list(map(str, coords["state"])) != list(map(str, self.states)):

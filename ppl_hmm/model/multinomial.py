@@ -15,7 +15,7 @@ def is_one(part: Any) -> bool:
     return vars(part).get("kind") in (dist.Multinomial, torch.distributions.Multinomial)
 
 
-def is_legal(counts: np.ndarray, most: int) -> np.ndarray:
+def is_legal(counts: np.ndarray, most: float) -> np.ndarray:
     return (row_sums(np.abs(counts - np.floor(np.abs(counts)))) == 0) & (row_sums(counts) <= most)
 
 

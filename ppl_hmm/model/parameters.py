@@ -129,6 +129,8 @@ class Parameter(NamedTuple):
                 f"{self.name}: its shape {shape}, over {self.dims}, is past the limit of {MOST_UNKNOWNS:,} unknown "
                 "entries. Use fewer states, or merge rare symbols."
             )
+        if len(shape) > 1 and self.dims[1].endswith("component") and (len(shape) > 2 or self.support != "simplex"):
+            self = self._by_state_and_component(shape)
         if self.prior is not None:
             full, event = (*self.prior.batch_shape, *self.prior.event_shape), len(self.prior.event_shape)
             least = {"simplex": 1, "covariance": 2}.get(self.support, 0)
@@ -143,6 +145,22 @@ class Parameter(NamedTuple):
         if self.support != "simplex" and self.values.shape == shape[1:] and (self.values.ndim != 1):
             return self._replace(values=np.broadcast_to(self.values, shape))
         raise ValueError(f"{self.name}: expected shape {shape}, over {self.dims}, got {self.values.shape}.")
+
+    def _by_state_and_component(self, shape: tuple[int, ...]) -> "Parameter":
+        """One of those two dimensions could be either, so both are asked for, and either may have size one."""
+        if self.values is not None and (given := self.values.shape) != shape:
+            if len(given) == len(shape) and given[2:] == shape[2:] and all(n in (1, m) for n, m in zip(given, shape)):
+                return self._replace(values=np.broadcast_to(self.values, shape))
+            is_unclear = len(given) == len(shape) - 1 and given[1:] == shape[2:] and given[0] in shape[:2]
+        else:
+            given = (*self.prior.batch_shape, *self.prior.event_shape) if self.prior is not None else ()
+            is_unclear = len(given) == len(shape) - 1 and given[0] == shape[0] == shape[1] and self.shared == 0
+        if is_unclear:
+            raise ValueError(
+                f"{self.name}: expected shape {shape}, over {self.dims}, got {given}, which could be by state or by "
+                "component. Index it with [:, None] for one a state, or [None] for one a component."
+            )
+        return self
 
     @property
     def last_size(self) -> int | None:

@@ -181,7 +181,9 @@ class StructuredHMM(HMM):
         if (family := self.emission.plain_at({name: v[0] for name, v in self.point.emitted({}).items()})) is None:
             return None
         pi, A = self.point.chances({}, {}, 0)
-        return HMM(len(self.states), pi[0], A[0], family)._with(states=self.states, column=self.column)
+        return HMM(len(self.states), pi[0], A[0], family)._with(
+            states=self.states, column=self.column, timing=self.timing
+        )
 
     @property
     def theta(self) -> np.ndarray:
@@ -198,7 +200,7 @@ class StructuredHMM(HMM):
     def laid_out(self, steps: Steps) -> tuple[Self, Layout]:
         """This model with the symbols and codings that it lacks taken from the data, and those data's layout."""
         model = self._with_emission(self.emission.adapted(steps))
-        return model._named(steps.columns)._coded(Layout(model, steps))
+        return model._named_by(steps)._coded(Layout(model, steps))
 
     def to_draw(self, steps: Steps, has_data: bool) -> tuple[Self, Layout]:
         """As `laid_out`, for drawing an observation at every step. Without data, the steps give only their lengths."""
@@ -219,7 +221,7 @@ class StructuredHMM(HMM):
             raise ValueError(f"params: they were learned with formulas for {list(codings)}, unlike this model.")
         durations = self.durations and self.durations.with_coords(under("durations", coords))
         model = self._with(emission=self.emission.with_coords(coords), durations=durations, codings=codings)
-        return model._named(coords.get("observed"))
+        return model._named(coords.get("observed"), coords.get("timing"))
 
     def resolve(self, data: Data) -> Self:
         model, layout = self.laid_out(read(data, self.emission.event_dim))

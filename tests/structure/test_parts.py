@@ -11,6 +11,7 @@ from scipy.special import logsumexp
 
 import ppl_hmm as ph
 from ppl_hmm.inference.subject import subject_of
+from tests.core.common import quick_posterior
 from tests.structure.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("error::ppl_hmm.SlowProgramWarning")
@@ -236,3 +237,39 @@ def test_an_expanded_prior_is_compiled_and_left_as_it_was(prior):
     assert found.history[-1] == pytest.approx(bare.history[-1], abs=1e-4)
     with pytest.raises(ValueError, match="within the support"):
         expanded.log_prob(-torch.ones(2))
+
+
+def test_a_multinomial_remembers_its_trials_and_takes_more(tmp_path):
+    counts = np.random.default_rng(0).multinomial(20, [0.2, 0.3, 0.5], 40)
+    model = ph.HMM(1, emission=ph.Emission(dist.Multinomial))
+    ph.save(fit := ph.fit(model, counts, seed=0), tmp_path / "fit.json")
+    posterior = quick_posterior(model, counts, draws=5, chains=1)
+    for arguments in (
+        (model, fit),
+        (model, posterior),
+        (fit.model, None),
+        (ph.load(tmp_path / "fit.json").model, None),
+    ):
+        assert ph.simulate(arguments[0], 3, arguments[1], seed=0).observations.sum(1).tolist() == [20] * 3
+    expected, stream = stats.multinomial.logpmf([7, 7, 7], 21, fit.params["probs"][0]), ph.Stream(model, fit)
+    stream.update([7, 7, 7])
+    assert_allclose([ph.log_likelihood(fit.model, [[7, 7, 7]]), stream.log_likelihood], expected)
+    with pytest.raises(ValueError, match="total_count: the number of trials"):
+        ph.simulate(model, 3, dict(fit.params))
+    with pytest.raises(ValueError, match="past total_count=20"):
+        ph.fit(ph.HMM(1, emission=ph.Emission(dist.Multinomial, total_count=20)), [[7, 7, 7]])
+
+
+def test_a_mixtures_values_say_whether_they_are_by_state_or_by_component():
+    loc, covariances, row = np.arange(8.0).reshape(2, 2, 2), np.eye(2) * np.array([1.0, 9.0])[:, None, None], [1.0, 2.0]
+
+    def tied(covariance):
+        return ph.HMM(2, [0, 1], np.eye(2), ph.Mixture(ph.MultivariateNormal(loc, covariance), 2, np.full((2, 2), 0.5)))
+
+    for given, spreads in ((covariances[:, None], (9, 9)), (covariances[None], (1, 9))):
+        expected = np.mean([stats.multivariate_normal.pdf(row, *pair) for pair in zip(loc[1], spreads)])
+        assert_allclose(np.exp(ph.log_likelihood(tied(given), [row])), expected)
+    with pytest.raises(ValueError, match="by state or by component"):
+        tied(covariances)
+    with pytest.raises(ValueError, match="by state or by component"):
+        ph.HMM(2, emission=ph.Mixture(ph.Normal(dist.Normal(torch.tensor([0.0, 5.0]), 1.0)), 2))

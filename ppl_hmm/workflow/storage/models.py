@@ -34,6 +34,7 @@ from ppl_hmm.workflow.storage.values import (
 
 Stored = dict[str, Any]
 
+_GAPS = {name: name for name in ("even", "missing", "ignore")}
 _FAMILIES = {
     kind.__name__: kind
     for kind in (
@@ -98,6 +99,7 @@ def _write_part(part: Any) -> Stored:
         unknown=held.get("unknown"),
         columns=write_names(held.get("columns") or ()) or None,
         size=held.get("size"),
+        trials=held.get("trials"),
     )
 
 
@@ -114,9 +116,12 @@ def _read_part(stored: Any, classes: Classes) -> Any:
         return Categorical(**given, symbols=symbols, unknown=stored["unknown"])
     if kind is Emission:
         settings = {name: read_argument(value, classes) for name, value in stored.get("settings", {}).items()}
-        if not 0 <= expect(settings.get("total_count", 1), int) < 2**53:
+        if not all(
+            0 <= expect(total, int) < 2**53 for total in (settings.get("total_count", 1), stored.get("trials", 1))
+        ):
             raise ValueError("its total_count is negative or too large")
         part = Emission(read_class(stored["distribution"], classes), **given, **settings)
+        part = part.with_coords({"trials": [stored["trials"]]}) if "trials" in stored else part
         return part.with_coords({"feature": list(range(_size(stored["size"])))}) if "size" in stored else part
     if "variance" in given:  # to a constructor, None would mean a scale
         return kind(given["loc"], variance=Partial(None) if given["variance"] is None else given["variance"])
@@ -138,6 +143,7 @@ def write_model(model: HMM) -> Stored:
         emission=_write_part(model.emission),
         durations=held.get("durations") and _write_part(held["durations"]),
         column=model.column,
+        timing=model.timing and list(model.timing),
         codings=held.get("codings") or None,
         sites={name: _write_parameter(site) for name, site in held.get("settled", {}).items()} or None,
     )
@@ -152,6 +158,9 @@ def read_model(stored: Any, classes: Classes) -> HMM:
         durations=_read_part(stored["durations"], classes) if "durations" in stored else None,
     )
     model = model.with_coords({"observed": [expect(stored["column"], str)]} if "column" in stored else {})
+    if "timing" in stored:
+        column, gaps = expect(stored["timing"], list)
+        model = model.with_coords({"timing": [expect(column, str), choose("gaps", gaps, _GAPS)]})
     if not isinstance(model, StructuredHMM):
         return model
     for name, codings in expect(stored.get("codings", {}), dict).items():
