@@ -77,13 +77,14 @@ class Covariates:
                 f"{argument}: the formula reads the column {name!r}, but the data have {known or 'no columns'}. "
                 "Pass Sequences(frame, columns=...) with that column in the frame."
             )
-        values = column[sources]
-        for source in sources[exists > _is_given(np.asarray(values))][:1]:
+        return column[sources], exists
+
+    def check_given(self, argument: str, name: str, values: Any, sources: np.ndarray) -> None:
+        for source in sources[~_is_given(np.asarray(values))][:1]:
             raise ValueError(
                 f"{argument}, {self.where(source)}: the covariate {name!r} is missing. Only observations "
                 "may be missing: fill it in, or end the sequence there."
             )
-        return values, exists
 
 
 def _is_given(values: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -111,7 +112,15 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
         raise ValueError(f"{argument}: pi could be the number or the data's column. Write 3.141592653589793, or `pi`.")
     values, kept = np.zeros((0, 1)), slice(None) if np.count_nonzero(exists) == len(rows) else exists
     if len(used := rows[kept]):
-        existing = {key: _cleaned(column[kept]) for key, column in columns.items()}
+        existing = {}
+        for key, (name, lag) in block.reads.items():  # a covariate may be missing where a lag is, as it has no effect
+            column = columns[key][kept]
+            if covariates.observation_named(name, lag) is None:
+                covariates.check_given(argument, name, column, used - lag)
+            elif column.dtype.kind in "OU" and not (block.is_in_category(key) or (coding and key in coding["levels"])):
+                with suppress(ValueError):  # observations may be numbers that are stored as text
+                    column = as_numbers(column, argument, str)
+            existing[key] = _cleaned(column)
         values, learned = _evaluated(argument, block, existing, coding, covariates, used)
         coding = coding or _as_json(learned | {"means": values.mean(0)})
     coding = coding or _coding_without_lags(argument, block, columns, covariates, rows)
@@ -126,7 +135,8 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
         matrix = matrix.take(exists.cumsum() * exists, 0)
     if block.group is None:
         return Design(matrix, exists, None, coding)
-    codes, found = pd.factorize(np.asarray(covariates.read(argument, block.group, 0, rows)[0]))
+    covariates.check_given(argument, block.group, groups := covariates.read(argument, block.group, 0, rows)[0], rows)
+    codes, found = pd.factorize(np.asarray(groups))
     names = np.array([str(plain(value)) for value in found], object)
     if "groups" not in coding:
         refuse_near_duplicates(f"{argument}, column {block.group!r}", found.tolist())

@@ -15,6 +15,7 @@ from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.output import Estimate
 from ppl_hmm.inference.subject import Subject, check_columns, subject_of
 from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, check_count
 from ppl_hmm.queries.params import Draws, read_params
@@ -124,8 +125,8 @@ def fit(
         raise TypeError("init: expected a dict of values or a Fit, got a posterior.")
     start = None if init is None else given
     subject = subject_of(model, data, method, start, executor)
-    if isinstance(model, HMM) and model.emission.event_dim:  # a lone column shows in the likelihood, at no cost
-        check_columns(subject)
+    if isinstance(model, StructuredHMM) or (isinstance(model, HMM) and model.emission.event_dim):
+        check_columns(subject)  # a plain model's lone column shows in the likelihood, at no cost
     found = estimate(subject, Goal(method, restarts, start, max_iter, float(tol), seed, executor_for(executor, data)))
     if abs(found.log_likelihood) < 1e-6 and not subject.observations():
         raise ValueError("data: every value is missing, so there is nothing to fit. Check the column.")

@@ -162,6 +162,7 @@ def _by_rank(emission: dist.Distribution, values: Tensor, draws: int) -> tuple[T
     return below / (samples + own), (upto + own) / (samples + own)
 
 
+@serial_torch()
 def densities(bound: Bound, column: int, grid: np.ndarray, probs: np.ndarray) -> np.ndarray:
     """One column's density (grid, K) in each state, times the state's share of the steps, as `probs` give it."""
     rows = np.flatnonzero(probs.any(1))
@@ -176,7 +177,8 @@ def densities(bound: Bound, column: int, grid: np.ndarray, probs: np.ndarray) ->
                 raise ValueError(_NO_MARGINS.format(part.title()))
             numbers = np.full((len(grid) * len(rows), *shape), np.nan)  # so that the other columns are summed out
             numbers.reshape(len(numbers), -1)[:, column] = grid.repeat(len(rows))
-            values = {name: value[np.tile(rows, len(grid)) % len(value)] for name, value in values.items()}
+            tiled = torch.from_numpy(np.tile(rows, len(grid)))  # here, torch would read NumPy's indices one by one
+            values = {name: value[tiled] if len(value) > 1 else value for name, value in values.items()}
             logs = part.scores(values, numbers, 1).reshape(len(grid), len(rows), -1)
     weights = probs[rows] + 1e-300
     return (

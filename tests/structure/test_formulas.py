@@ -313,3 +313,17 @@ def test_a_forecast_reads_covariates_by_row_whatever_their_index(frame):
         for rows in (frame, frame.set_axis(frame.index[::-1]))
     )
     assert_allclose(turned, plain)
+
+
+def test_a_lag_reads_text_and_spares_the_covariates_of_its_first_row():
+    y, x = np.random.default_rng(0).normal(size=(2, 12))
+    model = ph.HMM(1, emission=ph.Normal(ph.Formula("lag(y) + change"), 1))
+    frame = pd.DataFrame({"y": y, "change": pd.Series(x).diff()})
+    expected = np.linalg.lstsq(np.column_stack([np.ones(11), y[:-1], np.diff(x)]), y[1:])[0]
+    for given in (frame, frame.assign(y=[f" {value}" for value in y])):
+        fit = ph.fit(model, ph.Sequences(given, columns="y"), method="mle", seed=0)
+        assert_allclose(fit.params["loc_coef"][0], expected, atol=1e-6)
+    with pytest.raises(ValueError, match=r"step 1 \(row 1\): the covariate 'change' is missing"):
+        ph.fit(model, ph.Sequences(frame.assign(change=frame["change"].diff()), columns="y"))
+    with pytest.raises(ValueError, match="column 'y': every value is missing"):
+        ph.fit(model, ph.Sequences(frame.assign(y=np.nan), columns="y"))
