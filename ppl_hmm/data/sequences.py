@@ -10,7 +10,7 @@ from ppl_hmm.data.containers import AmbiguousShape, Columns, as_array, read_valu
 from ppl_hmm.data.dates import read_times
 from ppl_hmm.data.keys import grouped, joint_key, key_of, one_a_step
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.data.times import in_time_order
+from ppl_hmm.data.times import check_dates_in_order, in_time_order
 from ppl_hmm.data.weights import read_weights, weights_from_rows
 
 Data = Any
@@ -90,13 +90,14 @@ class Sequences:
             steps.labels = one_a_step("labels", labels, steps)
         keys = {role: key_of(role, given, steps) for role, given in (("time", time), ("by", by)) if given is not None}
         steps.headings |= {role: getattr(given, "name", None) for role, given in self._roles.items()}
-        steps.time_column = steps.headings["time"]
+        steps.time_column, steps.gaps = steps.headings["time"], self._gaps
         steps, rows = grouped(steps, keys) if keys else (steps, slice(None))
         if self._weight_by_row:
             weights = weights_from_rows(as_array(weights)[rows], steps)
         if weights is not None:
             steps.weights = read_weights(weights, steps)
         if time is None:
+            check_dates_in_order(steps)
             return steps
         codes, used = pd.factorize(keys["time"].codes[rows])
         return in_time_order(steps, read_times(keys["time"].found[used], steps.title("time"))[codes], self._gaps)
@@ -112,6 +113,7 @@ def read(data: Data, event_dim: int, lengths: Any = None) -> Steps:
     """Any data that a verb takes."""
     if not isinstance(data, Sequences):
         steps = read_values(without_unnamed(data) if isinstance(data, pd.DataFrame) else data, lengths, event_dim)
+        check_dates_in_order(steps)
     elif lengths is None:
         steps = data.read(event_dim)
     else:

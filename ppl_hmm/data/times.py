@@ -52,6 +52,30 @@ def in_time_order(steps: Steps, times: pd.Index, gaps: str | None) -> Steps:
     return _with_gaps_filled(steps, clock, advances.cumsum() - 1, spacings.min()) if gaps else steps
 
 
+def times_of(steps: Steps) -> pd.Index | None:
+    """Each step's time: from `time=`, else from the data's own index."""
+    times = steps.index if steps.times is None else steps.times
+    return times.get_level_values(-1) if isinstance(times, pd.MultiIndex) else times
+
+
+def check_dates_in_order(steps: Steps) -> None:
+    """Without `time=` the rows are taken as they come, but a file with its newest row first would run backwards."""
+    index = steps.index
+    if index is None or not isinstance(index.levels[-1] if isinstance(index, pd.MultiIndex) else index, TEMPORAL):
+        return
+    times: Any = times_of(steps)
+    if times.is_monotonic_increasing:
+        return
+    rows = np.flatnonzero(times.notna())
+    ticks, sequence = times.asi8[rows], steps.positions()[0][rows]
+    for place in np.flatnonzero((ticks[1:] < ticks[:-1]) & (sequence[1:] == sequence[:-1]))[:1]:
+        raise ValueError(
+            f"data, {steps.where(int(rows[place + 1]))}: its index goes back in time, from {times[rows[place]]}. Sort "
+            "the rows with sort_index(), or name separate sequences with Sequences(..., by=...). To take the rows as "
+            "they stand, use reset_index(drop=True)."
+        )
+
+
 def times_after(times: pd.Index, count: int) -> pd.Index | None:
     """The next `count` times of one sequence, or None unless its last ones are evenly spaced."""
     if isinstance(times, pd.DatetimeIndex):

@@ -12,7 +12,7 @@ from ppl_hmm.data.containers import as_array
 from ppl_hmm.data.dates import read_times
 from ppl_hmm.data.sequences import Sequences
 from ppl_hmm.data.steps import Steps, offsets_of
-from ppl_hmm.data.times import times_after
+from ppl_hmm.data.times import times_after, times_of
 from ppl_hmm.model.hmm import HMM, Params
 from ppl_hmm.model.layout import reads_of
 from ppl_hmm.queries.params import Draws, first_of
@@ -106,7 +106,7 @@ def _time_order(future: pd.DataFrame, steps: Steps, count: int) -> np.ndarray:
             continue  # the data's index only names its rows
         found = read_times(as_array(given.take(rows)))
         rows[:], found = rows[found.argsort()], found.sort_values()
-        if not found.is_unique or found.hasnans or (expected is not None and not _same_times(found, expected)):
+        if not found.is_unique or found.hasnans or (expected is not None and not same_times(found, expected)):
             wanted = f"{count} different times" if expected is None else f"the times {expected[0]} to {expected[-1]}"
             raise ValueError(
                 f"future: expected {wanted}, which follow sequence {number}, got {list(map(str, found))!r:.200}. "
@@ -115,7 +115,7 @@ def _time_order(future: pd.DataFrame, steps: Steps, count: int) -> np.ndarray:
     return order
 
 
-def _same_times(found: pd.Index, expected: pd.Index) -> bool:
+def same_times(found: pd.Index, expected: pd.Index) -> bool:
     if found.dtype.kind in "iuf" and expected.dtype.kind == "f":
         return np.allclose(found, expected, 1e-9, 0)
     return bool((found == expected).all())
@@ -156,12 +156,6 @@ def _joined_arrays(data: Any, future: Any, count: int) -> Any:
         raise ValueError(f"future: expected rows like the data's, of shape {tuple(data.shape[1:])}, got {tail.shape}.")
     whole = np.concatenate([data.detach().cpu().numpy() if torch.is_tensor(data) else data, tail])
     return torch.tensor(whole, device=data.device) if torch.is_tensor(data) else whole
-
-
-def times_of(steps: Steps) -> pd.Index | None:
-    """Each step's time: from `time=`, else from the data's own index."""
-    times = steps.index if steps.times is None else steps.times
-    return times.get_level_values(-1) if isinstance(times, pd.MultiIndex) else times
 
 
 def index_after(steps: Steps, count: int) -> pd.Index:

@@ -7,6 +7,7 @@ from scipy.special import expit, logit, ndtri
 
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.data.times import times_of
 from ppl_hmm.graphs.picture import write
 from ppl_hmm.inference.fit import Fit
 from ppl_hmm.model.hmm import HMM, Params
@@ -17,7 +18,7 @@ from ppl_hmm.queries.params import Draws
 from ppl_hmm.queries.verbs import smooth
 from ppl_hmm.workflow.axes import INK, axes_for, colours_for, label, legend, name_ticks, place_of, say_which, time_axis
 from ppl_hmm.workflow.emissions import columns_of, emission_of, is_discrete, numbers_of, part_at, symbols_in
-from ppl_hmm.workflow.future import fixed_at_first, times_of
+from ppl_hmm.workflow.future import fixed_at_first
 from ppl_hmm.workflow.groups import thinned
 from ppl_hmm.workflow.intervals import interval_of
 from ppl_hmm.workflow.loops import refuse_loop

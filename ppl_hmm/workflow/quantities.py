@@ -10,6 +10,7 @@ import torch
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.data.times import times_of
 from ppl_hmm.model.composite import under
 from ppl_hmm.model.part import Tensors
 from ppl_hmm.model.transitions import recurrent_states, stationary
@@ -19,7 +20,6 @@ from ppl_hmm.queries.bound import Bound
 from ppl_hmm.queries.checks import Seed, check_count
 from ppl_hmm.queries.vectorised import at_each
 from ppl_hmm.queries.verbs import sample_paths
-from ppl_hmm.workflow.future import times_of
 from ppl_hmm.workflow.groups import thinned
 from ppl_hmm.workflow.intervals import interval_of
 from ppl_hmm.workflow.loops import loop_of

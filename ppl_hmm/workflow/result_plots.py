@@ -8,11 +8,10 @@ import scipy  # scipy.stats is slow to import, and loads on first use
 
 from ppl_hmm.data.angles import circular_mean, nearest_to
 from ppl_hmm.data.numbers import as_numbers
-from ppl_hmm.data.times import times_after
+from ppl_hmm.data.times import times_after, times_of
 from ppl_hmm.queries.checks import check_count
 from ppl_hmm.workflow.axes import INK, axes_for, colours_for, label, legend, place_of, say_which, time_axis
 from ppl_hmm.workflow.forecasts import Forecast, is_numeric
-from ppl_hmm.workflow.future import times_of
 from ppl_hmm.workflow.intervals import interval_of
 from ppl_hmm.workflow.residuals import Residuals
 

@@ -145,9 +145,9 @@ class Stream:
         return forecast_from(binder, map(outlook, batches_of(binder)), draws, seed, self._index_after(steps), None)
 
     def _index_after(self, steps: int) -> pd.Index:
-        """The latest steps' dates or declared times, continued. Any other index may only count a block's rows."""
+        """The latest steps' times, continued. An index of numbers with no name may only count a block's rows."""
         timed = self._source.timed
-        has_times = timed is not None and (timed.times is not None or isinstance(timed.index, TEMPORAL))
+        has_times = timed and (timed.times is not None or isinstance(timed.index, TEMPORAL) or timed.index.name)
         if has_times and (later := times_after(timed.index, steps)) is not None:
             return later.rename(timed.index.name)
         return pd.RangeIndex(self.steps, self.steps + steps, name="step")

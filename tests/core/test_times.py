@@ -97,3 +97,16 @@ def test_months_are_even_from_any_day():
 def test_bad_times(times, gaps, message):
     with pytest.raises(ValueError, match=message):
         ph.Sequences([0, 1, 2], time=times, gaps=gaps)
+
+
+@pytest.mark.parametrize("index", [REGULAR["weeks"], pd.period_range("2020", periods=5, freq="Q")])
+def test_a_dated_index_that_runs_backwards_is_refused(index):
+    series = pd.Series(SEEN, index)
+    for data in (series[::-1], series.to_frame().iloc[[0, 2, 1]], [series, series[::-1]], pd.concat([series] * 2)):
+        with pytest.raises(ValueError, match=r"goes back in time.*sort_index"):
+            ph.log_likelihood(M, data)
+    with pytest.raises(ValueError, match="goes back in time"):
+        ph.Sequences(series[::-1], labels=[None] * 5)
+    twice = ph.Sequences(pd.concat([series] * 2), lengths=[5, 5])
+    assert ph.log_likelihood(M, twice) == ph.log_likelihood(M, [series] * 2) == 2 * ph.log_likelihood(M, SEEN)
+    assert ph.log_likelihood(M, series.iloc[[0, 0, 1]]) == ph.log_likelihood(M, [0, 0, 2])

@@ -273,3 +273,57 @@ def test_a_model_with_no_formula_knows_its_column_too(pi, tmp_path):
         assert_allclose((stream := ph.Stream(*arguments)).update(frame), expected)
         with pytest.raises(ValueError, match="learned on the column 'w'"):
             stream.update({"y": 15.0})
+
+
+def monthly(count=30):
+    rng = np.random.default_rng(0)
+    days = pd.date_range("2020-01", periods=count, freq="MS").strftime("%Y-%m-%d")
+    return pd.DataFrame({"day": days, "x": rng.normal(size=count), "y": rng.normal(np.arange(count) // 8 % 2 * 3)})
+
+
+@pytest.mark.parametrize("loc", [None, ph.Formula("x + lag(y)")])
+def test_a_stream_reads_the_times_that_its_model_was_learned_on(loc, tmp_path):
+    model, frame = ph.HMM(2, emission=ph.Normal(loc)), monthly()
+    data = ph.Sequences(frame, columns="y", time="day")
+    ph.save(fit := ph.fit(model, data, restarts=1, seed=0), tmp_path / "fit.json")
+    posterior = quick_posterior(model, data, draws=5, chains=1)
+    for arguments in ((model, fit), (ph.load(tmp_path / "fit.json").model, None), (model, posterior)):
+        stream = ph.Stream(*arguments)
+        stream.update(frame[:20][::-1])
+        stream.update(frame.iloc[20].to_dict())
+        for rows, message in ((frame[20:], "already reached 2021-09-01"), (frame[22:], "expected the time 2021-10-01")):
+            for value in (rows, rows.iloc[0]):
+                with pytest.raises(ValueError, match=message):
+                    stream.update(value)
+        stream.update(frame[21:])
+        assert_allclose(stream.log_likelihood, ph.log_likelihood(arguments[0], data, arguments[1]))
+        future = None if loc is None else {"x": [0.0]}
+        assert stream.forecast(1, future=future, draws=5).to_frame().index[0] == pd.Timestamp("2022-07-01")
+
+
+@pytest.mark.parametrize("gaps", ["ignore", "missing"])
+def test_a_stream_treats_gaps_as_they_were_learned(gaps):
+    model, frame = ph.HMM(2, emission=ph.Normal()), monthly().drop([5, 25])
+    fit = ph.fit(model, ph.Sequences(frame, columns="y", time="day", gaps=gaps), restarts=1, seed=0)
+    stream = ph.Stream(model, fit)
+    stream.update(frame.loc[:24])
+    if gaps == "missing":
+        stream.update({"day": "2022-02-01", "y": None})
+    stream.update(frame.loc[26:])
+    assert_allclose(stream.log_likelihood, fit.log_likelihood)
+
+
+@pytest.mark.parametrize(("model", "params"), [(GAUSSIAN, None), (cases.program, {"loc": [0, 3]})])
+def test_a_stream_does_not_go_back_in_time(model, params):
+    series, stream = pd.Series(1.0, pd.period_range("2020", periods=6, freq="Q")), ph.Stream(model, params)
+    stream.update(series[:4])
+    for block, message in ((series[2:], "already reached 2020Q4"), (series[:3:-1], "goes back in time")):
+        with pytest.raises(ValueError, match=message):
+            stream.update(block)
+    assert stream.steps == 4
+
+
+def test_a_stream_continues_a_named_index():
+    stream = ph.Stream(COUNTS)
+    stream.update(pd.Series([1, 2, 3], pd.Index([2004, 2005, 2006], name="year")))
+    assert stream.forecast(2, draws=5).to_frame().index.tolist() == [2007, 2008]

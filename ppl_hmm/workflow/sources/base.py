@@ -6,14 +6,16 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.containers import as_array, is_sequence
+from ppl_hmm.data.dates import TEMPORAL
 from ppl_hmm.data.sequences import Sequences, read
 from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.times import times_after, times_of
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.layout import reads_of
 from ppl_hmm.queries.batch import Batch
 from ppl_hmm.queries.params import Draws
 from ppl_hmm.workflow.emissions import names_in, symbols_in
-from ppl_hmm.workflow.future import nothing_for, times_of
+from ppl_hmm.workflow.future import nothing_for, same_times
 
 MOST_ENTRIES = 2**20  # of a block's tables; a longer block is taken in parts
 _MOST_TIMES = 12  # enough to tell the next ones
@@ -74,11 +76,17 @@ class OfHMM(Source):
     def is_block(self, value: Any) -> bool:
         if isinstance(value, str):
             return self._symbols is not None and self._symbols._is_spelt_out(value)
-        if isinstance(value, pd.Series) and (self._event_dim or self._columns or reads_of(self._model)):
-            return not self._event_dim and not all(isinstance(name, str) for name in value.index)  # else it is a row
+        if isinstance(value, pd.Series):
+            return not (self._event_dim or self._is_row(value))
         if self._event_dim and isinstance(value, list | tuple):
             return any(is_sequence(row) or isinstance(row, tuple) for row in value)
         return isinstance(value, Sequences) or (is_sequence(value) and getattr(value, "ndim", 1) > self._event_dim)
+
+    def _is_row(self, value: pd.Series) -> bool:
+        """Of a table. Where the model reads no other column, text may also be the index of a block."""
+        if not all(isinstance(name, str) for name in value.index):
+            return False
+        return bool(self._columns or reads_of(self._model)) or any(name in value.index for name in self._learned)
 
     def _step(self, value: Any) -> Steps:
         if isinstance(value, float) and not self._event_dim:
@@ -91,8 +99,13 @@ class OfHMM(Source):
 
     def _steps(self, data: Any) -> Steps:
         if isinstance(data, pd.DataFrame):
-            data = Sequences(data, columns=self._columns or self._observed_among(list(data.columns)))
-        return one_sequence(read(data, self._event_dim))
+            time, gaps = self._model.timing or (None, "even")
+            timing: Any = {"time": time, "gaps": None if gaps == "even" else gaps}
+            columns = self._columns or self._observed_among([name for name in data.columns if name != time])
+            is_timed = time is not None and (time in data.columns or time in data.index.names)
+            data = Sequences(data, columns=columns, **(timing if is_timed else {}))
+        check_follows(self.timed, steps := one_sequence(read(data, self._event_dim)))
+        return steps
 
     def _observed_among(self, given: list[Any]) -> list[Any]:
         learned = [name for name in given if str(name) in map(str, self._learned)]
@@ -112,6 +125,34 @@ class OfHMM(Source):
         return others
 
 
+def _are_alike(earlier: pd.Index, later: pd.Index) -> bool:
+    """Whether they can be times of one clock."""
+    if earlier.dtype.kind == later.dtype.kind == "M":
+        return (earlier.tz is None) == (later.tz is None)
+    return earlier.dtype == later.dtype or {earlier.dtype.kind, later.dtype.kind} <= set("iuf")
+
+
+def check_follows(before: Steps | None, new: Steps) -> None:
+    """Dates must not go back. Times that were declared must be the very next, unless their gaps are ignored."""
+    if before is None or not len(before.values) or (times := times_of(new)) is None:
+        return
+    earlier: Any = before.index
+    is_declared = before.times is not None and new.times is not None
+    if not (is_declared or isinstance(times, TEMPORAL)) or not _are_alike(earlier, times):
+        return
+    if times[0] < earlier[-1] or (is_declared and times[0] == earlier[-1]):
+        raise ValueError(
+            f"value: its first time is {times[0]}, but the stream has already reached {earlier[-1]}. The stream is "
+            "unchanged. Pass only the later rows, or start a new Stream."
+        )
+    expected = times_after(earlier, 1) if is_declared and new.gaps != "ignore" else None
+    if expected is not None and not same_times(times[:1], expected):
+        raise ValueError(
+            f"value: expected the time {expected[0]}, got {times[0]}. The stream is unchanged. Pass each step between "
+            'as a row with a missing observation, or take the rows as consecutive with Sequences(..., gaps="ignore").'
+        )
+
+
 def timed_after(before: Steps | None, new: Steps) -> Steps:
     """Once `time=` has named a column, the name is kept, even while the times are not known."""
     times, earlier, column = times_of(new), times_of(before) if before else None, new.time_column
@@ -119,8 +160,8 @@ def timed_after(before: Steps | None, new: Steps) -> Steps:
         times, column = None, before.time_column
     if times is None:
         times = pd.Index([])
-    elif earlier is not None and (earlier.dtype, earlier.name) == (times.dtype, times.name):
-        times = earlier.append(times[-_MOST_TIMES:])
+    elif earlier is not None and _are_alike(earlier, times) and (new.times is not None or earlier.name == times.name):
+        times = (earlier.tz_convert(times.tz) if getattr(times, "tz", None) else earlier).append(times[-_MOST_TIMES:])
     times = times[-_MOST_TIMES:]
     declared = None if column is None and new.times is None else times
     return Steps(np.zeros(len(times)), len(times) * ONE, False, index=times, times=declared, time_column=column)

@@ -40,8 +40,9 @@ class OfPlain(OfHMM):
         )
         if is_key and (block := self._remembered.get(value)):
             return block
-        evidence = Evidence(self.lanes, self._model.emission.observe(self._step(value)), NO_LABELS)
-        block = Block(self._log_pi, self._A, scores_at(evidence, self._thetas, 0, 1))
+        evidence = Evidence(self.lanes, self._model.emission.observe(step := self._step(value)), NO_LABELS)
+        scores = scores_at(evidence, self._thetas, 0, 1)
+        block = Block(self._log_pi, self._A, scores, None, None if step.times is None else step)
         if is_key and len(self._remembered) * block.scores.size < _MOST_REMEMBERED and len(self._remembered) < 1024:
             self._remembered[value] = block
         return block

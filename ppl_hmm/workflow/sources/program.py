@@ -9,13 +9,14 @@ import torch
 
 from ppl_hmm.data.containers import as_array
 from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.times import check_dates_in_order
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.queries.batching import batches_of
 from ppl_hmm.queries.binding import Binder, binder_for
 from ppl_hmm.queries.params import Draws
 from ppl_hmm.workflow.emissions import changes_by_step
 from ppl_hmm.workflow.loops import refuse_loop
-from ppl_hmm.workflow.sources.base import ONE, Block, Source, one_sequence, seen
+from ppl_hmm.workflow.sources.base import ONE, Block, Source, check_follows, one_sequence, seen
 
 
 class OfProgram(Source):
@@ -50,6 +51,8 @@ class OfProgram(Source):
             )
         index = data.index if isinstance(data, pd.Series | pd.DataFrame) else None
         steps = Steps(values, len(values) * ONE, False, index=index)
+        check_dates_in_order(steps)
+        check_follows(self.timed, steps)
         yield self._block_of(batches, 2, values[-1:].copy())._replace(steps=None if index is None else steps)
 
     def _binder(self, values: np.ndarray) -> Binder:
