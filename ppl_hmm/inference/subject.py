@@ -14,6 +14,7 @@ from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.starts import varied_starts
 from ppl_hmm.model.family import Values
 from ppl_hmm.model.hmm import HMM, Params
+from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.priors import Use
 from ppl_hmm.model.structured import StructuredHMM
 from ppl_hmm.queries.binding import Model, check_model
@@ -95,17 +96,25 @@ def check_columns(subject: Subject) -> None:
     if not isinstance(subject, _OfHMM):
         return
     steps, is_empty = subject.empty_columns()
-    emission = subject._model.emission
+    model = subject._model
     for place in np.flatnonzero(is_empty):
-        name = list(emission.dimensions().get("feature") or emission.columns_in(steps))[place]
-        arguments = emission.arguments(("state",))
-        own = [p for key, p in arguments.items() if key.startswith(f"{name}_")] or arguments.values()
+        name = (names := list(model.emission.dimensions().get("feature") or model.emission.columns_in(steps)))[place]
+        own = _parameters_of(name, names, model)
         if any(not p.is_fixed if subject._use == "mle" else p.lacks_prior and p.support != "simplex" for p in own):
             column = "" if name is None else f", column {name!r}"
             raise ValueError(
                 f"data{column}: every value is missing, so there is nothing to learn its parameters from. "
                 "Check the column, leave it out, or give them values or priors."
             )
+
+
+def _parameters_of(column: Any, columns: list[Any], model: HMM) -> list[Parameter]:
+    """All the emission's, unless they are named after the columns. The longest name that fits is then the owner."""
+    if not isinstance(model, StructuredHMM):
+        return list(model.emission.parameters.values())
+    sites = [site for argument in model.emitted for site in model.links[argument].sites()]
+    owners = {site: max((str(c) for c in columns if site.startswith(f"{c}_")), key=len, default=None) for site in sites}
+    return [model.parameters[site] for site in [site for site in sites if owners[site] == str(column)] or sites]
 
 
 class _OfHMM:

@@ -162,8 +162,9 @@ def test_a_default_prior_does_not_pass_for_a_posterior(emission):
         ph.sample_posterior(ph.HMM(2, emission=emission), with_an_empty_column()[["y"]])
 
 
-def test_an_empty_column_may_have_known_parameters():
-    frame = with_an_empty_column()
-    both = ph.fit(ph.HMM(2, emission=ph.Independent(x=ph.Normal(), y=ph.Poisson(3))), frame, method="mle", seed=0)
-    alone = ph.fit(ph.HMM(2, emission=ph.Normal()), frame["x"], method="mle", seed=0)
+@pytest.mark.parametrize("known", [ph.Poisson(3), ph.Normal(ph.Formula("1", [[0.0], [1.0]]), 1)])
+def test_an_empty_column_may_have_known_parameters(known):
+    frame = with_an_empty_column().rename(columns={"x": "y_x"})
+    both = ph.fit(ph.HMM(2, emission=ph.Independent(y_x=ph.Normal(), y=known)), frame, method="mle", seed=0)
+    alone = ph.fit(ph.HMM(2, emission=ph.Normal()), frame["y_x"], method="mle", seed=0)
     assert both.log_likelihood == pytest.approx(alone.log_likelihood, abs=1e-4)
