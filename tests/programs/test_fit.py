@@ -300,3 +300,17 @@ def test_observations_that_lose_their_gradient_are_not_taken_for_constants():
 
     with pytest.raises(ValueError, match="would lose their gradient"):
         ph.fit(program, torch.tensor(LEVELS))
+
+
+@pytest.mark.parametrize(("method", "seed"), [("map", 1), ("mle", 0)])
+def test_every_component_of_a_mixture_reaches_data_that_are_far_from_its_prior(method, seed):
+    def program(y):
+        loc = pyro.sample("loc", dist.Normal(0.0, 30.0).expand([2, 2]).to_event(2))
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 1.0).expand([2, 2]).to_event(2))
+        weights = pyro.sample("weights", dist.Dirichlet(torch.ones(2, 2)).to_event(1))
+        ph.hidden_chain("z", PI, A, dist.MixtureSameFamily(dist.Categorical(weights), dist.Normal(loc, scale)), obs=y)
+
+    means = [[50, 56], [75, 85]]
+    truth = ph.HMM(2, PI, A, ph.Mixture(ph.Normal(means, 1), 2, np.full((2, 2), 0.5)))
+    fit = ph.fit(program, ph.simulate(truth, 300, seed=3).observations, method=method, seed=seed)
+    assert_allclose(np.sort(fit.params["loc"], None), np.ravel(means), atol=0.5)

@@ -26,8 +26,8 @@ def checked(evaluate: Evaluator, x: np.ndarray) -> tuple[float, np.ndarray]:
     return (value, slope) if np.isfinite(value + slope @ slope) else (-np.inf, np.zeros_like(x))
 
 
-def covariance_root(evaluate: Evaluator, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    """A square root of the inverse of minus the Hessian, made positive definite. `widths` guess its rows' lengths."""
+def curvatures(evaluate: Evaluator, x: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Minus the Hessian, and each coordinate's standard error given the others, at which `widths` are a guess."""
     (value, slope), hessian = checked(evaluate, x), np.zeros((len(x), len(x)))
     for index, step in enumerate(1e-5 * widths + 1e-11 * np.abs(x)):
         moved = x.copy()
@@ -36,7 +36,12 @@ def covariance_root(evaluate: Evaluator, x: np.ndarray, widths: np.ndarray) -> n
             hessian[index] = (slope - found[1]) / (moved[index] - x[index])
     # Where the density is almost linear, no step may promise more than its whole value.
     curvature = np.maximum(np.abs(hessian.diagonal()), slope**2 / (1 + abs(value)))
-    scales = np.where(curvature > 1e-100, np.maximum(curvature, 1e-100) ** -0.5, widths)
+    return hessian, np.where(curvature > 1e-100, np.maximum(curvature, 1e-100) ** -0.5, widths)
+
+
+def covariance_root(evaluate: Evaluator, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """A square root of the inverse of minus the Hessian, made positive definite. `widths` guess its rows' lengths."""
+    hessian, scales = curvatures(evaluate, x, widths)
     scaled = np.clip(np.nan_to_num((hessian + hessian.T) / 2 * scales * scales[:, None]), -1, 1)
     np.fill_diagonal(scaled, 1.0)
     with _on_one_thread():

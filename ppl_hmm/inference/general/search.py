@@ -10,6 +10,7 @@ from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.general.ascent import Ascent, Evaluator
 from ppl_hmm.inference.general.density import Density
 from ppl_hmm.inference.general.guesses import guess_states
+from ppl_hmm.inference.general.mixtures import chain_of_mixtures, regrouped
 
 # `starts(count, rng)` gives up to `count` dicts of values by site name. Sites may be left out.
 Starts = Callable[[int, np.random.Generator], list[Mapping[str, Any]]]
@@ -25,6 +26,7 @@ class Search:
         self._density, self._rng, self._max_iter = density, rng, max_iter
         self._evaluate, self._copies = density.new_evaluator(), Copies(self, executor)
         self._is_chance, self._is_positive = density.of_kind("simplex", "bounded"), density.of_kind("positive")
+        self._mixed = chain_of_mixtures(density)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Search, (self._density, self._rng, self._max_iter, None)
@@ -87,18 +89,21 @@ class Search:
         """A probability near zero has almost no gradient, and would never come back."""
         return np.where(self._is_chance, np.clip(x, -4, 4), x)
 
-    def _guess(self, number: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """A point, and as a rule a guess at each chain's states."""
+    def _guess(self, number: int) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray | None]:
+        """A point; as a rule a guess at each chain's states; and for mixtures, noise to part their components."""
         survey = self._density.survey
         point, chains = self.scattered(survey.centre, survey.spread), {} if number % 8 == 7 else survey.chains
-        return point, {name: guess_states(chain, number, self._rng) for name, chain in chains.items()}
+        states = {name: guess_states(chain, number, self._rng) for name, chain in chains.items()}
+        return point, states, self._rng.normal(size=len(point)) if self._mixed and number % 5 != 4 else None
 
-    def _guided_start(self, point: np.ndarray, states: dict[str, np.ndarray]) -> np.ndarray:
+    def _guided_start(self, point: np.ndarray, states: dict[str, np.ndarray], noise: np.ndarray | None) -> np.ndarray:
         """Fit the program as if its states were known. That brings each to the data, wherever its prior lies."""
         if not states:
             return point
         with self._density.guided(states):
             run = self.ascent(point).climb(100, 0.5)
+            if self._mixed and noise is not None and run.value > -np.inf:
+                run = self.ascent(regrouped(self._density, self._mixed, self._evaluate, run.x, noise)).climb(100, 0.05)
         if run.value == -np.inf or self.collapsed(run):  # the guess breaks the model's zeros, or isolates a value
             return point
         return self._revived(run.x)
