@@ -1,13 +1,15 @@
 """Computing in float64, whatever tensors a program closes over."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from pyro.distributions.distribution import COERCIONS
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from ppl_hmm.chain.serial import serial_torch
 
 _MOST_REMEMBERED, _MOST_ENTRIES = 256, 4096  # distributions, and entries of one argument
 _VALID: set[tuple[Any, ...]] = set()  # each a class and its arguments' values, which have passed its validation
@@ -61,6 +63,9 @@ def _built_directly(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     with torch._C.DisableTorchFunction():
         if None in (key := (kind, *kwargs, *map(_contents, (*args, *kwargs.values())))):
             return None
+    # However small its matrices, a factorisation would wake torch's threads.
+    threads = serial_torch() if issubclass(kind, torch.distributions.MultivariateNormal) else nullcontext()
+    with torch._C.DisableTorchFunction(), threads:
         if key in _VALID:
             (built := kind.__new__(kind))._validate_args = False
             built.__init__(*args, **kwargs)
