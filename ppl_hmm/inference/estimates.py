@@ -87,9 +87,9 @@ def _usual_repeats(problem: Problem) -> float:
 
 def _start_at(problem: Problem, given: Params, seed: Seed) -> np.ndarray:
     model = problem.model
-    values = {name: p.values for name, p in model.fixed_at(given).parameters.items() if p.is_fixed}
+    values = model.checked(given)
     if len(values) < len(model.parameters):
         values = model.unpack(varied_starts(problem, 1, generator(seed))[0]) | values
     if any(parameter.values is not None for parameter in model.parameters.values()):
-        return problem.theta_from(values)  # type: ignore[arg-type]
-    return model.pack(values)  # type: ignore[arg-type]
+        return problem.theta_from(values)
+    return model.pack(values)

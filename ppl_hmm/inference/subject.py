@@ -149,8 +149,7 @@ class _OfHMM:
         return [self._sites(self._model.unpack(theta)) for theta in varied_starts(self._problem, count, rng)]
 
     def to_sites(self, init: Params) -> Mapping[str, Any]:
-        given = self._model.fixed_at(init).parameters
-        return self._sites({name: p.values for name, p in given.items() if p.values is not None and p.is_fixed})
+        return self._sites(self._model.checked(init))
 
     def _sites(self, values: Values) -> Values:
         """Under the names that `Parameter.sample` gives them."""

@@ -23,6 +23,7 @@ from ppl_hmm.model.family import Family, Observations, Values
 from ppl_hmm.model.parameters import Immutable, Parameter
 from ppl_hmm.model.part import check_part
 from ppl_hmm.model.priors import Added, Use, default_dirichlet, dirichlet_counts
+from ppl_hmm.model.values import is_plain, read_parameter
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -188,6 +189,13 @@ class HMM(Immutable):
         pi = self._pi.given(values["pi"]) if "pi" in values else self._pi
         A = self._A.given(values["A"]) if "A" in values else self._A
         return model._with()._assemble(pi, A, emission.adapted(steps))
+
+    def checked(self, given: "Params") -> Values:
+        """The values that it would fix, with these too. Whole arrays under its own names need no new model."""
+        is_whole = not given.coords and {name: is_plain(v) and v.shape for name, v in given.items()} == self.shapes
+        if is_whole and type(self) is HMM:  # a structured one checks its values against each other too
+            return {name: read_parameter(name, p.support, given[name])[0] for name, p in self.parameters.items()}
+        return {name: p.values for name, p in self.fixed_at(given).parameters.items() if p.is_fixed}  # type: ignore[misc]
 
     def pack(self, values: Values) -> np.ndarray:
         """Values as the matrix (..., K, columns) that the kernels take."""

@@ -16,7 +16,7 @@ Axes = tuple[list[Any] | None, ...]  # the names along each dimension, where the
 
 def read_parameter(name: str, support: Support, given: Any) -> tuple[np.ndarray, Axes]:
     """Read-only float64 values, with NaN for the entries left free."""
-    values, entries, axes = (given.astype(np.float64, order="C"), given, ()) if _is_plain(given) else _read(name, given)
+    values, entries, axes = (given.astype(np.float64, order="C"), given, ()) if is_plain(given) else _read(name, given)
     free = np.isnan(values)
     is_partial = np.count_nonzero(free) > 0
     if is_partial and (support == "covariance" or any(v is not None for v in np.array(entries, object)[free])):
@@ -42,7 +42,7 @@ _COVARIANCES = {  # as hmmlearn and scikit-learn name them
 }
 
 
-def _is_plain(given: Any) -> bool:
+def is_plain(given: Any) -> bool:
     return type(given) is np.ndarray and given.dtype.kind == "f"
 
 

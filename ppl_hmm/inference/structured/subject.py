@@ -76,7 +76,7 @@ class OfStructured(_OfHMM):
         _, restarts, init, max_iter, tol, _, _ = goal
         with suppress(NoClosedForm, NotConjugate, np.linalg.LinAlgError):
             em = EM(self._model if self._use == "mle" else self.resolved, self._layout, self._use)
-            given = init and {name: p.values for name, p in self._model.fixed_at(init).parameters.items() if p.is_fixed}
+            given = init and self._model.checked(init)
             found = em.fit(restarts, given, min(max_iter, _MOST_EM_UPDATES) if tol else max_iter, tol, rng)  # type: ignore[arg-type]
             found = found._replace(values=self.from_sites(found.values))
         if found is None:
