@@ -101,7 +101,8 @@ def log_density_of_chances(added: np.ndarray, chances: Pointer, step: int, is_dr
     total = 0.0
     for index in range(len(added)):
         power = added[index] - is_drawn
-        total += power * np.log(chances[index * step]) if added[index] >= 0 and power != 0 else 0.0
+        if power != 0 and added[index] >= 0:
+            total += power * np.log(chances[index * step])
     return total
 
 

@@ -100,10 +100,11 @@ def _update(priors: Priors, counts: np.ndarray, theta: np.ndarray, rng: Random, 
     states, width, one = len(theta), theta.shape[1], np.int64(1)
     update_chances(priors.pi, at(counts, 0), one, at(theta, 0), width, rng, relax)
     for state in range(states):
-        update_chances(priors.A[state], at(counts[1 + state], 0), one, at(theta, state * width + 1), one, rng, relax)
-        for column in range(1, 1 + states if rng is None else 1):
-            if priors.A[state, column - 1] >= 0 and 0 < theta[state, column] < _LEAST_MOVE:
-                theta[state, column] = _LEAST_MOVE
+        added, row = priors.A[state], at(theta, state * width + 1)
+        update_chances(added, at(counts[1 + state], 0), one, row, one, rng, relax)
+        for column in range(states if rng is None else 0):
+            if row[column] < _LEAST_MOVE and row[column] > 0 and added[column] >= 0:
+                row[column] = _LEAST_MOVE
     return priors.emission.update(counts[1 + states :], theta, rng, relax)
 
 

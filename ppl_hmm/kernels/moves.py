@@ -120,7 +120,7 @@ def _find_links(lanes: Lanes, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     states, links, none = A.shape[1], 0, np.zeros(0, np.int64)
     if len(lanes) < WIDEST or states <= 32:
         return none, none
-    allowed = np.zeros((states, states), np.int64)
+    allowed = np.zeros((states, states), np.bool_)
     for matrix in range(len(A)):
         for i in range(states):
             for j in range(states):
