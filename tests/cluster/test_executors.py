@@ -4,6 +4,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -63,6 +64,25 @@ def test_the_same_seed_gives_the_same_fit_and_draws(executor, kind):
     for name, draws in drawn[0].posterior.data_vars.items():
         assert_allclose(draws, drawn[1].posterior[name], 1e-9)
         assert not np.allclose(draws[0], draws[1])
+
+
+@pytest.mark.parametrize("method", ["map", "mle"])
+@pytest.mark.parametrize(
+    ("model", "steps"),
+    [
+        (ph.HMM(2, "stationary", emission=ph.Normal(loc=ph.Formula("lag(y)"))), 120),
+        (ph.HMM(3, emission=ph.Normal(scale=ph.Shared())), 120),
+        (ph.HMM(2, emission=ph.Mixture(ph.Normal(), components=3)), 30),  # without priors, some of its starts collapse
+    ],
+    ids=["regression", "shared", "mixture"],
+)
+def test_the_starts_of_a_structured_em_are_spread_too(executor, model, steps, method):
+    data, before = ph.Sequences(pd.DataFrame({"y": VALUES[:steps]}), columns="y"), getattr(executor, "tasks", 0)
+    spread, here = (ph.fit(model, data, method=method, restarts=8, seed=0, executor=own) for own in (executor, None))
+    assert getattr(executor, "tasks", np.inf) >= before + 8
+    assert_allclose(spread.history, here.history, 1e-9)
+    for name, values in here.params.items():
+        assert_allclose(spread.params[name], values, 1e-6, 1e-9)
 
 
 def test_anything_else_is_refused():

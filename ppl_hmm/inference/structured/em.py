@@ -3,11 +3,14 @@
 All its starts climb together: `runs` hold arrays that begin with the start, both chances and the emission's units.
 """
 
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.special import xlogy
 
+from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.output import Estimate
 from ppl_hmm.inference.structured.leaps import Leaps
 from ppl_hmm.inference.structured.regressions import Regressions, require
@@ -56,11 +59,13 @@ class EM:
         cuts = [slice(first, first + size) for first in range(0, products.shape[1], size)]
         self._blocks = [(rows, products[:, rows]) for rows in cuts]
 
-    def fit(self, restarts: int | None, init: Values | None, max_iter: int, tol: float, rng: Any) -> Estimate:
+    def fit(
+        self, restarts: int | None, init: Values | None, max_iter: int, tol: float, rng: Any, executor: Executor | None
+    ) -> Estimate:
         if init is None:
             units = self._emission.units  # more of them have more optima, and make each start dearer
             count = restarts or int(np.clip(min(12 * (units - 1) ** 2, 2e5 / units / len(self._probs)), 8, 64))
-            runs, history = self._raced(self._starts(count, rng), max_iter)
+            runs, history = self._raced(self._starts(count, rng), max_iter, executor)
         else:
             require(init.keys() >= {name for name, p in self._model.parameters.items() if not p.is_fixed})
             chances = {name: site.keep_fixed(init[name])[None] for name, site in self._sites.items()}
@@ -82,14 +87,15 @@ class EM:
         return runs | {name: site.keep_fixed(runs[name]) for name, site in self._sites.items()}
 
     @np.errstate(invalid="ignore")  # several starts may be lost, at -inf
-    def _raced(self, runs: Values, max_iter: int) -> tuple[Values, list[float]]:
+    def _raced(self, runs: Values, max_iter: int, executor: Executor | None) -> tuple[Values, list[float]]:
         """The best start, and its objective before each update so far."""
         count = len(runs["A"])
         history = np.zeros((0, count))
+        climbed: Any = self._climbed if executor is None else partial(_climbed_apart, Copies(self, executor))
         for updates, share in _ROUNDS:
             if history.shape[1] == 1:
                 break
-            runs, found, _, _ = self._climbed(runs, min(updates, max_iter - len(history)), _RACE_TOL)
+            runs, found, *_ = climbed(runs, min(updates, max_iter - len(history)), _RACE_TOL)
             order = np.argsort(-found[-1])
             is_new = np.diff(found[-1, order], prepend=np.inf) < -1e-3  # those that have met need not both go on
             best = order[is_new][: max(1, round(share * count))]
@@ -99,7 +105,7 @@ class EM:
 
     @np.errstate(divide="ignore", invalid="ignore")
     def _climbed(
-        self, runs: Values, updates: int, tol: float, leap: bool = False
+        self, runs: Values, updates: int, tol: float, leap: bool = False, *, has_rivals: bool = False
     ) -> tuple[Values, np.ndarray, np.ndarray, bool]:
         """Also the objectives (updates + 1, starts), the last log-likelihoods, and whether all have converged."""
         history: list[np.ndarray] = []
@@ -116,13 +122,11 @@ class EM:
                 runs, fallback, start = fallback, None, None
                 continue
             history.append(np.where(is_lost, -np.inf, log_likelihoods + log_prior))
-            require(np.count_nonzero(np.isfinite(history[-1])))
+            require(has_rivals or np.count_nonzero(np.isfinite(history[-1])))
             converged = False
             if len(history) > 1 and tol > 0:
-                # Gains shrink about geometrically, so the slower they shrink, the more is still to come.
                 earlier, gain = gain, history[-1] - history[-2]
-                is_rising = gain >= tol * np.maximum(np.minimum(1 - gain / earlier, 1 / leaps.slowest), 1e-3)
-                calm = 0 if np.count_nonzero(is_rising) else calm + 1
+                calm = 0 if np.count_nonzero(_is_rising(gain, earlier, tol, leaps.slowest)) else calm + 1
                 converged = calm > leap and len(history) > 2  # one leap may gain little by chance
             if converged or len(history) > updates:
                 return runs, np.array(history), log_likelihoods, converged
@@ -175,6 +179,26 @@ class EM:
                 break
             new = np.where(gains[:, None, None], new, (A + new) / 2 if halvings < 10 else A)
         return new, start
+
+
+def _is_rising(gain: np.ndarray, earlier: np.ndarray, tol: float, slowest: float = 1.0) -> np.ndarray:
+    """Gains shrink about geometrically, so the slower they shrink, the more is still to come."""
+    return gain >= tol * np.maximum(np.minimum(1 - gain / earlier, 1 / slowest), 1e-3)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _climbed_apart(copies: Copies, runs: Values, updates: int, tol: float) -> tuple[Values, np.ndarray]:
+    """The runs and objectives that climbing together would give, from a task for each start."""
+    starts = [{name: values[[run]] for name, values in runs.items()} for run in range(len(runs["A"]))]
+    found = copies.each(partial(EM._climbed, has_rivals=True), [(start, updates, 0.0) for start in starts])
+    ends, objectives, *_ = zip(*found)
+    gains = np.diff(history := np.concatenate(objectives, 1), axis=0)
+    # Together they stop once none is rising, which no task can know.
+    calm = 2 + np.flatnonzero(~_is_rising(gains[1:], gains[:-1], tol).any(1))
+    if len(calm) and calm[0] < updates:
+        return _climbed_apart(copies, runs, int(calm[0]), tol)
+    require(np.isfinite(history).any(1).all())
+    return {name: np.concatenate([end[name] for end in ends]) for name in ends[0]}, history
 
 
 def _score(weights: np.ndarray, shares: np.ndarray | None, products: np.ndarray, out: np.ndarray) -> np.ndarray | None:

@@ -73,11 +73,11 @@ class OfStructured(_OfHMM):
     def estimate(self, goal: Goal) -> Estimate:
         """By EM where it applies, and by gradients where it does not, or where it has slowed to a crawl."""
         goal, found = goal._replace(seed=(rng := generator(goal.seed))), None
-        _, restarts, init, max_iter, tol, _, _ = goal
+        _, restarts, init, max_iter, tol, _, executor = goal
         with suppress(NoClosedForm, NotConjugate, np.linalg.LinAlgError):
             em = EM(self._model if self._use == "mle" else self.resolved, self._layout, self._use)
             given = init and self._model.checked(init)
-            found = em.fit(restarts, given, min(max_iter, _MOST_EM_UPDATES) if tol else max_iter, tol, rng)  # type: ignore[arg-type]
+            found = em.fit(restarts, given, min(max_iter, _MOST_EM_UPDATES) if tol else max_iter, tol, rng, executor)  # type: ignore[arg-type]
             found = found._replace(values=self.from_sites(found.values))
         if found is None:
             found = self._by_gradients(goal)
