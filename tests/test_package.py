@@ -58,7 +58,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):
 
 def test_importing_prints_nothing_and_leaves_the_slow_libraries_for_their_first_use():
     slow = {"arviz", "dask", "distributed", "formulaic", "matplotlib", "networkx", "nutpie", "triton", "xarray"}
-    slow |= {"scipy.stats"}
+    slow |= {"scipy.optimize", "scipy.spatial", "scipy.stats"}
     script = f"import sys, pyro; slow = {slow} - set(sys.modules); import ppl_hmm; print(slow & set(sys.modules))"
     found = subprocess.run(
         [sys.executable, "-Wdefault:::ppl_hmm", "-c", script], cwd=ROOT, capture_output=True, text=True

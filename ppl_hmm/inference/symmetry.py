@@ -4,7 +4,7 @@ import itertools
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy  # scipy.optimize is slow to import, and loads on first use
 
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.model.hmm import HMM
@@ -81,7 +81,7 @@ class Symmetry:
         orders = np.empty(costs.shape[:2], np.int64)
         for members in map(np.array, self.classes):
             for order, cost in zip(orders, costs[:, members[:, None], members]):
-                order[members] = members[linear_sum_assignment(cost.T)[1]]
+                order[members] = members[scipy.optimize.linear_sum_assignment(cost.T)[1]]
         return orders
 
     def sorting(self, keys: np.ndarray) -> np.ndarray:

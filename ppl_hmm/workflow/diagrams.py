@@ -5,7 +5,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy  # scipy.spatial is slow to import, and loads on first use
 
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.symbols import Alphabet, plain
@@ -114,7 +114,7 @@ def _clearest(curve: np.ndarray, others: list[np.ndarray], labels: list[np.ndarr
     clearance = np.full(len(spots), 0.22)
     for points, share in ((others, 1.0), (labels, 0.4)):
         if points:
-            clearance = np.minimum(clearance, share * cdist(spots, np.vstack(points)).min(1))
+            clearance = np.minimum(clearance, share * scipy.spatial.distance.cdist(spots, np.vstack(points)).min(1))
     return spots[np.argmax(clearance - 1e-3 * np.hypot(*(spots - curve[len(curve) // 2]).T))]
 
 
