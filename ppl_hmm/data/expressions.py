@@ -1,4 +1,7 @@
-"""What a formula may say. The library runs its terms as Python, so only bounded arithmetic and known functions pass."""
+"""What a formula may say, and the values of its factors.
+
+The library would run a factor as Python. It is given only their values, which are worked out here without `eval`.
+"""
 
 import ast
 import math
@@ -6,26 +9,44 @@ import operator
 import re
 from collections.abc import Mapping
 from functools import lru_cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 MOST_COLUMNS = 10**4
-NUMPY = {name: getattr(np, name) for name in ("abs", "cos", "exp", "log", "log1p", "pi", "sin", "sqrt", "tanh")}
+DEEPEST = 100  # brackets within brackets, or factors in one term
 
+_NUMPY = {name: getattr(np, name) for name in ("abs", "cos", "exp", "log", "log1p", "pi", "sin", "sqrt", "tanh")}
 _MOST_DEGREES = 200
 _BASES = ("bs", "cc", "cr", "poly")
+_BOUNDS, _MOMENTS = {"knots", "lower_bound", "upper_bound"}, {"center", "ddof", "scale"}
+_LEARNS = {  # what each of the library's transforms keeps of its first data
+    **dict.fromkeys(("cc", "cr"), _BOUNDS | {"constraints", "cyclic"}),
+    **dict.fromkeys(("center", "scale", "standardize"), _MOMENTS),
+    **{"bs": _BOUNDS, "poly": {"alpha", "norms2"}},
+}
 _TRANSFORMS = (*_BASES, "C", "I", "center", "log10", "log2", "scale", "standardize")
 _CONTRASTS = ("Diff", "Helmert", "Poly", "Sum", "Treatment")
-_OF_NUMBERS: dict[str, Any] = NUMPY | {"I": lambda number: number, "log10": np.log10, "log2": np.log2}
+_OF_NUMBERS: dict[str, Any] = _NUMPY | {"I": lambda number: number, "log10": np.log10, "log2": np.log2}
 _OPERATORS: dict[type, Any] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow},
     **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
     **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
 }
-_FUNCTIONS: dict[str, Any] = _OF_NUMBERS | {"__builtins__": {}}
-_COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_COMPARISONS: dict[type, Any] = {
+    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt},
+    **{ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
+}
+
+States = dict[str, dict[Any, Any]]  # by the text of each call, what it has learned
+
+
+class Learner(NamedTuple):
+    """A call that learns from its first data, such as `center(x)`."""
+
+    factor: str
+    entries: set[str]  # of its state
 
 
 class Terms:
@@ -35,6 +56,7 @@ class Terms:
         self.names: list[str] = []  # of the columns that are read
         self.numeric: set[str] = set()  # those that are computed with
         self.widths: dict[str, int] = {}  # the columns that each factor gives, as far as its text tells
+        self.learners: dict[str, Learner] = {}  # by their text
         parts = [part.strip() for part in text.split("+")]
         self.is_plain = all(part.isidentifier() or part == "1" for part in parts)  # a sum of columns
         if self.is_plain:
@@ -44,7 +66,7 @@ class Terms:
         self._terms = _multiplied_out(text)
         for factor in dict.fromkeys(factor for term in self._terms for factor in term):
             self.widths[factor], self._factor = 1, factor
-            if isinstance(tree := ast.parse(factor, mode="eval").body, ast.Name):
+            if isinstance(tree := _parsed(factor), ast.Name):
                 self.names.append(tree.id)
             else:
                 with np.errstate(all="ignore"):
@@ -66,16 +88,25 @@ class Terms:
 
     @np.errstate(all="ignore")
     def products(self, columns: dict[str, np.ndarray], count: int) -> np.ndarray | None:
-        """Those columns, or None if the library must say why not. Only what has passed the checks above is run."""
+        """Those columns, or None if the library must say why not."""
+        if self.learners:
+            return None
         names = {key: v.astype(float) if v.dtype.kind in "iu" else v for key, v in columns.items()} | {"1": 1.0}
         matrix = np.empty((count, len(self._terms)))
         try:
             for place, term in enumerate(self._terms):
-                factors = [names[f] if f in names else eval(_compiled(f), _FUNCTIONS, names) for f in term]
+                factors = [names[f] if f in names else _value(_parsed(f), names, _OF_NUMBERS, {}) for f in term]
                 matrix[:, place] = reduce(operator.mul, factors)
-        except (ArithmeticError, NameError, TypeError, ValueError):
+        except (ArithmeticError, KeyError, TypeError, ValueError):
             return None
         return matrix
+
+    def values(self, columns: Mapping[str, Any], states: States) -> dict[str, Any]:
+        """Each factor's, by its text. What the `states` lack is learned, and added to them."""
+        from formulaic.transforms import TRANSFORMS
+
+        known = {name: TRANSFORMS[name] for name in (*_TRANSFORMS, *_CONTRASTS)} | _OF_NUMBERS
+        return {f: columns[f] if f in columns else _value(_parsed(f), columns, known, states) for f in self.widths}
 
     def categories(self) -> dict[str, str]:
         """The column behind each factor that is a bare column or C(column)."""
@@ -97,7 +128,7 @@ class Terms:
                 sides = [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right]
                 values = [self._constant(side) for side in sides]
                 return None if None in values else _bounded(node, _OPERATORS[type(node.op)], *values)
-            case ast.Compare(left=left, ops=[op], comparators=[right]) if isinstance(op, _COMPARISONS):
+            case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _COMPARISONS:
                 sides = [side for side in (left, right) if not _is_text(side)]
                 is_numeric = len(sides) == 2 and not all(isinstance(side, ast.Name) for side in sides)
                 if None in [self._constant(side, is_numeric) for side in sides]:
@@ -107,7 +138,11 @@ class Terms:
                 return None if value is None else _bounded(node, _OF_NUMBERS[name], value)
             case ast.Call(func=ast.Name(id=name), args=[first, *others]) if name in _TRANSFORMS:
                 for key, option in [("df", other) for other in others] + [(k.arg, k.value) for k in node.keywords]:
+                    if key is None or key.startswith("_"):  # the library's own, such as `_state`
+                        raise _unknown(node)
                     self._option(option, is_size=name in _BASES and key in ("df", "degree"))
+                if name in _LEARNS:
+                    self.learners[ast.unparse(node)] = Learner(self._factor, set() if _is_raw(node) else _LEARNS[name])
                 if self._constant(first, is_numeric or name != "C") is None:
                     return None
         raise _unknown(node)
@@ -118,7 +153,7 @@ class Terms:
         match node:
             case ast.List(elts=parts) | ast.Tuple(elts=parts):
                 width = len(parts)
-            case ast.Call(func=ast.Name(id=name)) if name in _CONTRASTS:
+            case ast.Call(func=ast.Name(id=name)) if name in _CONTRASTS and all(k.arg for k in node.keywords):
                 parts = [*node.args, *[keyword.value for keyword in node.keywords]]
             case _ if _is_text(node) or ast.unparse(node) in ("None", *_CONTRASTS):
                 parts = []
@@ -134,14 +169,48 @@ class Terms:
 
 
 @lru_cache(maxsize=1024)
-def _compiled(factor: str) -> Any:
-    return compile(factor, "<formula>", "eval")
+def _parsed(factor: str) -> ast.expr:
+    return ast.parse(factor, mode="eval").body
+
+
+def _value(tree: ast.expr, columns: Mapping[str, Any], known: Mapping[str, Any], states: States) -> Any:
+    """Of a factor that `Terms` has checked. Calls with the same text share one state."""
+
+    def value(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant():
+                return node.value
+            case ast.Name(id=name):
+                return columns[name] if name in columns else known[name]
+            case ast.BinOp():
+                return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+            case ast.UnaryOp():
+                return _OPERATORS[type(node.op)](value(node.operand))
+            case ast.Compare(ops=[op], comparators=[right]):
+                return _COMPARISONS[type(op)](value(node.left), value(right))
+            case ast.Call(func=ast.Name(id=name)):
+                options = {str(keyword.arg): value(keyword.value) for keyword in node.keywords}
+                state = {"_state": states.setdefault(ast.unparse(node), {})} if name in _LEARNS else {}
+                return known[name](*map(value, node.args), **options, **state)
+            case ast.List():
+                return list(map(value, node.elts))
+            case ast.Tuple():
+                return tuple(map(value, node.elts))
+        raise _unknown(node)
+
+    return value(tree)
+
+
+def _is_raw(call: Any) -> bool:
+    """Whether it is a `poly` of plain powers, which learns nothing."""
+    given = [*call.args[2:], *[keyword.value for keyword in call.keywords if keyword.arg == "raw"]]
+    return call.func.id == "poly" and any(_value(option, {}, _OF_NUMBERS, {}) for option in given)
 
 
 def _is_text(node: ast.expr) -> bool:
     if not isinstance(node, ast.Constant) or not isinstance(node.value, str):
         return False
-    # The library pastes a call's text into more Python, between quotes that these characters would end.
+    # The library finds the ends of text by its own rules, and these characters could set them apart from Python's.
     if re.search(r'["`\\]', ast.unparse(node)):
         raise ValueError(
             f"expected text without quotes or backslashes inside it, got {node.value!r}. "
@@ -152,7 +221,7 @@ def _is_text(node: ast.expr) -> bool:
 
 def _unknown(node: ast.expr) -> ValueError:
     return ValueError(
-        f"expected columns, arithmetic, lag(column, steps) and {[*NUMPY, *_TRANSFORMS, *_CONTRASTS]}, got "
+        f"expected columns, arithmetic, lag(column, steps) and {[*_NUMPY, *_TRANSFORMS, *_CONTRASTS]}, got "
         f"{ast.unparse(node)!r:.100}. Compute anything else as a column of the frame."
     )
 
@@ -169,39 +238,51 @@ def _bounded(node: ast.expr, function: Any, *numbers: Any) -> Any:
 
 def _multiplied_out(text: str) -> list[list[str]]:
     """Each term's factors."""
-    from formulaic import Formula
     from formulaic.errors import FormulaicError
     from formulaic.parser import DefaultFormulaParser
 
     try:
-        if _terms_in(DefaultFormulaParser().get_ast(text)) > MOST_COLUMNS:
-            raise ValueError(
-                "it multiplies out to too many terms, or has a power that is not a small whole number. "
-                "For a power of a column, write I(x ** 2)."
-            )
-        return [[factor.expr for factor in term.factors] for term in Formula(text)]  # type: ignore[attr-defined]
+        _check_size(DefaultFormulaParser().get_ast(text))
+        return [[factor.expr for factor in term.factors] for term in looked_up(text)]
     except FormulaicError as error:
         raise SyntaxError(error) from None
 
 
-def _terms_in(tree: Any) -> float:
-    """No fewer than the terms that the library's syntax tree multiplies out to."""
-    nodes, counts = [tree], dict[int, float]()
+@lru_cache(maxsize=256)
+def looked_up(text: str) -> Any:
+    """The library's formula, which looks each factor up by its text where it would have run it."""
+    from formulaic import Formula
+
+    formula: Any = Formula(text)
+    for term in formula:
+        for factor in term.factors:
+            if factor.eval_method is factor.EvalMethod.PYTHON:
+                factor.eval_method = factor.EvalMethod.LOOKUP
+    return formula
+
+
+def _check_size(tree: Any) -> None:
+    """Bound the terms that the library's syntax tree multiplies out to, and the factors in each, before it does so."""
+    nodes, found = [tree], dict[int, tuple[float, float]]()
     for node in nodes:  # a long sum is too deep for recursion
         nodes.extend(getattr(node, "args", ()))
     for node in reversed(nodes):
-        sizes = [counts[id(part)] for part in getattr(node, "args", ())]
-        match node.operator.symbol if sizes else None:
-            case ":":
-                count = math.prod(sizes)
-            case "*":
-                count = math.prod(sizes) + sum(sizes)
+        sizes, orders = ([found[id(part)][place] for part in getattr(node, "args", ())] for place in (0, 1))
+        count, order = sum(sizes) or 1, max(orders, default=1)
+        match symbol := node.operator.symbol if sizes else None:
+            case ":" | "*":
+                count, order = math.prod(sizes) + count * (symbol == "*"), sum(orders)
+            case "/" | "in":  # all the factors of the outer side are joined to each term of the inner
+                outer = int(symbol == "in")
+                order = max(sizes[outer], orders[outer]) + orders[1 - outer]
             case "**" | "^":
                 power = getattr(node.args[1], "token", "")
                 count = max(sizes[0], 2) ** int(power) if re.fullmatch("[1-9][0-9]?", power) else math.inf
-            case _:
-                count = sum(sizes) or 1
         if count > MOST_COLUMNS:
-            return math.inf
-        counts[id(node)] = count
-    return counts[id(tree)]
+            raise ValueError(
+                "it multiplies out to too many terms, or has a power that is not a small whole number. "
+                "For a power of a column, write I(x ** 2)."
+            )
+        if order > DEEPEST:
+            raise ValueError(f"it is nested too deeply, past the limit of {DEEPEST} factors in one term.")
+        found[id(node)] = count, order

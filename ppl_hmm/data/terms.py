@@ -1,17 +1,19 @@
 """The text of a formula, read into design matrices. New data are coded as the first were."""
 
 import json
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.covariates import Covariates
-from ppl_hmm.data.expressions import MOST_COLUMNS, NUMPY, Terms
+from ppl_hmm.data.expressions import DEEPEST, MOST_COLUMNS, Terms, looked_up
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.symbols import plain, refuse_near_duplicates
 
@@ -24,7 +26,8 @@ _LAG = re.compile(rf"\blag\(\s*({_NAME})\s*(?:,\s*([1-9]\d*)\s*)?\)")
 _RANDOM = re.compile(rf"(?:^|\+)\s*\(((?:[^()|]|\((?:[^()]|\([^()]*\))*\))+)\|\s*({_NAME})\s*\)")
 _NUMERAL = re.compile(r"\W*\d[\d\s.,']*(e[+-]?\d+)?\W*", re.IGNORECASE)  # "1,5", "$3" and "12%" too
 _PI = re.compile(r"\bpi\b")
-_LONGEST_TEXT, _MOST_ENTRIES = 10**4, 2**31
+_BRACKETS = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
+_LONGEST_TEXT, _LONGEST_LAG, _MOST_ENTRIES = 10**4, 10**6, 2**31
 
 
 class Block(NamedTuple):
@@ -49,6 +52,10 @@ def _titled(terms: Iterable[str], shown: dict[str, str]) -> list[str]:
 def blocks_of(text: str) -> tuple[Block, ...]:
     if len(text) > _LONGEST_TEXT:
         raise ValueError(f"Formula({text!r:.60}): expected at most {_LONGEST_TEXT} characters, got {len(text)}.")
+    if (depth := max(accumulate(_BRACKETS.get(letter, 0) for letter in text), default=0)) > DEEPEST:
+        raise ValueError(
+            f"Formula({text!r:.60}): it cannot be read, as it is nested {depth:,} deep, past the limit of {DEEPEST}."
+        )
     side = text.strip().removeprefix("~")
     random = [(terms, group.strip("`")) for terms, group in _RANDOM.findall(side)]
     fixed = _RANDOM.sub("", side).strip().removeprefix("+") or "1"
@@ -64,6 +71,10 @@ def _block(text: str, group: str | None, whole: str) -> Block:
     shown: dict[str, str] = {}
 
     def placeholder(name: str, lag: int) -> str:
+        if lag > _LONGEST_LAG:
+            raise ValueError(
+                f"Formula({whole!r:.200}): its lag of {name!r} is past the limit of {_LONGEST_LAG:,} steps."
+            )
         label = name if not lag else f"lag({name})" if lag == 1 else f"lag({name}, {lag})"
         key = next((key for key, other in shown.items() if other == label), f"_column{len(shown)}_")
         reads[key], shown[key] = (name, lag), label
@@ -79,12 +90,87 @@ def _block(text: str, group: str | None, whole: str) -> Block:
         )
     try:
         terms = Terms(text)
-    except (SyntaxError, RecursionError) as error:
+    except (RecursionError, MemoryError):  # the second is how Python's parser says it
+        raise ValueError(
+            f"Formula({whole!r:.60}): it cannot be read, as it is nested too deeply. Compute that term as a column."
+        ) from None
+    except SyntaxError as error:
         raise ValueError(f"Formula({whole!r:.200}): it cannot be read. {str(error).splitlines()[0]}") from None
     except ValueError as error:
         raise ValueError(f"Formula({whole!r:.200}): {error}") from None
     reads = {name: reads.get(name, (name, 0)) for name in terms.names}
     return Block(text, group, reads, shown, terms, _titled(terms.titles(), shown))
+
+
+def read_codings(stored: Any, formulas: Mapping[str, Sequence[Block]]) -> dict[str, list[Coding]]:
+    """The codings of these arguments' formulas, from JSON text that any file may have held."""
+    try:
+        codings = json.loads(stored)
+    except (RecursionError, TypeError, ValueError):
+        codings = None
+    if not isinstance(codings, dict):
+        raise ValueError(f"params: their coding is damaged, as {stored!r:.60} is no JSON object. Fit the model again.")
+    if codings.keys() != formulas.keys():
+        raise ValueError(f"params: they were learned with formulas for {list(codings)!r:.200}, unlike this model.")
+    for name, blocks in formulas.items():
+        is_whole = isinstance(codings[name], list) and len(codings[name]) == len(blocks)
+        fault = next(filter(None, map(_fault_in, codings[name], blocks)), "") if is_whole else "its groups differ"
+        if fault:
+            raise ValueError(
+                f"params: the coding of {name} does not match its formula, as {fault}. "
+                "Pass the model that they were learned with."
+            )
+    return codings
+
+
+def _fault_in(coding: Any, block: Block) -> str:
+    """In words, the first thing in it that this block could not have learned."""
+    if not isinstance(coding, dict):
+        return f"{coding!r:.60} is no JSON object"
+    needed = {"terms", "means", "levels"} | ({"groups"} if block.group else set())
+    if odd := (coding.keys() - {"transforms", "unnamed"}) ^ needed:
+        return f"it {'lacks the' if min(odd) in needed else 'has the unknown'} entry {min(odd)!r:.60}"
+    terms, means, levels, states = coding["terms"], coding["means"], coding["levels"], coding.get("transforms", {})
+    learners, widths = block.terms.learners, block.terms.widths
+    is_sound = {
+        "terms": _holds(terms, str),
+        "means": _holds(means, float) and _holds(terms, str) and len(means) == len(terms) and math.isfinite(sum(means)),
+        "groups": not block.group or (_holds(groups := coding["groups"], str) and len(set(groups)) == len(groups)),
+        "unnamed": type(coding.get("unnamed", 0)) is int,
+        "levels": isinstance(levels, dict)
+        and levels.keys() <= widths.keys()
+        and all(map(_are_levels, levels.values())),
+        "transforms": isinstance(states, dict)
+        and states.keys() == learners.keys()
+        # A B-spline has the most to keep: its inner knots, and each end repeated by its degree.
+        and all(_is_state(states[call], own.entries, 3 * widths[own.factor] + 8) for call, own in learners.items()),
+    }
+    return next((f"it has the {key} {coding.get(key, {})!r:.120}" for key, ok in is_sound.items() if not ok), "")
+
+
+def _holds(values: Any, *kinds: type) -> bool:
+    return isinstance(values, list) and len(values) > 0 and set(map(type, values)) <= set(kinds)
+
+
+def _are_levels(values: Any) -> bool:
+    return _holds(values, str, bool, int, float) and np.asarray(values).dtype != object
+
+
+def _is_state(state: Any, entries: set[str], longest: int) -> bool:
+    if not isinstance(state, dict):
+        return False
+    if state and all(map(str.isdecimal, state)):  # a transform of a basis has a state for each of its columns
+        return all(_is_state(part, entries, longest) for part in state.values())
+    return state.keys() == entries and all(
+        _is_numbers(list(value.values()) if isinstance(value, dict) else value, 1 + (key == "constraints"), longest)
+        for key, value in state.items()
+    )
+
+
+def _is_numbers(value: Any, depth: int, longest: int) -> bool:
+    if isinstance(value, list):
+        return depth > 0 and len(value) <= longest and all(_is_numbers(part, depth - 1, longest) for part in value)
+    return value is None or isinstance(value, int | float)
 
 
 class Design(NamedTuple):
@@ -192,11 +278,10 @@ def _evaluated(
         if block.terms.is_plain and coding is not None and terms != coding["terms"]:
             raise ValueError(f"params: {argument} was learned with the terms {coding['terms']}, but here has {terms}.")
         # Once the library has found each term to be a product of numbers, it has nothing to add but milliseconds.
-        is_known = block.terms.is_plain or (coding and terms == coding["terms"] and not coding.get("transforms"))
+        is_known = block.terms.is_plain or (coding and terms == coding["terms"])
         if is_known and (matrix := block.terms.products(columns, len(rows))) is not None:
             return matrix, {"terms": terms, "levels": {}}
     from formulaic import ModelSpec
-    from formulaic.errors import FormulaicError
     from formulaic.parser.types import Factor
 
     for key, values in columns.items():
@@ -217,23 +302,19 @@ def _evaluated(
                 columns[key] = columns[key].astype(np.asarray(known).dtype)
         else:
             computed.append(factor)
-    # JSON has made text of the whole numbers that key a polynomial's state.
-    transforms = json.loads(
-        json.dumps((coding or {}).get("transforms", {})),
-        object_hook=lambda state: {int(key) if key.isdigit() else key: value for key, value in state.items()},
-    )
+    transforms = json.loads(json.dumps((coding or {}).get("transforms", {})), object_hook=_as_learned)
     encoders = {factor: (Factor.Kind.CATEGORICAL, {"categories": known}) for factor, known in levels.items()}
-    spec = ModelSpec(block.text, na_action="ignore", output="numpy", transform_state=transforms, encoder_state=encoders)  # type: ignore[arg-type]
+    spec = ModelSpec(looked_up(block.text), na_action="ignore", output="numpy", encoder_state=encoders)
     try:
         with np.errstate(all="ignore"):
             frame = pd.DataFrame(columns, range(len(rows)))
+            factors = block.terms.values(dict(frame.items()), transforms)
             for factor in computed:  # the library would code a new level as the reference
-                alone: Any = ModelSpec(factor, transform_state=transforms).get_model_matrix(frame, context=NUMPY)
-                for level in alone.model_spec.encoder_state[factor][1]["categories"]:
-                    if level not in levels[factor]:
-                        raise ValueError(f"{factor} is {plain(level)!r}, a category that has no coefficient.")
-            found = spec.get_model_matrix(frame, context=NUMPY)
-    except (FormulaicError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+                values = pd.Index(np.asarray(factors[factor])).dropna().unique()
+                if unseen := [level for level in values if level not in levels[factor]]:
+                    raise ValueError(f"{factor} is {plain(unseen[0])!r}, a category that has no coefficient.")
+            found = spec.get_model_matrix(frame, context=factors)
+    except Exception as error:  # whatever a transform makes of wrong arguments
         raise ValueError(f"{argument}: its formula cannot be applied to these data. {error}") from None
     learned: Any = found.model_spec
     terms = _titled(learned.column_names, block.shown)
@@ -241,7 +322,13 @@ def _evaluated(
         wanted = "at least one term" if coding is None else f"the terms {coding['terms']}"
         raise ValueError(f"{argument}: expected {wanted}, got {terms!r:.200}.")
     levels = {name: state["categories"] for name, (_, state) in learned.encoder_state.items() if "categories" in state}
-    return np.array(found, float, order="C"), {"terms": terms, "levels": levels, "transforms": learned.transform_state}
+    return np.array(found, float, order="C"), {"terms": terms, "levels": levels, "transforms": transforms}
+
+
+def _as_learned(state: dict[str, Any]) -> dict[Any, Any]:
+    """JSON has made text of the whole numbers that key a polynomial's state, and lists of a spline's constraints."""
+    arrays = {"constraints": np.array(state["constraints"])} if state.get("constraints") else {}
+    return {int(key) if key.isdecimal() else key: value for key, value in (state | arrays).items()}
 
 
 def _check_categories(argument: str, block: Block, columns: dict[str, Any], coding: Coding | None, count: int) -> None:

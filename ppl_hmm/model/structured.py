@@ -16,7 +16,7 @@ from ppl_hmm.chain.tabled import Emits, declare_tables, to_draw
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.data.terms import Block, Coding, blocks_of
+from ppl_hmm.data.terms import Block, Coding, blocks_of, read_codings
 from ppl_hmm.model.composite import arguments_under, merged, prefixed, under
 from ppl_hmm.model.defaults import default_priors
 from ppl_hmm.model.emission import Emission
@@ -216,9 +216,7 @@ class StructuredHMM(HMM):
         if not coords:
             return self
         self._check_states(coords)
-        codings = json.loads(coords["coding"][0]) if "coding" in coords else self.codings
-        if codings and codings.keys() != self.formulas.keys():
-            raise ValueError(f"params: they were learned with formulas for {list(codings)}, unlike this model.")
+        codings = read_codings(coords["coding"][0], self.formulas) if coords.get("coding") else self.codings
         durations = self.durations and self.durations.with_coords(under("durations", coords))
         model = self._with(emission=self.emission.with_coords(coords), durations=durations, codings=codings)
         return model._named(coords.get("observed"), coords.get("timing"))

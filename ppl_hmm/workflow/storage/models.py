@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_hmm.data.terms import Block, blocks_of
 from ppl_hmm.inference.fit import Fit
 from ppl_hmm.model.categorical import Categorical
 from ppl_hmm.model.composite import Independent, Mixture, ZeroInflated
@@ -163,36 +162,12 @@ def read_model(stored: Any, classes: Classes) -> HMM:
         model = model.with_coords({"timing": [expect(column, str), choose("gaps", gaps, _GAPS)]})
     if not isinstance(model, StructuredHMM):
         return model
-    for name, codings in expect(stored.get("codings", {}), dict).items():
-        blocks = blocks_of(
-            choose("formula", name, {k: p for k, p in model.arguments.items() if p.formula}).formula.text
-        )
-        if len(expect(codings, list)) != len(blocks) or not all(map(_is_coding, codings, blocks)):
-            raise ValueError(f"the coding of {name} does not match its formula")
     coded = model.with_coords({"coding": [json.dumps(stored["codings"])]} if "codings" in stored else {})
     sites = {
         name: choose("parameter", name, coded.parameters).given(_read_parameter(site, classes))
         for name, site in stored.get("sites", {}).items()
     }
     return coded._with(settled=sites)._checked()
-
-
-def _is_coding(stored: Any, block: Block) -> bool:
-    def holds(values: Any, *kinds: type) -> bool:
-        return isinstance(values, list) and len(values) > 0 and set(map(type, values)) <= set(kinds)
-
-    levels, states = expect(expect(stored, dict)["levels"], dict), expect(stored.get("transforms", {}), dict)
-    return (
-        holds(stored["terms"], str)
-        and holds(stored["means"], float)
-        and len(stored["terms"]) == len(stored["means"])
-        and (block.group is None or (holds(groups := stored["groups"], str) and len(set(groups)) == len(groups)))
-        and all(
-            factor in block.terms.widths and holds(known, str, bool, int, float) for factor, known in levels.items()
-        )
-        and all(np.asarray(known).dtype != object for known in levels.values())
-        and all(isinstance(state, dict) for state in states.values())
-    )
 
 
 class _Loaded:
