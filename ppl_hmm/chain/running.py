@@ -13,6 +13,7 @@ from torch import distributions as dist
 from torch._C import _len_torch_dispatch_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ppl_hmm.chain.densities import given_as_probs, safe_log, stable_log_prob
 from ppl_hmm.chain.widening import InFloat64
 
 Message = dict[str, Any]  # what Pyro hands to a handler
@@ -54,25 +55,13 @@ def untraced() -> Iterator[None]:
         yield
 
 
-def safe_log(probs: Tensor) -> Tensor:
-    """log, with a gradient of zero rather than NaN at zero."""
-    if not torch.is_grad_enabled():
-        return probs.log()
-    positive = probs > 0
-    return torch.where(positive, torch.where(positive, probs, 1.0).log(), -torch.inf)
-
-
 def exact_logits(distribution: dist.Categorical) -> Tensor:
     """A Categorical's log-probabilities. torch's own are clamped at machine epsilon."""
     return safe_log(distribution.probs) if given_as_probs(distribution) else distribution.logits
 
 
-def given_as_probs(distribution: dist.Distribution) -> bool:
-    return "probs" in vars(distribution) and distribution._param is distribution.probs
-
-
 def exact_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
-    """`distribution.log_prob(value)`, but a probability of 0 stays 0 and one of 1e-30 stays 1e-30."""
+    """`distribution.log_prob(value)`, but accurate at extreme parameters, and a probability of 0 or 1e-30 stays so."""
     if isinstance(distribution, dist.Independent):
         inside = exact_log_prob(distribution.base_dist, value)
         count = distribution.reinterpreted_batch_ndims
@@ -81,16 +70,11 @@ def exact_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
         return torch.where(torch.as_tensor(distribution._mask), exact_log_prob(distribution.base_dist, value), 0.0)
     if isinstance(distribution, dist.Categorical | dist.OneHotCategorical | dist.Multinomial):
         return _category_log_prob(distribution, value)
-    if isinstance(distribution, dist.Bernoulli | dist.Binomial) and given_as_probs(distribution):
-        _validate(distribution, value)
-        trials = torch.as_tensor(getattr(distribution, "total_count", 1.0), dtype=distribution.probs.dtype)
-        counts = torch.stack(torch.broadcast_tensors(value.to(trials.dtype), trials - value), -1)
-        return _counts_log_prob(safe_log(torch.stack([distribution.probs, 1 - distribution.probs], -1)), counts)
     if type(distribution).log_prob is dist.MixtureSameFamily.log_prob:
         _validate(distribution, value)
-        parts = distribution.component_distribution.log_prob(distribution._pad(value))
+        parts = exact_log_prob(distribution.component_distribution, distribution._pad(value))
         return (parts + exact_logits(distribution.mixture_distribution)).logsumexp(-1)
-    return distribution.log_prob(value)
+    return stable_log_prob(distribution, value)
 
 
 def base_of(distribution: dist.Distribution) -> Any:
