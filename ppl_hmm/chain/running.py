@@ -15,11 +15,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ppl_hmm.chain.densities import given_as_probs, safe_log, stable_log_prob
 from ppl_hmm.chain.widening import InFloat64
+from ppl_hmm.process import fork_safe
 
 Message = dict[str, Any]  # what Pyro hands to a handler
 
 # Pyro's handler stack, its parameter store and torch's default dtype and generator are all global.
-_LOCK = threading.RLock()
+_LOCK = fork_safe(threading.RLock())
 
 
 class _Alone(Messenger):

@@ -1,12 +1,13 @@
 """Times as people write them, read as numbers or dates."""
 
 import re
-import warnings
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from ppl_hmm.process import ignoring
 
 TEMPORAL = (pd.DatetimeIndex, pd.PeriodIndex, pd.TimedeltaIndex)
 _REMEDY = "Convert the column first, with pd.to_datetime(column, format=...)."
@@ -22,7 +23,7 @@ def read_times(given: np.ndarray | pd.Index, argument: str = "time") -> pd.Index
     try:
         numbers = pd.to_numeric(times)
     except (TypeError, ValueError):
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # pandas remarks on its guesses
+        with ignoring(UserWarning):  # pandas remarks on its guesses
             return _dates(times, argument)
     for number in numbers[~np.isfinite(numbers)]:
         raise ValueError(f"{argument}: expected finite numbers or dates, got {number}. Correct it, or drop the row.")

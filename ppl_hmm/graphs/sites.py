@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from ppl_hmm.chain.fixing import ParamSetter
 from ppl_hmm.chain.running import Message, base_of, exact_log_prob, exact_logits, support_of
 from ppl_hmm.graphs.dependence import NO_SITES, Dependence, Sites
 from ppl_hmm.graphs.tables import MAX_STATES, suggest
+from ppl_hmm.process import ignoring
 
 MAX_SCORES = 10**8  # log probabilities from one batched run, all of which must fit in memory
 PROBES = 16  # random assignments on which the tables must reproduce the program
@@ -95,8 +95,7 @@ def check_same_sites(sites: dict[str, Site], first: dict[str, Site]) -> None:
 
 
 def batched(function: Callable[..., Any], batch: torch.Tensor, **options: Any) -> Any:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")  # vmap is not the user's choice
+    with ignoring(UserWarning, "There is a performance drop"):  # vmap is not the user's choice
         return torch.vmap(function, **options)(batch)
 
 

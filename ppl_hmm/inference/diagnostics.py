@@ -2,7 +2,9 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ GOOD_ESS = 400
 GOOD_PARETO_K = 0.7
 GOOD_KL = 1.0
 _MOST_CHECKED = 600
+_HELD: ContextVar[list[Warning] | None] = ContextVar("held", default=None)
 
 Named = tuple[Variables, dict[str, list[Any]]]  # a posterior's variables and coordinates
 
@@ -32,8 +35,20 @@ class SlowProgramWarning(UserWarning):
     """A program cannot be compiled, and runs in Python."""
 
 
+@contextmanager
+def held_warnings() -> Iterator[list[Warning]]:
+    """The list of what `warn` is given on this thread, none of which is shown."""
+    token = _HELD.set(held := list[Warning]())
+    try:
+        yield held
+    finally:
+        _HELD.reset(token)
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Warn from the line that called into this package."""
+    if (held := _HELD.get()) is not None:
+        return held.append(category(message))
     frame, level = inspect.currentframe(), 1
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("ppl_hmm", "functools"):
         frame, level = frame.f_back, level + 1

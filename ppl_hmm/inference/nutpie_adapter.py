@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from tqdm.auto import tqdm
 
 from ppl_hmm.kernels.threads import THREADS
+from ppl_hmm.process import progress_bar
 
 Floats = NDArray[np.float64]
 Density = Callable[[Floats], tuple[float, Floats]]
@@ -72,13 +72,7 @@ def sample_nuts(
     chains = [_Chain(number, new_density(), start, warmup + draws, stop) for number, start in enumerate(starts)]
     seeds = np.random.SeedSequence(seed).generate_state(first_chain + len(chains), np.uint64)[first_chain:].tolist()
     settings = {"draws": draws, "tune": warmup, "target_accept": target_accept, "maxdepth": max_depth}
-    bar = tqdm(
-        total=len(chains) * (warmup + draws),
-        desc="NUTS",
-        unit="draw",
-        disable=progress is False,
-        delay=0 if progress else 1,
-    )
+    bar = progress_bar("NUTS", "draw", total=len(chains) * (warmup + draws), progress=progress)
     # One sampler for each chain: nutpie does not say which chain is asking for a start or a density.
     submitted = threading.Event()  # The pool cannot join a thread whose start was interrupted, so none works yet.
     with bar, ThreadPoolExecutor(threads or THREADS, "nuts", submitted.wait) as pool:

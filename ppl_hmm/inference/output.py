@@ -1,7 +1,6 @@
 """Results as ArviZ objects, under ArviZ 0.x and 1.x alike."""
 
 import json
-import warnings
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
@@ -13,6 +12,7 @@ import pandas as pd
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.model.priors import describe
+from ppl_hmm.process import ignoring
 from ppl_hmm.version import __version__
 
 Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]  # each with the names of its dimensions
@@ -85,6 +85,21 @@ def _storable(names: list[Any]) -> np.ndarray:
     )
 
 
+@cache
+def arviz() -> Any:
+    with ignoring(FutureWarning):  # 0.23 announces 1.0 on import
+        import arviz
+    return arviz
+
+
+def result_of(groups: dict[str, Any]) -> Any:
+    """The installed ArviZ's own type, from datasets by name."""
+    import xarray as xr
+
+    az = arviz()
+    return az.InferenceData(**groups) if az.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
+
+
 def to_arviz(
     posterior: Variables,
     stats: dict[str, np.ndarray],
@@ -92,8 +107,6 @@ def to_arviz(
     coords: dict[str, list[Any]],
     record: dict[str, Any],
 ) -> Any:
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.0 on import
-        import arviz as az
     import xarray as xr
 
     chains, draws = next(iter(posterior.values()))[1].shape[:2]
@@ -110,4 +123,4 @@ def to_arviz(
             layout | {dim: named[dim] for dim in ("symbol", "feature") if dim in named},
         ),
     }
-    return az.InferenceData(**groups) if az.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
+    return result_of(groups)

@@ -5,7 +5,6 @@ from concurrent.futures import Executor
 from typing import Any, Literal
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.inference.diagnostics import (
@@ -23,6 +22,7 @@ from ppl_hmm.inference.output import Drawn, to_arviz
 from ppl_hmm.inference.subject import NoClosedForm, Subject, check_columns, subject_of
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.priors import NotConjugate
+from ppl_hmm.process import progress_bar
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, check_count, generator, recordable
 
@@ -119,7 +119,7 @@ def _gibbs(
 ) -> Drawn:
     problem = subject.conjugate()
     problem.priors("draw")  # so that no bar is shown for a model that is not conjugate
-    with tqdm(desc="Gibbs", unit=" sweeps", disable=progress is False, delay=0 if progress else 1) as bar:
+    with progress_bar("Gibbs", " sweeps", progress=progress) as bar:
         sampler = Gibbs(problem, chains, rng, bar, executor)
         sampled = sampler.sample(draws, warmup, thin, relabel)
     record: dict[str, Any] = {"thin": sampled.thin, "modes": sampled.modes}

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import binding
 from numba import types
-from numba.core.compiler import Compiler
 from numba.extending import overload, overload_method
 
-from ppl_hmm.kernels.boxing import box_without_python
+from ppl_hmm.kernels.internals import COUNTED, UNCOUNTED, AsLinked, Interruptible, Small, paste_as
 
-box_without_python()
+# Four vectors of this width are the accumulators of a matrix product, and must fit in registers together.
+WIDEST = 32 if binding.get_host_cpu_features().get("avx512f") else 8
 
 # The target of a raw pointer or a vector register has no Python type.
 Pointer = Any
@@ -32,74 +33,59 @@ def _can_cache() -> bool:
     return True
 
 
-CACHE = _can_cache()
+_CACHE = _can_cache()
 
 
 @functools.cache
 def _digest(folder: Path) -> str:
-    sources = [*sorted(folder.glob("*.py")), Path(__file__).with_name("simd.py")]
+    sources = sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
     return f"{zlib.crc32(b''.join(source.read_bytes() for source in sources)):08x}"
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Any:
-    """An entry point: callable from Python, without the GIL, and cached on disk."""
-    # Numba checks only the function's own file for changes, so the cache's name covers those it calls into.
-    function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename).parent)
-    return numba.njit(cache=CACHE, nogil=True, _nrt=True, **_SHARED, **options)(function)
+def _named_for_cache(function: Callable[..., Any], folder: Path) -> Callable[..., Any]:
+    """Numba's own key holds only the function's file and the CPU's name, which NUMBA_CPU_NAME may hide."""
+    function.__qualname__ += f"_{_digest(folder)}_{WIDEST}"
+    return function
 
 
-class _AsLinked(Compiler):
-    """Leaves what a function calls as it was compiled."""
+def kernel(function: Callable[..., Any], compiler: type = Interruptible) -> Any:
+    """An entry point: callable from Python, without the GIL, and cached on disk.
 
-    def compile_extra(self, function: Any) -> Any:
-        _library_for(self, function)._optimize_final_module = lambda: None  # if Numba renames it, we only wait longer
-        return super().compile_extra(function)
-
-
-class _Small(Compiler):
-    """Neither unrolls a function nor copies it into its callers."""
-
-    def compile_extra(self, function: Any) -> Any:
-        def add(module: Any) -> None:
-            for defined in module.functions:
-                if function.__name__ in defined.name and not defined.is_declaration:
-                    defined.attributes.update(("noinline", "optsize"))
-            type(library).add_ir_module(library, module)
-
-        library = _library_for(self, function)
-        library.add_ir_module = add
-        return super().compile_extra(function)
+    It may call the compiled functions of its own folder and of this one.
+    """
+    named = _named_for_cache(function, Path(function.__code__.co_filename).parent)
+    return numba.njit(cache=_CACHE, nogil=True, pipeline_class=compiler, **COUNTED, **_SHARED)(named)
 
 
-def _library_for(compiler: Compiler, function: Any) -> Any:
-    library = compiler.state.library = compiler.state.targetctx.codegen().create_library(function.__qualname__)
-    library.enable_object_caching()
-    return library
+def c_function(signature: Any, function: Callable[..., Any]) -> Any:
+    """A function with an `address` for C to call, cached on disk. It may call only its own file and this folder."""
+    named = _named_for_cache(function, Path(__file__).parent)
+    return numba.cfunc(signature, cache=_CACHE, error_model="numpy")(named)
 
 
 def outer(function: Callable[..., Any]) -> Any:
     """A `kernel` that spends its time in those it calls. Numba would take seconds to optimise them all once more."""
-    return kernel(function, pipeline_class=_AsLinked)
+    return kernel(function, AsLinked)
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """Callable from compiled code only. It may make and return arrays."""
-    return numba.njit(_nrt=True, **_PRIVATE)(function)
+    return numba.njit(**COUNTED, **_PRIVATE)(function)
 
 
 def inner(function: Callable[..., Any]) -> Any:
     """Callable from compiled code only. It counts no references, so it must neither make nor return an array."""
-    return numba.njit(_nrt=False, **_PRIVATE)(function)
+    return numba.njit(**UNCOUNTED, **_PRIVATE)(function)
 
 
 def small(function: Callable[..., Any]) -> Any:
     """A `helper` that does little of the work, and so is tuned to compile quickly."""
-    return numba.njit(_nrt=True, pipeline_class=_Small, **_PRIVATE)(function)
+    return numba.njit(pipeline_class=Small, **COUNTED, **_PRIVATE)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """As `inner`, and merged into its caller."""
-    return numba.njit(_nrt=False, **_PRIVATE | {"forceinline": True})(function)
+    return numba.njit(**UNCOUNTED, **_PRIVATE | {"forceinline": True})(function)
 
 
 def either_way(function: Any, when_compiled: Any = None) -> Any:
@@ -109,7 +95,7 @@ def either_way(function: Any, when_compiled: Any = None) -> Any:
     """
     source = when_compiled or function
     overload(function, strict=False)(functools.wraps(source)(lambda *_: source))
-    function.py_func, function.targetoptions = source, {"inline": "always"}  # what Numba's inliner looks for
+    paste_as(function, source)
     return function
 
 
@@ -120,7 +106,7 @@ def compile_methods(interface: type, allocating: tuple[str, ...] = ()) -> None:
     """
     for name, method in vars(interface).items():
         if not name.startswith("_"):
-            options = {"_nrt": True} if name in allocating else {"_nrt": False, "forceinline": True}
+            options = COUNTED if name in allocating else UNCOUNTED | {"forceinline": True}
             choose = functools.wraps(method)(lambda self, *_, name=name: getattr(self.instance_class, name, None))
             # On the base class, so that a tuple's own field of the same name comes first.
             overload_method(types.BaseTuple, name, jit_options={"error_model": "numpy", **options})(choose)

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_hmm.kernels.jit import Pointer, Vector, inlined, kernel, small
+from ppl_hmm.kernels.jit import WIDEST, Pointer, Vector, inlined, kernel, small
 from ppl_hmm.kernels.simd import (
-    WIDEST,
     aligned,
     at,
     exp_in_range,

@@ -11,15 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
 
+from ppl_hmm.kernels.internals import alloca_once, get_or_insert_function
 from ppl_hmm.kernels.jit import Vector, helper, inlined
-
-# Four vectors of this width are the accumulators of a matrix product, and must fit in registers together.
-WIDEST = 32 if binding.get_host_cpu_features().get("avx512f") else 8
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
@@ -52,7 +49,7 @@ def _repeat(builder: Any, scalar: Any, width: int) -> Any:
 
 def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+    return builder.call(get_or_insert_function(builder.module, signature, name), args)
 
 
 def _lanewise(name: Any, arity: int, emit: Callable[..., Any], result: Any = Floats) -> Any:
@@ -146,7 +143,7 @@ def on_stack(_: Any, size: Any) -> Any:
     """Room for a constant number of floats, until the function returns."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.alloca_once(builder, ir.DoubleType(), size.literal_value)
+        return alloca_once(builder, ir.DoubleType(), size.literal_value)
 
     return types.CPointer(types.float64)(size), emit
 

@@ -1,5 +1,7 @@
 """Spreading work over the cores. Kernels release the GIL, so plain threads are enough."""
 
+import functools
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +14,16 @@ import numba
 from ppl_hmm.kernels.jit import either_way
 
 THREADS = numba.config.NUMBA_NUM_THREADS
-_POOL = ThreadPoolExecutor(max(THREADS - 1, 1), thread_name_prefix="ppl_hmm")
 _IS_ALONE = ContextVar("is_alone", default=False)
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(THREADS - 1, 1), thread_name_prefix="ppl_hmm")
+
+
+# A child has none of the pool's threads, so its tasks would pile up there with all that they hold.
+os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 @contextmanager
@@ -41,7 +51,7 @@ def in_parallel(task: Callable[[int], Any], count: int) -> None:
         finally:
             deque(waiting, maxlen=0)
 
-    others = [_POOL.submit(work) for _ in range(min(THREADS, count) - 1)]
+    others = [_pool().submit(work) for _ in range(min(THREADS, count) - 1)]
     try:
         work()
     finally:

@@ -10,7 +10,6 @@ import numpy as np
 import pyro
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ppl_hmm.chain.capture import Run
 from ppl_hmm.chain.declaration import as_numpy
@@ -28,6 +27,7 @@ from ppl_hmm.model.tables import (
     least_ages,
     tables_at,
 )
+from ppl_hmm.process import progress_bar
 from ppl_hmm.queries.batch import SHARES, Batch, Many
 from ppl_hmm.queries.binding import Binder, PlainBinder, ProgramBinder, StructuredBinder, binder_for
 from ppl_hmm.queries.block_runs import run_of_many
@@ -49,7 +49,7 @@ def batches_of(binder: Binder, gpu: Gpu | None = None) -> Iterator[Batch]:
         return
     if isinstance(binder, StructuredBinder) and binder.ages is None:
         binder.ages = ages_over(binder)
-    with tqdm(total=binder.count, unit=" draws", delay=5) as progress:
+    with progress_bar(None, " draws", total=binder.count, delay=5) as progress:
         for batch in _batches(binder, gpu):
             yield batch
             progress.update(len(batch.numbers))

@@ -1,6 +1,5 @@
 """A torch function of one draw, run on a block of draws at once wherever that is the same as running each."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.chain.serial import serial_torch
+from ppl_hmm.process import ignoring
 
 MOST_ENTRIES = 2**19  # of any one tensor, over a block
 
@@ -64,13 +64,12 @@ def in_blocks(
         mapped = torch.vmap(function, in_dims=-1, randomness="error" if rng is None else "different")
         try:
             with (
-                warnings.catch_warnings(),
+                ignoring(UserWarning, "There is a performance drop"),  # vmap is not the user's choice
                 _seeded(rng),
                 torch.no_grad(),
                 serial_torch(),
                 _Watch() as watch,
             ):
-                warnings.filterwarnings("ignore", "There is a performance drop")  # vmap is not the user's choice
                 results = mapped(block)
         except (Exception, _Diverged):
             return None, 0

@@ -1,6 +1,5 @@
 """Ranking models by how well they predict what they have not seen."""
 
-import warnings
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any
@@ -11,14 +10,16 @@ import pandas as pd
 from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.inference.diagnostics import GOOD_PARETO_K, warn
+from ppl_hmm.inference.diagnostics import GOOD_PARETO_K, held_warnings, warn
 from ppl_hmm.inference.fit import Fit, fit
+from ppl_hmm.inference.output import arviz, result_of
 from ppl_hmm.inference.posterior import sample_posterior
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import reads_of
+from ppl_hmm.process import ignoring
 from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, recordable
-from ppl_hmm.workflow.groups import arviz, by_draw, draws_in, groups_of, result_of
+from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of
 from ppl_hmm.workflow.lags import is_lagged
 from ppl_hmm.workflow.pointwise import By, Pointwise, pointwise
 
@@ -88,14 +89,14 @@ def compare(
 def _fitted(name: Any, model: Model, data: Data, seed: int, options: dict[str, Any]) -> tuple[Fit, Any]:
     """Its warnings and errors say which model they are about."""
     try:
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with held_warnings() as held:
             method: Any = "mle" if reads_of(model) == reads_of(model, groups=False) else "map"
             found = fit(model, data, method=method, seed=seed), sample_posterior(model, data, seed=seed, **options)
     except (TypeError, ValueError) as error:
         error.add_note(f"This is about the model {name!r}.")
         raise
-    for warning in caught or ():
-        warn(f"Model {name!r}: {warning.message}", warning.category)
+    for warning in held:
+        warn(f"Model {name!r}: {warning}", type(warning))
     return found
 
 
@@ -126,7 +127,7 @@ def _left_out(posterior: Any, logs: np.ndarray) -> tuple[dict[str, Any], np.ndar
     varies, elpd, shapes = np.ptp(logs, 0) > 1e-10, logs[0].copy(), np.zeros(logs.shape[1])
     if varies.any():
         groups = {"posterior": draws, "log_likelihood": by_draw(draws, "obs", logs[:, varies], ("point",), {})}
-        with warnings.catch_warnings(action="ignore"):  # the table reports the Pareto shapes
+        with ignoring(Warning):  # the table reports the Pareto shapes
             loo = arviz().loo(result_of(groups), pointwise=True)
         elpd[varies], shapes[varies] = loo.loo_i if hasattr(loo, "loo_i") else loo.elpd_i, loo.pareto_k
     unreliable = int((shapes > GOOD_PARETO_K).sum())

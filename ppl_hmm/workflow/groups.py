@@ -1,17 +1,10 @@
 """Reading and adding the groups of an ArviZ result, under ArviZ 0.x and 1.x alike."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from ppl_hmm.queries.params import Draws, read_params
-
-
-def arviz() -> Any:
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.0 on import
-        import arviz
-    return arviz
 
 
 def draws_in(posterior: Any) -> Draws:
@@ -28,13 +21,6 @@ def groups_of(result: Any) -> dict[str, Any]:
     if hasattr(result, "children"):
         return {name: node.to_dataset() for name, node in result.children.items()} or {"posterior": result.to_dataset()}
     return {"posterior": result} if hasattr(result, "data_vars") else {name: result[name] for name in result.groups()}
-
-
-def result_of(groups: dict[str, Any]) -> Any:
-    import xarray as xr
-
-    az = arviz()
-    return az.InferenceData(**groups) if az.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
 
 
 def with_data(groups: dict[str, Any], observed: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
+from ppl_hmm.inference.output import result_of
 from ppl_hmm.inference.subject import subject_of
 from ppl_hmm.kernels.threads import in_parallel
 from ppl_hmm.model.hmm import HMM, Params
@@ -18,7 +19,7 @@ from ppl_hmm.queries.checks import check_size
 from ppl_hmm.queries.loops.steps import held_out
 from ppl_hmm.queries.params import Draws, first_of, read_params
 from ppl_hmm.workflow.emissions import is_seen
-from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of, with_data
+from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, with_data
 from ppl_hmm.workflow.lags import is_lagged
 from ppl_hmm.workflow.predictive import observed_by
 

@@ -11,7 +11,7 @@ from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.angles import nearest_to
 from ppl_hmm.data.sequences import Data, read
-from ppl_hmm.inference.output import to_arviz
+from ppl_hmm.inference.output import result_of, to_arviz
 from ppl_hmm.inference.subject import Subject, subject_of
 from ppl_hmm.model.autoregression import own_terms
 from ppl_hmm.model.hmm import HMM
@@ -26,7 +26,7 @@ from ppl_hmm.queries.simulate import simulate
 from ppl_hmm.workflow.drawing import observations_from, paths_from
 from ppl_hmm.workflow.emissions import holds_angles, part_at, symbols_in
 from ppl_hmm.workflow.future import Ready
-from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, result_of, with_data
+from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of, with_data
 from ppl_hmm.workflow.loops import refuse_loop
 from ppl_hmm.workflow.replicas import replicas
 

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from ppl_hmm.process import fork_safe
+
 Evaluator = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
-_POOLS, _LOCK = ThreadpoolController(), threading.Lock()
+_POOLS, _LOCK = ThreadpoolController(), fork_safe(threading.Lock())
 
 
 @contextmanager

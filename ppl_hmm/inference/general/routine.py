@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 from torch import Tensor
 
 from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.kernels.emitters import Codes, codes_of, make_table
-from ppl_hmm.kernels.expect import expect, expect_share
-from ppl_hmm.kernels.jit import Pointer, inlined
+from ppl_hmm.kernels.expect import expect
+from ppl_hmm.kernels.internals import array_over
+from ppl_hmm.kernels.jit import Pointer, c_function, inlined
 from ppl_hmm.kernels.moves import Lanes, lanes_for, make_moves
 from ppl_hmm.kernels.plan import ROWS, Plan, make_plan
 from ppl_hmm.kernels.simd import at, keep_alive
@@ -81,10 +81,9 @@ def _layout_at(_: Any, words: Any, lanes: Any) -> Any:
                 return context.make_tuple(builder, kind, [build(part) for part in kind])
             if not isinstance(kind, numba.types.Array):
                 return context.cast(builder, next(loads), numba.int64, kind)
-            array = context.make_array(kind)(context, builder)
-            data, itemsize = builder.inttoptr(next(loads), array.data.type), next(loads)
+            address, itemsize = next(loads), next(loads)
             shape, strides = ([next(loads) for _ in range(kind.ndim)] for _ in range(2))
-            return populate_array(array, data, shape, strides, itemsize, None)._getvalue()
+            return array_over(context, builder, kind, address, itemsize, shape, strides)
 
         return build(signature.return_type)
 
@@ -127,6 +126,4 @@ def _routine(lanes: Lanes) -> Any:
         keep_alive(found)
         return total
 
-    # A kernel's name holds a digest of all the kernels, so this cache goes stale when they change.
-    summed.__qualname__ += "_" + expect_share.__qualname__
-    return numba.cfunc(FOREIGN_SIGNATURE, cache=True, error_model="numpy")(summed)
+    return c_function(FOREIGN_SIGNATURE, summed)
