@@ -162,12 +162,13 @@ def _is_state(state: Any, entries: set[str], longest: int) -> bool:
     if state and all(map(str.isdecimal, state)):  # a transform of a basis has a state for each of its columns
         return all(_is_state(part, entries, longest) for part in state.values())
     return state.keys() == entries and all(
-        _is_numbers(list(value.values()) if isinstance(value, dict) else value, 1 + (key == "constraints"), longest)
-        for key, value in state.items()
+        _is_numbers(value, 1 + (key == "constraints"), longest) for key, value in state.items()
     )
 
 
 def _is_numbers(value: Any, depth: int, longest: int) -> bool:
+    if isinstance(value, dict):  # a polynomial's, by degree
+        return all(map(str.isdecimal, value)) and _is_numbers(list(value.values()), depth, longest)
     if isinstance(value, list):
         return depth > 0 and len(value) <= longest and all(_is_numbers(part, depth - 1, longest) for part in value)
     return value is None or isinstance(value, int | float)

@@ -23,7 +23,7 @@ import ppl_hmm as ph
 from tests.core.common import GAUSSIAN, WEATHER, A, tensor
 from tests.workflow import cases
 from tests.workflow.cases import NORMAL, case, data_of
-from tests.workflow.damage import FRAME, STORED, damaged, samples
+from tests.workflow.damage import FRAME, STORED, damaged, places_in, samples
 
 
 @pytest.fixture
@@ -282,6 +282,34 @@ def test_any_formula_is_refused_or_is_applied_in_little_memory(text):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 2**26
+
+
+def test_an_unknown_entry_is_refused_at_every_level(path):
+    for stored, _ in samples():
+        for holder in {id(each): each for each, _ in places_in(stored) if isinstance(each, dict)}.values():
+            holder["stray"] = {}
+            path.write_text(json.dumps(stored))
+            del holder["stray"]
+            with pytest.raises(ValueError, match=r"model\.json: cannot be read"):
+                ph.load(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"sha256"', '"sha"', "unknown entry 'sha' among"),
+        ('"prior"', '"priors"', "unknown entry 'priors' among"),
+        ('"states"', '"sites": {}, "states"', "unknown entry 'sites'"),
+        ('"family"', '"columns": ["y"], "family"', "unknown entry 'columns'"),
+        ('"variance"', '"scale": {"values": 1}, "variance"', "scale"),
+        ('"pi"', '"A": {}, "pi"', "'A' is repeated"),
+    ],
+)
+def test_an_entry_that_would_be_passed_over_is_named(old, new, cause, path):
+    ph.save(ph.HMM(2, emission=ph.Normal(variance=dist.InverseGamma(2.0, 1.0))), path)
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=cause):
+        ph.load(path)
 
 
 def test_a_failed_write_leaves_the_old_file(path, monkeypatch):

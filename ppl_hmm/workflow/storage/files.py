@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -66,13 +67,35 @@ def _replace(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
+class _Entries(dict[str, Any]):
+    """A JSON object that notes which entries have been read, so that a misspelt one is never passed over."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        if len(self) < len(pairs):
+            raise ValueError(f"the entry {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.60} is repeated")
+        self.unread = set(self)
+
+    def __getitem__(self, key: str) -> Any:
+        self.unread.discard(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.unread.discard(key)
+        return super().get(key, default)
+
+    def items(self) -> Any:
+        self.unread.clear()
+        return super().items()
+
+
 def load(path: str | os.PathLike[str], *, distributions: Iterable[type] = ()) -> Any:
     """The HMM or Fit that `save` wrote. Nothing in the file is run as code.
 
     A file names only the distributions of torch and Pyro. If the model uses classes of your own, pass them.
     """
-    stored = _parsed(path := Path(path))
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+    stored, objects = _parsed(path := Path(path))
+    if not isinstance(stored, _Entries) or stored.get("format") != FORMAT:
         raise ValueError(f'{path}: not a file of ph.save, as this JSON lacks "format": "{FORMAT}".')
     if type(version := stored.get("version")) is not int or version < 1:
         raise ValueError(f"{path}: damaged, as its format version is {version!r:.40}. Restore it from a copy.")
@@ -83,9 +106,13 @@ def load(path: str | os.PathLike[str], *, distributions: Iterable[type] = ()) ->
         )
     classes = known_distributions() | {f"own.{kind.__name__}": kind for kind in distributions}
     try:
-        checksum = _checksum({key: stored[key] for key in ("model", "fit") if key in stored})
         model = read_model(stored["model"], classes)
         found = read_fit(stored["fit"], model) if "fit" in stored else model
+        stored.unread -= {"written_by", "sha256"}
+        unknown = [(key, list(each)) for each in reversed(objects) for key in sorted(each.unread)]  # outermost first
+        checksum = _checksum({key: stored[key] for key in ("model", "fit") if key in stored})
+        if unknown:
+            raise ValueError("it has the unknown entry {!r:.60} among {!r:.200}".format(*unknown[0]))
     except Exception as error:  # whatever a constructor makes of wrong arguments
         cause = f"it lacks the entry {error}" if isinstance(error, KeyError) else f"{error!s:.400}".rstrip(".")
         raise ValueError(f"{path}: cannot be read, as {cause}.") from None
@@ -97,15 +124,26 @@ def load(path: str | os.PathLike[str], *, distributions: Iterable[type] = ()) ->
     return found
 
 
-def _parsed(path: Path) -> Any:
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON compliant")
+
+
+def _parsed(path: Path) -> tuple[Any, list[_Entries]]:
+    """Its JSON, and every object in that."""
     if path.exists() and (not path.is_file() or path.stat().st_size > MOST_BYTES):
         raise ValueError(f"{path}: not a file of ph.save, which is a plain file of at most {MOST_BYTES:,} bytes.")
     raw = path.read_bytes()
     for start, advice in _OTHER_FORMATS.items():
         if raw.startswith(start):
             raise ValueError(f"{path}: not a file of ph.save. {advice}")
+    objects: list[_Entries] = []
+
+    def noted(pairs: list[tuple[str, Any]]) -> _Entries:
+        objects.append(_Entries(pairs))
+        return objects[-1]
+
     try:
-        return json.loads(raw)
+        return json.loads(raw, object_pairs_hook=noted, parse_constant=_refuse_constant), objects
     except (ValueError, RecursionError) as error:
         cause = "it is empty" if not raw else f"it is not valid JSON ({error})"
         raise ValueError(f"{path}: damaged, cut short or not a file of ph.save, as {cause}.") from None

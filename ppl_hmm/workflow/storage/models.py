@@ -122,9 +122,12 @@ def _read_part(stored: Any, classes: Classes) -> Any:
         part = Emission(read_class(stored["distribution"], classes), **given, **settings)
         part = part.with_coords({"trials": [stored["trials"]]}) if "trials" in stored else part
         return part.with_coords({"feature": list(range(_size(stored["size"])))}) if "size" in stored else part
-    if "variance" in given:  # to a constructor, None would mean a scale
-        return kind(given["loc"], variance=Partial(None) if given["variance"] is None else given["variance"])
-    return kind(**given).with_coords({"feature": read_names(stored["columns"])} if "columns" in stored else {})
+    if "variance" in given and given["variance"] is None:  # to a constructor, that would mean a scale
+        given["variance"] = Partial(None)
+    part = kind(**given)
+    return part.with_coords(
+        {"feature": read_names(stored["columns"])} if part.event_dim and "columns" in stored else {}
+    )
 
 
 def _size(stored: Any) -> int:
