@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ppl_hmm.data.names import Respelling
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.model.priors import describe
@@ -78,11 +79,22 @@ def _versions() -> dict[str, str]:
     }
 
 
-def _storable(names: list[Any]) -> np.ndarray:
+def _storable(names: list[Any]) -> list[Any]:
     """netCDF takes numbers or text, but no mixture. Symbols are matched by their text too, so nothing is lost."""
-    return np.array(
-        names if all(type(name) in (int, float) and abs(name) < 2**53 for name in names) else list(map(str, names))
-    )
+    return names if all(type(name) in (int, float) and abs(name) < 2**53 for name in names) else list(map(str, names))
+
+
+def _dims_of(variables: Variables) -> set[str]:
+    return {dim for dims, _ in variables.values() for dim in dims}
+
+
+def _respelt(variables: Variables, new: Respelling, dims: dict[str, str]) -> Variables:
+    """A variable may share its name only with a dimension that it labels."""
+    taken, found = _dims_of(variables), {}
+    for name, (own, values) in variables.items():
+        values = np.array([new.text(value) for value in values.tolist()]) if values.dtype.kind == "U" else values
+        found[new.name(name, name in taken and own != (name,))] = tuple(dims.get(dim, dim) for dim in own), values
+    return found
 
 
 @cache
@@ -111,12 +123,18 @@ def to_arviz(
 
     chains, draws = next(iter(posterior.values()))[1].shape[:2]
     counted = {"chain": np.arange(chains), "draw": np.arange(draws)}
-    named = {dim: _storable(names) for dim, names in coords.items()}
-    attrs = {"inference_library": "ppl_hmm", "inference_library_version": __version__, **_versions(), **record}
-    attrs["created_at"] = datetime.now(UTC).isoformat()
+    labels = {dim: _storable(names) for dim, names in coords.items()}
+    every_dim = _dims_of(posterior) | _dims_of(observed)
+    used = [*posterior, *observed, *labels, *every_dim, *record.values()]
+    new = Respelling(text for names in (used, *labels.values()) for text in names if isinstance(text, str))
+    dims = {dim: new.name(dim) for dim in [*labels, *sorted(every_dim)]}
+    named = {dims[dim]: np.array([new.text(name) for name in names]) for dim, names in labels.items()}
+    attrs = {"inference_library": "ppl_hmm", "inference_library_version": __version__, **_versions()}
+    attrs |= {key: new.text(value) for key, value in record.items()} | {"created_at": datetime.now(UTC).isoformat()}
+    posterior, observed = _respelt(posterior, new, dims), _respelt(observed, new, dims)
     layout = {name: observed[name] for name in ("sequence", "time", "label", "weight") if name in observed}
     groups = {
-        "posterior": xr.Dataset(posterior, counted | named, attrs),
+        "posterior": xr.Dataset(posterior, counted | named | new.coords(), attrs),
         "sample_stats": xr.Dataset({name: (("chain", "draw"), values) for name, values in stats.items()}, counted),
         "observed_data": xr.Dataset(
             {name: variable for name, variable in observed.items() if name not in layout},

@@ -114,6 +114,11 @@ class Regressed(Direct):
         stem = self.name if group is None else f"{self.name}_{group}"
         return f"{stem}_coef" if group is None else f"{stem}_z", f"{stem}_scale", f"{stem}_term"
 
+    def _members(self, group: str) -> str:
+        """The dimension of a group column's values, which must not be that of some block's terms."""
+        is_taken = f"{self.name}_{group}" in [self._names(block.group)[2] for block in self.blocks]
+        return f"{self.name}_{group}" + "_group" * is_taken
+
     def sites(self) -> dict[str, Parameter]:
         found = []
         for block in self.blocks:
@@ -123,14 +128,14 @@ class Regressed(Direct):
             else:
                 standard = dist.Normal(*torch.tensor([0.0, 1.0], dtype=torch.float64))
                 found.append(Parameter(scale, "positive", (*self.own, term)).given(self.formula.scale_prior))
-                found.append(Parameter(name, "real", (f"{self.name}_{block.group}", *self.own, term)).given(standard))
+                found.append(Parameter(name, "real", (self._members(block.group), *self.own, term)).given(standard))
         return {site.name: site for site in found}
 
     def dimensions(self) -> Coords:
         found = dict(self._coords)
         for block, coding in zip(self.blocks, self._codings or ()):
             found[self._names(block.group)[2]] = coding["terms"]
-            found |= {} if block.group is None else {f"{self.name}_{block.group}": coding["groups"]}
+            found |= {} if block.group is None else {self._members(block.group): coding["groups"]}
         return found
 
     @np.errstate(all="ignore")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_hmm.data.names import as_given
 from ppl_hmm.data.symbols import plain
 from ppl_hmm.model.hmm import HMM, Params
 
@@ -85,11 +86,12 @@ def read_params(params: Any) -> Params | Draws:
             for name, coord in posterior.coords.items()
             if name not in ("chain", "draw", "sample")
         }
+        arrays, coords, record = as_given(arrays, coords, posterior.attrs)
         if not over:
             return Params(arrays, coords)
         count = math.prod(posterior.sizes[dim] for dim in over)
         values = {name: array.reshape(count, *array.shape[len(over) :]) for name, array in arrays.items()}
-        return Draws(values, coords, count, dict(posterior.attrs))
+        return Draws(values, coords, count, record)
     if isinstance(params, Mapping):
         return Params(params)
     raise TypeError(f"params: expected a dict of values by name, a Fit or a posterior, got {type(params).__name__}.")

@@ -52,13 +52,15 @@ def observations_from(
             parts.append(model.emission.draw(model.emission.unpack(thetas.reshape(-1, thetas.shape[-1])), states, rng))
         return np.concatenate(parts).reshape(*paths.shape, *parts[0].shape[1:])
 
+    own = "_" + max(binder.drawn, key=len, default="")  # for the paths, a name that no site has
+
     def at_draw(drawn: Tensors) -> tuple[Tensor]:
-        values = {name: value for name, value in drawn.items() if name} or first_of(binder.params)
-        return (run_of_many(binder, values, lambda run: emit(run.chains[binder.chosen(run)], drawn[""])),)
+        values = {name: value for name, value in drawn.items() if name != own} or first_of(binder.params)
+        return (run_of_many(binder, values, lambda run: emit(run.chains[binder.chosen(run)], drawn[own])),)
 
     used, places = np.flatnonzero(copies), np.arange(copies.max())
     padded = paths[np.minimum(ends[used, None] + places, len(paths) - 1)]
-    draws = {name: values[used] for name, values in binder.drawn.items()} | {"": padded}
+    draws = {name: values[used] for name, values in binder.drawn.items()} | {own: padded}
     return at_each(at_draw, draws, len(used), rng)[0][places < copies[used, None]]
 
 

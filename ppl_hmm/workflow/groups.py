@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_hmm.data.names import as_name
 from ppl_hmm.queries.params import Draws, read_params
 
 
@@ -36,7 +37,7 @@ def by_draw(like: Any, name: str, values: np.ndarray, dims: tuple[str, ...], coo
 
     counted = {dim: like[dim].to_numpy() for dim in ("chain", "draw")}
     values = values.reshape(*map(len, counted.values()), *values.shape[1:])
-    return xr.Dataset({name: (("chain", "draw", *dims), values)}, counted | coords)
+    return xr.Dataset({as_name(name): (("chain", "draw", *dims), values)}, counted | coords)
 
 
 def thinned(params: Any, most: int) -> Any:

@@ -10,6 +10,7 @@ from ppl_hmm.chain.capture import Simulation
 from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.angles import nearest_to
+from ppl_hmm.data.names import as_name
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.inference.output import result_of, to_arviz
 from ppl_hmm.inference.subject import Subject, subject_of
@@ -116,7 +117,9 @@ def _cells_in(bound: Bound) -> int:
 
 
 def _group(subject: Subject, simulated: Callable[[], np.ndarray], like: Any, observed: Any, chain: str | None) -> Any:
-    names = [name for name in observed.data_vars if name == f"{chain}_obs" or (not chain and name.endswith("_obs"))]
+    names = [
+        name for name in observed.data_vars if name == as_name(f"{chain}_obs") or (not chain and name.endswith("_obs"))
+    ]
     if not names:
         raise ValueError(
             "model: what its chain observes depends on the parameters, as residuals do, so the data cannot be "
