@@ -1,6 +1,7 @@
 """Ranking models by how well they predict what they have not seen."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -10,7 +11,7 @@ import pandas as pd
 from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.inference.diagnostics import GOOD_PARETO_K, held_warnings, warn
+from ppl_hmm.inference.diagnostics import GOOD_PARETO_K, ConvergenceWarning, DegenerateWarning, held_warnings, warn
 from ppl_hmm.inference.fit import Fit, fit
 from ppl_hmm.inference.output import arviz, result_of
 from ppl_hmm.inference.posterior import sample_posterior
@@ -21,6 +22,7 @@ from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, recordable
 from ppl_hmm.workflow.groups import by_draw, draws_in, groups_of
 from ppl_hmm.workflow.lags import is_lagged
+from ppl_hmm.workflow.measures import check_same_measure, measure_of
 from ppl_hmm.workflow.pointwise import By, Pointwise, pointwise
 
 
@@ -33,7 +35,8 @@ def compare(
       lies behind the best, and `dse` the standard error of that. `p_loo` is the effective number of parameters.
     - `pareto_k` is the largest, and `unreliable` counts the points at which it passes 0.7. `warning` is true if there
       are any, or if the sampler warned.
-    - `log_likelihood`, `aic` and `bic` are at the maximum of the likelihood. With random effects they are blank.
+    - `log_likelihood`, `aic` and `bic` are at the maximum of the likelihood. They are blank with random effects,
+      and where that maximum was not reached or is degenerate.
 
     All are scored on the `points` that every model scores. `by`, a column too, is as in `pointwise_log_likelihood`:
     by default "step", or "next" if any model has lags. Other `options` go to `sample_posterior`.
@@ -45,15 +48,17 @@ def compare(
     if is_bag(data):
         raise TypeError("data: compare scores every step here, so it cannot take a Dask bag. Pass bag.compute().")
     seed = recordable(seed)
-    fitted = {name: _fitted(name, model, data, seed, options) for name, model in models.items()}
-    is_any_lagged = any(is_lagged(models[name], data, best.params, None) for name, (best, _) in fitted.items())
+    fits, maxima = {}, {}
+    for name, model in models.items():
+        fits[name], maxima[name] = _fitted(name, model, data, seed)
+    is_any_lagged = any(is_lagged(models[name], data, best.params, None) for name, best in fits.items())
     by = by or ("next" if is_any_lagged else "step")
 
     # Sequences too are summed from their steps, since models with lags begin theirs at different rows.
-    at_best = {name: pointwise(models[name], data, best, "next", None) for name, (best, _) in fitted.items()}
+    at_best = {name: pointwise(models[name], data, best, "next", None) for name, best in fits.items()}
     if len({found.steps.count for found in at_best.values()}) > 1:
         raise ValueError("models: they divide the data into different sequences, so no rows are shared to score.")
-    ignored = {name: _ignored(best.resolved, at_best[name].steps) for name, (best, _) in fitted.items()}
+    ignored = {name: _ignored(best.resolved, at_best[name].steps) for name, best in fits.items()}
     if len(set(ignored.values())) > 1:
         raise ValueError(
             f"models: expected all to score the same columns, but they leave out different ones: {ignored}. "
@@ -65,15 +70,20 @@ def compare(
         raise ValueError("models: there is no step that all of them observe, so they cannot be compared.")
     is_whole = all(np.isin(own, shared).all() for own in keys.values())
 
+    points = {name: found.points[np.isin(keys[name], shared)] for name, found in at_best.items()}
+    check_same_measure({name: measure_of(models[name], data, best.params, points[name]) for name, best in fits.items()})
+
     rows, elpds = {}, {}
-    for name, (best, posterior) in fitted.items():
+    for name, best in fits.items():
+        with _about(name):
+            posterior = sample_posterior(models[name], data, seed=seed, **options)
         kept, draws = np.isin(keys[name], shared), draws_in(posterior)
         if by == "sequence" and not is_whole:
             logs = _summed_by_sequence(pointwise(models[name], data, draws, "next", None), kept)
         else:
             logs = pointwise(models[name], data, draws, by, None).logs[:, slice(None) if by == "sequence" else kept]
         rows[name], elpds[name] = _left_out(posterior, logs)
-        total = best.log_likelihood - at_best[name].logs[0, ~kept].sum() if best.method == "mle" else np.nan
+        total = maxima[name] - at_best[name].logs[0, ~kept].sum()
         size, seen = best.free_parameters, best.observations - (~kept).sum()
         rows[name] |= {"parameters": size, "log_likelihood": total, "aic": 2 * (size - total)}
         rows[name] |= {"bic": size * np.log(seen) - 2 * total, "points": logs.shape[1], "by": by}
@@ -86,18 +96,27 @@ def compare(
     return table
 
 
-def _fitted(name: Any, model: Model, data: Data, seed: int, options: dict[str, Any]) -> tuple[Fit, Any]:
-    """Its warnings and errors say which model they are about."""
+@contextmanager
+def _about(name: Any) -> Iterator[list[Warning]]:
+    """The warnings given within. They and any error say which model they are about."""
     try:
         with held_warnings() as held:
-            method: Any = "mle" if reads_of(model) == reads_of(model, groups=False) else "map"
-            found = fit(model, data, method=method, seed=seed), sample_posterior(model, data, seed=seed, **options)
+            yield held
     except (TypeError, ValueError) as error:
         error.add_note(f"This is about the model {name!r}.")
         raise
     for warning in held:
         warn(f"Model {name!r}: {warning}", type(warning))
-    return found
+
+
+def _fitted(name: Any, model: Model, data: Data, seed: int) -> tuple[Fit, float]:
+    """A fit, and the maximum of the log-likelihood, or NaN unless the fit can be trusted to have found that."""
+    with _about(name) as held:
+        best = fit(model, data, method="mle" if reads_of(model) == reads_of(model, groups=False) else "map", seed=seed)
+        doubts = [warning for warning in held if isinstance(warning, ConvergenceWarning | DegenerateWarning)]
+        for doubt in doubts:
+            doubt.args = (f"its log_likelihood, aic and bic are left blank. {doubt}",)
+    return best, best.log_likelihood if best.method == "mle" and best.converged and not doubts else np.nan
 
 
 def _ignored(model: Model, steps: Steps) -> tuple[Any, ...]:
@@ -127,8 +146,10 @@ def _left_out(posterior: Any, logs: np.ndarray) -> tuple[dict[str, Any], np.ndar
     varies, elpd, shapes = np.ptp(logs, 0) > 1e-10, logs[0].copy(), np.zeros(logs.shape[1])
     if varies.any():
         groups = {"posterior": draws, "log_likelihood": by_draw(draws, "obs", logs[:, varies], ("point",), {})}
+        az = arviz()
+        scale = {"scale": "log"} if az.__version__.startswith("0.") else {}  # or its rcParams would choose
         with ignoring(Warning):  # the table reports the Pareto shapes
-            loo = arviz().loo(result_of(groups), pointwise=True)
+            loo = az.loo(result_of(groups), pointwise=True, **scale)
         elpd[varies], shapes[varies] = loo.loo_i if hasattr(loo, "loo_i") else loo.elpd_i, loo.pareto_k
     unreliable = int((shapes > GOOD_PARETO_K).sum())
     return {

@@ -1,6 +1,8 @@
 """Pointwise log-likelihoods against leaving each observation out by brute force, and the ranking built on them."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import arviz as az
 import numpy as np
@@ -154,3 +156,100 @@ def test_compare_refuses_models_of_different_columns():
     }
     with pytest.raises(ValueError, match=r"same columns.*'one': \('w',\)"):
         ph.compare(models, data_of("multivariate", 30), seed=0, draws=20, warmup=20, chains=1)
+
+
+QUICK = {"seed": 0, "method": "laplace", "draws": 50, "chains": 1}
+TALLIES = pd.DataFrame(np.random.default_rng(0).poisson(2, (30, 2)), columns=["a", "b"])
+EXPONENTIAL = ph.Emission(dist.Exponential)
+
+
+def one_state(emission):
+    return ph.HMM(1, emission=emission)
+
+
+def declared(emission):
+    def program(y):
+        rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
+        ph.hidden_chain("z", PI, A, emission(rate * torch.tensor([1.0, 2.0])), obs=y)
+
+    return program
+
+
+def looped(emission):
+    def program(y):
+        rate, z = pyro.sample("rate", dist.Gamma(2.0, 1.0)), 0
+        for t in pyro.markov(range(len(y))):
+            z = pyro.sample(f"z_{t}", dist.Categorical(torch.tensor(A)[z]))
+            pyro.sample(f"y_{t}", emission(rate * (1 + z)), obs=y[t])
+
+    return program
+
+
+def inflated(rate):
+    return dist.ZeroInflatedDistribution(dist.Normal(rate, 1.0), gate=torch.tensor(0.2))
+
+
+@pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("density", "probability", "alike"),
+    [
+        (one_state(EXPONENTIAL), one_state(ph.Categorical()), one_state(ph.ZeroInflated(ph.Poisson()))),
+        (one_state(ph.Normal()), one_state(ph.ZeroInflated(EXPONENTIAL)), declared(inflated)),
+        (declared(dist.Exponential), declared(dist.Poisson), one_state(ph.Poisson())),
+        (looped(dist.Exponential), looped(dist.Poisson), one_state(ph.Poisson())),
+    ],
+)
+def test_compare_never_ranks_a_density_against_probabilities(density, probability, alike):
+    counts = torch.tensor([3.0, 0, 1, 2, 0, 4, 1, 2])
+    with pytest.raises(ValueError, match="'d' gives a density and 'p' a probability"):
+        ph.compare({"p": probability, "d": density}, counts, **QUICK)
+    assert len(ph.compare({"p": probability, "alike": alike}, counts, **QUICK)) == 2
+
+
+@pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning")
+def test_compare_matches_densities_column_by_column():
+    first = one_state(ph.Independent(a=ph.Poisson(), b=ph.Normal()))
+    assert (
+        len(ph.compare({1: first, 2: one_state(ph.Independent(b=EXPONENTIAL, a=ph.Poisson()))}, TALLIES, **QUICK)) == 2
+    )
+    for other in (ph.Independent(b=ph.Poisson(), a=ph.Normal()), ph.MultivariateNormal()):
+        with pytest.raises(ValueError, match=r"30 steps of the column .* a density"):
+            ph.compare({1: first, 2: one_state(other)}, TALLIES, **QUICK)
+    without_zeros = {1: one_state(EXPONENTIAL), 2: one_state(ph.ZeroInflated(EXPONENTIAL))}
+    assert len(ph.compare(without_zeros, TALLIES["a"] + 1, **QUICK)) == 2
+
+
+@pytest.mark.parametrize("trouble", ["unconverged", "degenerate"])
+def test_compare_leaves_a_doubtful_likelihood_blank(trouble, monkeypatch):
+    values, models = simulated(GAUSSIAN, 100), {"one": one_state(ph.Normal()), "two": NORMAL}
+    if trouble == "unconverged":
+        monkeypatch.setattr("ppl_hmm.workflow.comparison.fit", partial(ph.fit, max_iter=4, tol=1e-12))
+    else:
+        values[30:70] = 1.0
+    with pytest.warns(UserWarning) as heard:
+        table = ph.compare(models, values, seed=0, draws=50, chains=1)
+    assert any(str(each.message).startswith("Model 'two': its log_likelihood, aic and bic") for each in heard)
+    assert table.loc["two", ["log_likelihood", "aic", "bic"]].isna().all()
+    assert table["elpd_loo"].notna().all() and np.isfinite(table.loc["one", "aic"])
+
+
+@pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning")
+@pytest.mark.skipif(not az.__version__.startswith("0."), reason="settings of ArviZ 0.x")
+def test_compare_is_deaf_to_the_settings_of_arviz():
+    def table():
+        return ph.compare({"one": one_state(ph.Normal()), "two": NORMAL}, simulated(GAUSSIAN, 40), seed=0, draws=50)
+
+    with az.rc_context({"stats.ic_scale": "negative_log", "stats.ic_pointwise": False, "data.index_origin": 1}):
+        found = table()
+    pd.testing.assert_frame_equal(found, table())
+
+
+def test_compare_on_threads_gives_each_warning_to_its_own_model():
+    def compare(name):
+        return ph.compare({name: NORMAL}, simulated(GAUSSIAN, 40), seed=0, draws=20, chains=1)
+
+    with pytest.warns(ph.ConvergenceWarning) as heard, ThreadPoolExecutor(3) as pool:
+        list(pool.map(compare, range(6)))
+        warnings.warn("Later: still heard", stacklevel=1)
+    starts = [str(each.message).partition(":")[0] for each in heard]
+    assert sorted(starts) == ["Later", *[f"Model {name}" for name in range(6)]]
