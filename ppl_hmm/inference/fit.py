@@ -20,8 +20,6 @@ from ppl_hmm.queries.binding import Model
 from ppl_hmm.queries.checks import Seed, check_count
 from ppl_hmm.queries.params import Draws, read_params
 
-MOST_RESTARTS = 10_000
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit:
@@ -117,8 +115,6 @@ def fit(
         raise ValueError(f"tol: expected a number of 0 or more, got {tol!r}.")
     if restarts is not None:
         check_count("restarts", restarts)
-        if restarts > MOST_RESTARTS:
-            raise ValueError(f"restarts: expected at most {MOST_RESTARTS:,}, got {restarts:,}.")
         if init is not None and restarts > 1:
             raise ValueError("init means one start, so it cannot go with restarts. Give only one of them.")
     if isinstance(given := read_params(init), Draws):

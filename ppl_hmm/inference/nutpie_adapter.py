@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ppl_hmm.kernels.threads import THREADS
 from ppl_hmm.process import progress_bar
+from ppl_hmm.queries.checks import check_size
 
 Floats = NDArray[np.float64]
 Density = Callable[[Floats], tuple[float, Floats]]
@@ -68,6 +69,8 @@ def sample_nuts(
         raise ValueError(f"draws, warmup and max_depth: expected at least 1, got {draws}, {warmup} and {max_depth}.")
     if not 0 < target_accept < 1:
         raise ValueError(f"target_accept: expected a probability strictly between 0 and 1, got {target_accept}.")
+    # Each point is held twice, beside an array's header and nutpie's statistics.
+    check_size("The record of every NUTS draw", (len(starts), warmup + draws, 2 * starts.shape[1] + 40))
     stop = threading.Event()
     chains = [_Chain(number, new_density(), start, warmup + draws, stop) for number, start in enumerate(starts)]
     seeds = np.random.SeedSequence(seed).generate_state(first_chain + len(chains), np.uint64)[first_chain:].tolist()

@@ -24,7 +24,7 @@ from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.priors import NotConjugate
 from ppl_hmm.process import progress_bar
 from ppl_hmm.queries.binding import Model
-from ppl_hmm.queries.checks import Seed, check_count, generator, recordable
+from ppl_hmm.queries.checks import Seed, check_count, check_sweeps, generator, recordable
 
 MOST_OBSERVED = 2_000_000  # steps, past which a posterior holds no copy of the data
 _WARMUP = {"gibbs": 300, "nuts": 300, "svi": 400, "laplace": 0}
@@ -65,6 +65,7 @@ def sample_posterior(
     for name, value, least in (("draws", draws, 1), ("chains", chains, 1), ("warmup", warmup, 0), ("thin", thin, 1)):
         if value is not None:
             check_count(name, value, least)
+    check_sweeps(chains, warmup or 0, draws, thin or 1)
     subject, drawn = subject_of(model, data, "draw", executor=executor), None
     executor = executor_for(executor, data)
     check_columns(subject)

@@ -10,6 +10,9 @@ Seed = int | np.random.Generator | None
 
 MOST_BYTES = 2**34
 _SURELY_FITS = 2**26
+_MOST_SWEEPS = 10**9
+# By an option's name. Each is far above real use, and what passes it would run for days or fill the memory.
+_MOST = {"chains": 10**4, "lag": 10**6, "max_iter": 10**8, "restarts": 10**4, "thin": 10**5, "warmup": 10**7}
 
 
 def generator(seed: Seed) -> np.random.Generator:
@@ -24,6 +27,18 @@ def generator(seed: Seed) -> np.random.Generator:
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < least:
         raise ValueError(f"{name}: expected a whole number of {least} or more, got {value!r}.")
+    if value > _MOST.get(name, value):
+        raise ValueError(f"{name}: expected at most {_MOST[name]:,}, which is the limit, got {value:,}. Ask for fewer.")
+
+
+def check_sweeps(chains: int, warmup: int, draws: int, thin: int) -> None:
+    """A sampler's counts together, before its model is even read."""
+    check_size("The posterior", (chains, draws, 2))  # at the least, one unknown and the log density
+    if (sweeps := int(chains) * (int(warmup) + int(draws) * int(thin))) > _MOST_SWEEPS:
+        raise ValueError(
+            f"chains, warmup, draws and thin: together they make {sweeps:,} sweeps, past the limit of "
+            f"{_MOST_SWEEPS:,}. Ask for fewer."
+        )
 
 
 def check_size(what: str, shape: tuple[int, ...]) -> None:

@@ -1,5 +1,7 @@
 """Filtering data as they arrive."""
 
+import copy
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,9 +17,9 @@ from ppl_hmm.queries.batch import Batch
 from ppl_hmm.queries.batching import batches_of
 from ppl_hmm.queries.binding import Model, check_model
 from ppl_hmm.queries.bound import ImpossibleData
-from ppl_hmm.queries.checks import Seed, check_count
+from ppl_hmm.queries.checks import Seed, check_count, check_size
 from ppl_hmm.queries.loops.live import carry_on, filter_block
-from ppl_hmm.queries.params import read_params
+from ppl_hmm.queries.params import count_of, read_params
 from ppl_hmm.workflow.forecasts import Forecast, Outlook, check_ahead, forecast_from, moved_on
 from ppl_hmm.workflow.sources import source_for
 from ppl_hmm.workflow.sources.base import Block, timed_after
@@ -45,7 +47,7 @@ class Stream:
 
     `params` is a dict, a Fit or a posterior, whose draws count equally: the stream neither refits nor reweights.
     With `lag`, it keeps that many steps more, for `.smoothed`. A model with covariates takes a dict or a row for a
-    step, and a DataFrame for a block; `columns` names the observed one, if there is doubt.
+    step, and a DataFrame for a block; `columns` names the observed one, if there is doubt. Shared, threads take turns.
 
     >>> import ppl_hmm as ph
     >>> coins = ph.HMM(2, [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], ph.Categorical([[0.8, 0.2], [0.2, 0.8]], "HT"))
@@ -61,26 +63,38 @@ class Stream:
     ) -> None:
         check_model(model, chain)
         check_count("lag", lag, least=0)
-        self.lag, self.steps = lag, 0
-        self._source = source_for(model, read_params(params), columns, chain)
-        self._recent: deque[_Step] = deque(maxlen=lag + 1)
+        values = read_params(params)
+        check_size("lag: the steps to keep at each draw", (lag + 1, count_of(values), 4))  # at the least
+        self.lag, self.steps, self._lock = int(lag), 0, threading.RLock()
+        self._source = source_for(model, values, columns, chain)
+        self._recent: deque[_Step] = deque(maxlen=self.lag + 1)
         self._totals: Any = np.zeros(1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies of what an update changes, as another thread may update it while they are pickled."""
+        with self._lock:
+            return vars(self) | {"_lock": None, "_recent": self._recent.copy(), "_source": copy.copy(self._source)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     @property
     def log_likelihood(self) -> float:
         """Of all that it has seen. Over a posterior, the log of the mean likelihood."""
-        return float(np.logaddexp.reduce(self._totals) - np.log(len(self._totals)))
+        with self._lock:
+            return float(np.logaddexp.reduce(self._totals) - np.log(len(self._totals)))
 
     def update(self, value: Any) -> np.ndarray:
         """Take one observation, or None, and return the states' probabilities (K,); or a block, and return (steps, K).
 
         After an error, the stream is as it was before the call.
         """
-        source = self._source
-        if not source.is_block(value):
-            return self._take(source.one(value))[0]
-        with self._undone_on_error():
-            return np.concatenate([self._take(block) for block in source.blocks(value)])
+        with self._lock:
+            source = self._source
+            if not source.is_block(value):
+                return self._take(source.one(value))[0]
+            with self._undone_on_error():
+                return np.concatenate([self._take(block) for block in source.blocks(value)])
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
@@ -120,11 +134,13 @@ class Stream:
     @property
     def smoothed(self) -> np.ndarray:
         """The probabilities of the last `lag` + 1 steps, oldest first, given all that it has seen: (steps, K)."""
-        if not self.steps:
-            raise ValueError("The stream has seen nothing yet. Call update first.")
-        logs, A, scores = zip(*self._recent)
-        beta = carry_on(self._source.lanes, logs[-1], False, np.concatenate(A, 1), np.concatenate(scores, 1), True)[0]
-        return self._source.folded(softmax(np.stack(logs, 1) + beta, -1).mean(0))
+        with self._lock:
+            if not self.steps:
+                raise ValueError("The stream has seen nothing yet. Call update first.")
+            logs, A, scores = zip(*self._recent)
+            moves, emitted = np.concatenate(A, 1), np.concatenate(scores, 1)
+            beta = carry_on(self._source.lanes, logs[-1], False, moves, emitted, True)[0]
+            return self._source.folded(softmax(np.stack(logs, 1) + beta, -1).mean(0))
 
     def forecast(self, steps: int, *, future: Any = None, draws: int = 4000, seed: Seed = None) -> Forecast:
         """As `ph.forecast`, after all that it has seen."""
@@ -141,8 +157,9 @@ class Stream:
                 now[..., self._source.places(size, wider)] = known
             return Outlook(batch, rows, moved_on(batch, now, rows[:, 0]))
 
-        binder = self._source.ahead(steps, future)
-        return forecast_from(binder, map(outlook, batches_of(binder)), draws, seed, self._index_after(steps), None)
+        with self._lock:
+            binder = self._source.ahead(steps, future)
+            return forecast_from(binder, map(outlook, batches_of(binder)), draws, seed, self._index_after(steps), None)
 
     def _index_after(self, steps: int) -> pd.Index:
         """The latest steps' times, continued. An index of numbers with no name may only count a block's rows."""
@@ -153,4 +170,5 @@ class Stream:
         return pd.RangeIndex(self.steps, self.steps + steps, name="step")
 
     def __repr__(self) -> str:
-        return f"Stream({self.steps} steps, log-likelihood {self.log_likelihood:.4f})"
+        with self._lock:
+            return f"Stream({self.steps} steps, log-likelihood {self.log_likelihood:.4f})"

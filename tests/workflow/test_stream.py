@@ -1,6 +1,8 @@
 """A stream gives what the verbs give on all the data so far."""
 
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -327,3 +329,24 @@ def test_a_stream_continues_a_named_index():
     stream = ph.Stream(COUNTS)
     stream.update(pd.Series([1, 2, 3], pd.Index([2004, 2005, 2006], name="year")))
     assert stream.forecast(2, draws=5).to_frame().index.tolist() == [2007, 2008]
+
+
+def test_threads_that_share_a_stream_take_turns():
+    model, interval = case("counts")[0], sys.getswitchinterval()
+    stream, alone = ph.Stream(model, lag=2), ph.Stream(model, lag=2)
+
+    def use(number):
+        stream.update([4] * (1 + number % 3) if number % 2 else 4)
+        kept = pickle.loads(pickle.dumps(stream))
+        return kept.steps, kept.log_likelihood, stream.smoothed
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            counts, totals, _ = zip(*pool.map(use, range(300)))
+    finally:
+        sys.setswitchinterval(interval)
+    expected = [alone.update(4) is None or alone.log_likelihood for _ in range(450)]
+    assert stream.steps == 450
+    assert_allclose(totals, np.take(expected, np.subtract(counts, 1)))
+    assert_allclose(stream.smoothed, alone.smoothed)

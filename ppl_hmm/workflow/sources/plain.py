@@ -44,7 +44,7 @@ class OfPlain(OfHMM):
         scores = scores_at(evidence, self._thetas, 0, 1)
         block = Block(self._log_pi, self._A, scores, None, None if step.times is None else step)
         if is_key and len(self._remembered) * block.scores.size < _MOST_REMEMBERED and len(self._remembered) < 1024:
-            self._remembered[value] = block
+            self._remembered = self._remembered | {value: block}  # the old one may be being pickled
         return block
 
     def blocks(self, data: Any) -> Iterator[Block]:
