@@ -14,6 +14,8 @@ from tests.workflow.released import LENGTH, STORED, Own, cases, data_of, of_fit,
 
 FOLDER, CASES = STORED / "0.1.0", cases()
 ANSWERS, FRAME = json.loads((FOLDER / "answers.json").read_text()), pd.read_csv(FOLDER / "data.csv")
+# The release took its von Mises density from torch, whose Bessel function is off by up to 3e-8 a step.
+TOLERANCE = dict.fromkeys(ANSWERS, 1e-9) | {"independent": 1e-7}
 
 
 def with_answers(kind):
@@ -35,7 +37,7 @@ def opened(tmp_path_factory):
     return open_one
 
 
-def assert_same(found, expected, tolerance=1e-9, place="answer"):
+def assert_same(found, expected, tolerance, place="answer"):
     if isinstance(expected, dict):
         assert set(found) == set(expected), place
         for key in expected:
@@ -59,10 +61,10 @@ def test_a_fit_keeps_its_estimate(name, opened, tmp_path):
 def test_models_and_fits_give_the_same_answers_on_new_data(name, opened):
     model, new, expected = opened(name, "model"), data_of(CASES[name], FRAME[LENGTH:]), ANSWERS[name]["fixed"]
     if "fit" not in ANSWERS[name]:
-        return assert_same(verbs(model, new), expected)
+        return assert_same(verbs(model, new), expected, TOLERANCE[name])
     fit = opened(name, "fit")
     for each, params in ((CASES[name].model, fit), (model, fit), (fit.model, None), (opened(name, "fixed"), None)):
-        assert_same(verbs(each, new, params), expected)
+        assert_same(verbs(each, new, params), expected, TOLERANCE[name])
 
 
 @with_answers("priors")
@@ -77,10 +79,10 @@ def test_a_fit_keeps_the_priors_that_it_used(name, opened):
 def test_a_posterior_gives_the_same_answers_on_new_data(name, opened):
     posterior, new = opened(name, "posterior"), data_of(CASES[name], FRAME[LENGTH:])
     for model in [CASES[name].model, *([opened(name, "fit").resolved] if "fit" in ANSWERS[name] else [])]:
-        assert_same(verbs(model, new, posterior), ANSWERS[name]["posterior"])
+        assert_same(verbs(model, new, posterior), ANSWERS[name]["posterior"], TOLERANCE[name])
 
 
 @with_answers("stream")
 def test_a_stream_still_finds_its_columns_and_times(name, opened):
     for kind, expected in zip(("fit", "posterior"), ANSWERS[name]["stream"]):
-        assert_same(streamed(opened(name, "model"), opened(name, kind), FRAME[LENGTH:]), expected)
+        assert_same(streamed(opened(name, "model"), opened(name, kind), FRAME[LENGTH:]), expected, TOLERANCE[name])
