@@ -12,13 +12,15 @@ import torch
 from tqdm.auto import tqdm
 from tqdm.std import TqdmDefaultWriteLock
 
+at_fork = getattr(os, "register_at_fork", lambda **_: None)  # Windows does not fork
+
 # A fork copies OpenMP's record of its threads but not the threads, so a child that asked for them would wait for ever.
-os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def fork_safe(lock: Any) -> Any:
     """This lock, for which a fork now waits. A child has no other thread to finish the work that it guards."""
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
 
 

@@ -8,6 +8,7 @@ from typing import Any
 ORIGINALS = "original_names"  # the coordinate that holds them, as JSON
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_MARK = "_nc4_non_coord"  # netCDF's own
 
 
 def as_text(text: str) -> str:
@@ -15,8 +16,8 @@ def as_text(text: str) -> str:
 
 
 def as_name(name: str) -> str:
-    """Of a variable or a dimension. A slash would begin a group, and a dot is the group itself."""
-    return as_text(name).replace("/", "_") + "_" * (name in ("", "."))
+    """Of a variable or a dimension. A slash would begin a group, a dot is the group itself, and a mark is dropped."""
+    return as_text(name).replace("/", "_").replace(_MARK, _MARK.upper()) + "_" * (name in ("", "."))
 
 
 class Respelling:

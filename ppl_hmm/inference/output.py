@@ -45,7 +45,11 @@ def observed_data(problem: Problem) -> Variables:
     numbers, symbols = emission.numbers(problem.evidence.observations), getattr(emission, "symbols", None)
     if symbols is not None and symbols.array.dtype.kind in "if":
         numbers = np.append(symbols.array, np.nan)[np.nan_to_num(numbers, nan=-1).astype(np.int64)]
-    if "loc" not in emission.parameters and (numbers == np.round(numbers)).all():
+    if (
+        "loc" not in emission.parameters
+        and (numbers == np.round(numbers)).all()
+        and np.abs(numbers).max(initial=0) < 2**63
+    ):
         numbers = numbers.astype(np.int64)
     return {
         "z_obs": (("step", "feature")[: numbers.ndim], numbers.copy()),

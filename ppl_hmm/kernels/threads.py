@@ -1,7 +1,6 @@
 """Spreading work over the cores. Kernels release the GIL, so plain threads are enough."""
 
 import functools
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import Any
 import numba
 
 from ppl_hmm.kernels.jit import either_way
+from ppl_hmm.process import at_fork
 
 THREADS = numba.config.NUMBA_NUM_THREADS
 _IS_ALONE = ContextVar("is_alone", default=False)
@@ -23,7 +23,7 @@ def _pool() -> ThreadPoolExecutor:
 
 
 # A child has none of the pool's threads, so its tasks would pile up there with all that they hold.
-os.register_at_fork(after_in_child=_pool.cache_clear)
+at_fork(after_in_child=_pool.cache_clear)
 
 
 @contextmanager

@@ -58,6 +58,7 @@ def prior_predictive(model: Model, data: Data, *, draws: int = 500, seed: Seed =
     Default priors are those that a fit to `data` would use.
     """
     check_count("draws", draws)
+    check_size("draws: the prior's values", (draws, 500))  # each draw is held as tensors of its own, in about 4 kB
     subject, rng = subject_of(model, data, "draw"), generator(seed)
     model, observed = subject.resolved, observed_by(model, subject)
     check_size("The replicated data", (draws, max((each.size for each in observed.values()), default=1)))

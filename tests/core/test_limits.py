@@ -31,6 +31,11 @@ def test_nuts_counts_what_it_holds_beside_the_draws():
         sample_nuts(UNREAD, np.zeros((4, 1)), draws=10**8)
 
 
+def test_a_prior():
+    with pytest.raises(ValueError, match=r"draws: .* past the limit of 16 GiB"):
+        ph.prior_predictive(MODEL, UNREAD, draws=10**7)
+
+
 def test_a_fit():
     with pytest.raises(ValueError, match="max_iter: expected at most 100,000,000,"):
         ph.fit(MODEL, UNREAD, max_iter=10**12)

@@ -13,6 +13,7 @@ import ppl_hmm as ph
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning")
 
 ODD = ["a/b", "a_b", "/", "", ".", "..", " é\t%2F ", "a\0", "\udc80", "chain", "draw", "state", "original_names"]
+ODD += ["_nc4_non_coord_a"]
 Y = np.random.default_rng(0).normal(size=(40, len(ODD))) + 3 * (np.arange(40) // 10 % 2)[:, None]
 QUICK = {"method": "laplace", "draws": 3, "chains": 1, "seed": 0}
 
