@@ -1,24 +1,26 @@
 """Running a program once, at given parameter values, to see the chains it declares."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import pyro
 import torch
+from pyro.distributions import Delta, Dirichlet, MaskedDistribution
 from pyro.distributions.util import scale_and_mask
-from pyro.poutine.runtime import _inspect
-from pyro.poutine.subsample_messenger import SubsampleMessenger
+from pyro.poutine.reparam_messenger import ReparamMessenger
+from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from pyro.poutine.util import site_is_subsample
 
-from ppl_hmm.chain.declaration import Declaration, as_tensor
+from ppl_hmm import _compat
+from ppl_hmm.chain.declaration import Declaration, as_observed, as_tensor
 from ppl_hmm.chain.distribution import HiddenMarkov
 from ppl_hmm.chain.fixing import ParamSetter
 from ppl_hmm.chain.gpu import gpu_of
 from ppl_hmm.chain.handlers import ChainHandler, is_conditioned
 from ppl_hmm.chain.observed import unobserved
-from ppl_hmm.chain.running import Message, base_of, exact_log_prob, isolated
+from ppl_hmm.chain.running import Message, base_of, exact_log_prob, is_masked_out, isolated, scores_as, unvalidated
 
 Program = Callable[[Any], Any]
 
@@ -35,9 +37,17 @@ class Run(ChainHandler, ParamSetter):
         self.chains: dict[str, Declaration] = {}
         self.scales: dict[str, Any] = {}  # what `poutine.scale` and `poutine.mask` multiply each chain's sequences by
         self.other_evidence = 0.0  # the log density of the observed sites and factors outside the chains
+        self._sampled: list[str] = []
+        self._params: set[str] = set()  # which, as in a trace, may be declared again
+        self._observed: set[str] = set()
 
     def handle(self, name: str, declaration: Declaration) -> Any:
-        self._record(name, declaration, _inspect())
+        if any(isinstance(handler, UnconditionMessenger) for handler in self.inner_handlers()):
+            raise ValueError(
+                f"model: poutine.uncondition leaves the chain {name!r} with no observations. Pass the program "
+                "itself, or draw new data from it with ph.simulate."
+            )
+        self._record(name, declaration, _compat.enclosing_effects())
         return declaration.observed.values
 
     def unknown(self, site: Message) -> None:
@@ -50,15 +60,31 @@ class Run(ChainHandler, ParamSetter):
         if name in self.chains:
             raise ValueError(f"hidden_chain: two chains are named {name!r}. Give each its own name.")
         ones = torch.ones(declaration.observed.batch)
+        for shape in (part.shape for part in (context["scale"], context["mask"]) if isinstance(part, torch.Tensor)):
+            sizes = zip(shape[::-1], (*ones.shape[::-1], *[1] * len(shape)))
+            if any(size not in (1, wanted) for size, wanted in sizes):
+                raise ValueError(
+                    f"chain {name!r}: a mask or scale around it takes one value for each sequence, of shape "
+                    f"{tuple(ones.shape)}, got {tuple(shape)}. Mark single steps as missing, with NaN."
+                )
         self.chains[name], self.scales[name] = declaration, scale_and_mask(ones, context["scale"], context["mask"])
 
     def _pyro_sample(self, site: Message) -> None:
         name, distribution = site["name"], site["fn"]
         if site_is_subsample(site):
             return
-        if not site["is_observed"] and name in self._given:
+        self._sampled.append(name)
+        # What a handler fixes ahead of the chains is given, as `params` are: its density is no evidence.
+        site["is_given"] = False
+        if site["is_observed"]:
+            site["is_given"] = not self.chains and is_conditioned(name)
+        elif name in self._given:
             site["value"] = _value_for(name, self._given[name], distribution)
-        elif site["value"] is None:
+        elif site["value"] is not None:  # by `poutine.replay`, say
+            site["is_given"] = True
+        elif scores_as(base_of(distribution), Delta):
+            site["value"], site["is_given"] = base_of(distribution).v, True
+        else:
             self.unknown(site)
 
     def _pyro_param(self, site: Message) -> None:
@@ -66,20 +92,37 @@ class Run(ChainHandler, ParamSetter):
             self.set_param(site, as_tensor(self._given[site["name"]]).double())
 
     def _pyro_post_param(self, site: Message) -> None:
+        self._params.add(site["name"])
         self.values[site["name"]] = self.value_of(site["value"])
 
     def _pyro_post_sample(self, site: Message) -> None:
         name, distribution = site["name"], site["fn"]
         if site_is_subsample(site):
             return
-        if isinstance(distribution, HiddenMarkov):
-            self._record(name, distribution.declare(site["value"]), site)
-        elif not site["is_observed"] or site["infer"].get("_deterministic"):
+        if (chain := _as_chain(site)) is not None:
+            self._record(name, chain["fn"].declare(as_observed(name, chain["fn"], site["value"])), chain)
+            return
+        if not site["is_observed"] and not site["is_given"]:
             self.values[name] = site["value"]
-        elif torch.is_tensor(site["value"]):
-            # What `poutine.condition` fixes ahead of the chains is given, as `params` are: its density is no evidence.
-            site["is_given"] = not self.chains and is_conditioned(name)
+            return
+        # A copy, as the program gets back the very object that it passed.
+        site = site | {"value": as_observed(name, distribution, site["value"])}
+        base = base_of(distribution)
+        is_constant = is_masked_out(base) and _is_delta(base)  # as from `pyro.deterministic`
+        site["is_prior"] = not is_constant and self._is_reparameterised(site)
+        site["is_given"] |= site["is_prior"]
+        is_by_hand = isinstance(base, Delta) and base.v is site["value"]
+        if is_constant or is_by_hand or site["is_prior"] or not site["is_observed"]:
+            self.values[name] = site["value"]
+        if not is_constant:
+            self._observed.add(name)
             self.observe(site)
+
+    def _is_reparameterised(self, site: Message) -> bool:
+        """Whether `poutine.reparam` has made an unknown into this observed Delta, whose density is then its prior."""
+        if not (_is_delta(site["fn"]) and any(isinstance(each, ReparamMessenger) for each in self.inner_handlers())):
+            return False
+        return not any(name.startswith(f"{site['name']}_") for name in self._observed)  # the parts of an observation
 
     def observe(self, site: Message) -> None:
         if site["is_given"]:
@@ -98,10 +141,13 @@ class Run(ChainHandler, ParamSetter):
         validate: bool = True,
     ) -> Any:
         """Run the program, and return `read(self)`, which is computed in the same isolation."""
-        validation = nullcontext() if validate else pyro.validation_enabled(False)
-        with isolated(seed), torch.set_grad_enabled(gradients), validation, _without_minibatches():
+        validation = nullcontext() if validate else unvalidated()
+        with isolated(seed), torch.set_grad_enabled(gradients), validation, _compat.whole_plates():
             with self:
                 program(data)
+            if len(set(names := [*self._sampled, *self._params])) < len(names):
+                twin = max(counts := Counter(names), key=counts.__getitem__)
+                raise ValueError(f"model: two sites are named {twin!r}. Give each its own name.")
             if not self.chains:
                 raise ValueError(self._NO_CHAIN)
             return read(self)
@@ -123,19 +169,34 @@ class Run(ChainHandler, ParamSetter):
         return chain
 
 
-@contextmanager
-def _without_minibatches() -> Iterator[None]:
-    """An exact answer takes all the data. A plate settles its size before any handler is asked, hence the patch."""
-    choose = vars(SubsampleMessenger)["_subsample"]
-    SubsampleMessenger._subsample = staticmethod(
-        lambda name, size=None, subsample_size=None, subsample=None, *rest, **options: choose(
-            name, size, None, subsample, *rest, **options
+def _is_delta(distribution: Any) -> bool:
+    while isinstance(distribution, MaskedDistribution | torch.distributions.Independent):
+        distribution = distribution.base_dist
+    return isinstance(distribution, Delta)
+
+
+def _as_chain(site: Message) -> Message | None:
+    """The site of a `HiddenMarkov`, with any `.to_event` and `.mask` moved into its scale and mask."""
+    distribution, scale, mask = site["fn"], site["scale"], site["mask"]
+    inner = distribution
+    while scores_as(inner, MaskedDistribution, torch.distributions.Independent):
+        inner = inner.base_dist
+    if not isinstance(inner, HiddenMarkov):
+        return None
+    if not scores_as(inner, HiddenMarkov):
+        raise ValueError(
+            f"model: the site {site['name']!r} is a HiddenMarkov with a log_prob of its own, which need not be that of "
+            "any chain. Use ph.HiddenMarkov itself, and add the difference with pyro.factor."
         )
-    )
-    try:
-        yield
-    finally:
-        SubsampleMessenger._subsample = choose
+    while distribution is not inner:
+        if isinstance(distribution, MaskedDistribution):
+            own = torch.as_tensor(_compat.mask_of(distribution))
+            mask = own if mask is None else own & mask
+        else:
+            events = (..., *[None] * distribution.reinterpreted_batch_ndims)
+            scale, mask = (part[events] if torch.is_tensor(part) else part for part in (scale, mask))
+        distribution = distribution.base_dist
+    return site | {"fn": inner, "scale": scale, "mask": mask}
 
 
 def value_for(name: str, given: Any, shape: tuple[int, ...]) -> torch.Tensor:
@@ -180,9 +241,10 @@ class Simulation(Run):
             ) from None
 
     def handle(self, name: str, declaration: Declaration) -> Any:
-        super().handle(name, declaration)
+        self._record(name, declaration, _compat.enclosing_effects())
         values, _ = self.draws[name] = declaration.draw()
-        return declaration.observed.pad(values, values[0])
+        given = declaration.observed.values  # which the rest of the program goes on to read, as covariates
+        return declaration.observed.pad(values, values[0]) if given is None else given
 
     def _pyro_post_sample(self, site: Message) -> None:
         super()._pyro_post_sample(site)
@@ -196,7 +258,7 @@ class Simulation(Run):
 
 def draw_from(prior: torch.distributions.Distribution) -> torch.Tensor:
     """A draw, from torch's generator. Its own Dirichlet sampler is wrong at small concentrations."""
-    if not isinstance(base := base_of(prior), torch.distributions.Dirichlet):
+    if type(base := base_of(prior)) not in (Dirichlet, torch.distributions.Dirichlet):
         return prior.sample()
     shape = base.concentration.double()
     return (torch.distributions.Gamma(shape + 1, 1).sample().log() + torch.rand_like(shape).log() / shape).softmax(-1)

@@ -6,14 +6,29 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyro
 import torch
 from torch import Tensor
 from torch import distributions as dist
 
+from ppl_hmm import _compat
 from ppl_hmm.chain.gpu import gpu_of, rows_at
 from ppl_hmm.chain.observed import Observed
-from ppl_hmm.chain.running import bounded_log_prob, exact_log_prob, exact_logits, support_of, untraced
+from ppl_hmm.chain.running import (
+    base_of,
+    bounded_log_prob,
+    exact_log_prob,
+    exact_logits,
+    has_custom_log_prob,
+    in_float32,
+    is_in_support,
+    is_validating,
+    isolated,
+    onto_bounds,
+    scores_as,
+    support_of,
+    untraced,
+    unvalidated,
+)
 from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.data.numbers import SUM_TOLERANCE, as_chances
 from ppl_hmm.kernels.moves import MOST_STATES, SAME_MATRIX, Moves, lanes_for, make_moves
@@ -33,12 +48,31 @@ def as_tensor(given: Any) -> Tensor:
     return tensor if tensor.dtype.is_floating_point else tensor.double()
 
 
+def as_observed(name: str, distribution: dist.Distribution, value: Any) -> Tensor:
+    """An observed site's value, which may be a number, a list or an array, as the tensor to score."""
+    if not isinstance(value, Tensor):
+        try:
+            value = as_tensor(value).double()
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(
+                f"obs, site {name!r}: expected a tensor, or numbers that form one, got {value!r:.80}."
+            ) from None
+        value = value.to(device) if (device := gpu_of(distribution)) else value
+    return onto_bounds(distribution, value)
+
+
+def _takes_integers(emission: dist.Distribution, values: Tensor) -> bool:
+    """A user's own discrete distribution may index by its values. Some of torch's need them as floats."""
+    is_own = has_custom_log_prob(emission) and not isinstance(emission, dist.Bernoulli | dist.Binomial)
+    return is_own and values.dtype == torch.int64 and support_of(emission).is_discrete
+
+
 def _check_chances(name: str, chances: Tensor) -> None:
     """A per-step A is as large as the data, so it leaves its GPU only to have a fault named.
 
     In a block of draws, where only torch's checks are on, it cannot become an array at all.
     """
-    stays = gpu_of(chances) or not pyro.distributions.util.is_validation_enabled()
+    stays = gpu_of(chances) or not is_validating()
     if not (stays and (chances.min() >= 0) & ((chances.sum(-1) - 1).abs().max() <= SUM_TOLERANCE)):
         as_chances(name, as_numpy(chances))
 
@@ -127,7 +161,7 @@ class Declaration:
             step = np.arange(observed.longest)
             is_used = torch.as_tensor((step > 0) & (step < lengths), device=A.device)
             A = torch.where(is_used[..., None, None], A, 1 / A.shape[-1])
-        if pyro.distributions.util.is_validation_enabled() or dist.Distribution._validate_args:
+        if is_validating() or _compat.validates_by_default():
             _check_chances("pi", pi)
             _check_chances("A", A)
         return cls(pi.clone(), A.clone(), emission, observed)  # the program may go on to change its own
@@ -168,15 +202,15 @@ class Declaration:
             return values, None
         with untraced():
             # One pass with no table of flags, and one answer for a whole block of draws.
-            if not torch._is_any_true(values.detach().sum().isnan()):
+            if not _compat.any_true(values.detach().sum().isnan()):
                 return values, None
             missing = values.isnan().reshape(len(values), -1)
         if not missing.any():
             return values, None
         present = ~missing.any(1)
-        for step in torch.nonzero(~present & ~missing.all(1)).flatten().tolist():
+        if partial := torch.nonzero(~present & ~missing.all(1)).flatten().tolist():
             raise ValueError(
-                f"obs, {where(step)}: only part of this step is missing, which a Pyro distribution cannot score. "
+                f"obs, {where(partial[0])}: only part of this step is missing, which a Pyro distribution cannot score. "
                 "Use ph.HMM with ph.MultivariateNormal in a verb, or mark the whole step as missing."
             )
         if self._is_counted:
@@ -191,13 +225,13 @@ class Declaration:
         return not self.emission.event_shape and support_of(self.emission).is_discrete
 
     def _any_legal_value(self) -> Tensor:
-        with torch.random.fork_rng(devices=[]):
+        with isolated(0):
             return self._sample().reshape(-1, *self.emission.event_shape)[0]
 
     def scores(self) -> tuple[Tensor, np.ndarray | None]:
         """Log scores (rows, K), and each step's row; or None where there is a row for each step."""
         values, present = self.filled
-        if self.is_steady and isinstance(self.emission, dist.Categorical):
+        if self.is_steady and scores_as(self.emission, dist.Categorical):
             scores, codes = exact_logits(self.emission).reshape(self.states, -1).T, values.long()
             least, most = map(int, codes.aminmax())
             if least < 0 or most >= len(scores) or not (codes is values or torch.equal(codes, values)):
@@ -214,21 +248,24 @@ class Declaration:
 
     def _log_probs(self, values: Tensor, present: Tensor | None, codes: Any = slice(None)) -> Tensor:
         emission, observed = self.emission, self.observed
-        if values.dtype != torch.float64:
+        if values.dtype != torch.float64 and not _takes_integers(emission, values):
             values = values.to(self.pi.dtype)
         laid_out = (values if self.is_steady else observed.pad(values, values[0].detach())).unsqueeze(-values.dim())
+        laid_out = onto_bounds(emission, laid_out)
+        if observed.is_float32 and has_custom_log_prob(base_of(emission)):
+            laid_out = in_float32(laid_out)  # the user's own code may compare them with numbers
 
         def by_step(table: Tensor) -> Tensor:
             return table.reshape(len(values), -1) if self.is_steady else observed.flatten(table, 1)
 
-        if not pyro.distributions.util.is_validation_enabled():
+        if not is_validating():
             return by_step(bounded_log_prob(emission, laid_out))
-        if (inside := support_of(emission).check(laid_out)).all():
+        if (inside := is_in_support(emission, laid_out)).all():
             return by_step(exact_log_prob(emission, laid_out))
         # A value beyond one state's bounds is impossible there. One that no parameters could allow is bad input.
         if inside.shape[-1] == 1 < self.states:
             self._refuse_strays(values[codes], by_step(inside)[codes, 0] | (False if present is None else ~present))
-        with pyro.validation_enabled(False):
+        with unvalidated():
             return by_step(bounded_log_prob(emission, laid_out))
 
     def _refuse_strays(self, values: Tensor, inside: Tensor) -> None:
@@ -241,7 +278,7 @@ class Declaration:
 
     def _sample(self, *shape: int) -> Tensor:
         emission = self.emission
-        if isinstance(emission, dist.MixtureSameFamily):  # torch cannot draw with weights that the states share
+        if scores_as(emission, dist.MixtureSameFamily):  # torch cannot draw with weights that the states share
             emission = emission.expand(emission.batch_shape)
         return emission.sample(shape)
 

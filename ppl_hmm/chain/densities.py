@@ -18,6 +18,8 @@ from torch import Tensor, where
 from torch import distributions as dist
 from torch.nn.functional import logsigmoid
 
+from ppl_hmm import _compat
+
 _LARGE = 100.0  # Below, lgamma cancels to within 1e-13. Above, two terms of Stirling's series are as good.
 
 
@@ -28,8 +30,7 @@ def stable_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
         return distribution.log_prob(value)
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         value = torch.as_tensor(value, dtype=torch.float64)
-    if distribution._validate_args:
-        distribution._validate_sample(value)
+    _compat.validate_sample(distribution, value)
     density = _FORMULAS[owner](distribution, value)
     shape = distribution.batch_shape  # whose repeats a formula may have skipped
     return density.expand(np.broadcast_shapes(density.shape, shape)).contiguous()
@@ -44,7 +45,7 @@ def safe_log(probs: Tensor) -> Tensor:
 
 
 def given_as_probs(distribution: dist.Distribution) -> bool:
-    return "probs" in vars(distribution) and distribution._param is distribution.probs
+    return "probs" in vars(distribution) and _compat.given_parameter(distribution) is distribution.probs
 
 
 def _unrepeated(x: Tensor) -> Tensor:
@@ -218,14 +219,16 @@ def _around_base(d: Any, value: Tensor) -> Tensor:
     """Its own formula, with its base's stable one inside."""
     twin, base = copy.copy(d), d.base_dist
     twin.base_dist = SimpleNamespace(log_prob=partial(stable_log_prob, base), event_shape=base.event_shape)
-    twin._validate_args = False
+    _compat.set_validation(twin, False)
     return twin.log_prob(value)
 
 
 _BY_NAME: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "Bernoulli": _bernoulli,
-    "Beta": lambda d, x: _dirichlet(d._dirichlet.concentration, _pair(x, 1 - x)),
-    "BetaBinomial": lambda d, x: _dirichlet_multinomial(d._beta._dirichlet.concentration, _pair(x, d.total_count - x)),
+    "Beta": lambda d, x: _dirichlet(_compat.dirichlet_within(d).concentration, _pair(x, 1 - x)),
+    "BetaBinomial": lambda d, x: _dirichlet_multinomial(
+        _pair(d.concentration1, d.concentration0), _pair(x, d.total_count - x)
+    ),
     "Binomial": lambda d, x: _binomial(x, d.total_count - x, *_log_chances(d)),
     "Dirichlet": lambda d, x: _dirichlet(d.concentration, x),
     "DirichletMultinomial": lambda d, x: _dirichlet_multinomial(d.concentration, x),

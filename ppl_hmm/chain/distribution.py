@@ -1,5 +1,6 @@
 """HiddenMarkov: the distribution of a chain's observations, with the states summed out."""
 
+import copy
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -46,10 +47,17 @@ class HiddenMarkov(TorchDistribution):
         """The distribution of a declared chain, with its labels and weights, and its padded observations."""
         observed = declaration.observed
         self = cls(declaration.pi, declaration.A, declaration.emission, observed.steps.lengths.reshape(observed.batch))
-        self._event_shape = torch.Size((observed.longest, *declaration.emission.event_shape))
+        event = torch.Size((observed.longest, *declaration.emission.event_shape))
+        TorchDistribution.__init__(self, self.batch_shape, event, validate_args=False)
         padded = None if observed.values is None else observed.pad(observed.values, 0)
         self._known = (declaration, padded)
         return self, padded
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "HiddenMarkov":
+        expanded = copy.copy(self)
+        batch = torch.broadcast_shapes(batch_shape, self.batch_shape)
+        TorchDistribution.__init__(expanded, batch, self.event_shape, validate_args=False)
+        return expanded
 
     @property
     def support(self) -> constraints.Constraint:
@@ -60,7 +68,7 @@ class HiddenMarkov(TorchDistribution):
 
     def declare(self, value: Tensor) -> Declaration:
         """This chain with `value` observed."""
-        if self._known is not None and value is self._known[1]:
+        if self._known is not None and value is self._known[1] and self.batch_shape == self._known[0].observed.batch:
             return self._known[0]
         event_dim = len(self.emission.event_shape)
         if value.dim() <= event_dim or value.shape[-1 - event_dim] == 0:

@@ -8,10 +8,11 @@ from pyro.distributions import Delta
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from ppl_hmm import _compat
 from ppl_hmm.chain.declaration import as_tensor
 from ppl_hmm.chain.running import Message
+from ppl_hmm.chain.widening import map_tensors
 
 
 def is_parameter_of_module(site: Message) -> bool:
@@ -29,7 +30,7 @@ class _StandIns(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         is_attribute = name == "__get__" and getattr(func.__self__, "__name__", "") not in ("T", "mT", "data")  # type: ignore[attr-defined]
         if not is_attribute and name not in ("__hash__", "__set__"):
-            args, kwargs = tree_map_only(torch.nn.Parameter, lambda p: self.values.get(id(p), p), (args, kwargs))
+            args, kwargs = map_tensors(lambda tensor: self.values.get(id(tensor), tensor), (args, kwargs))
         return func(*args, **(kwargs or {}))
 
 
@@ -81,7 +82,8 @@ class _Fixing(ParamSetter):
                 )
             # What pyro.deterministic declares: a constant that adds nothing to the density.
             site["fn"] = Delta(value, event_dim=site["fn"].event_dim).mask(False)
-            site["value"], site["is_observed"], site["infer"] = value, True, {"_deterministic": True}
+            site["value"], site["is_observed"] = value, True
+            _compat.mark_deterministic(site)
 
 
 class Fixed:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
+from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.replay_messenger import ReplayMessenger
-from pyro.poutine.runtime import _PYRO_STACK
 
+from ppl_hmm import _compat
 from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.chain.distribution import HiddenMarkov
 from ppl_hmm.chain.running import Message
@@ -23,20 +24,39 @@ class ChainHandler(Messenger):
     """Takes over each `hidden_chain`, so that it declares no sites of its own."""
 
     def handle(self, name: str, declaration: Declaration) -> Any:
-        """Return the chain's observations, padded."""
+        """Return the declaration's own values; or, padded, the observations that take their place."""
         raise NotImplementedError
+
+    def inner_handlers(self) -> list[Messenger]:
+        """Those that the program itself has put around the present statement."""
+        handlers = _compat.handlers()
+        return handlers[handlers.index(self) + 1 :]
 
     def _pyro_hidden_chain(self, message: Message) -> None:
         declaration, name = message["args"]
+        for handler in self.inner_handlers():
+            if isinstance(handler, BlockMessenger):
+                _refuse_blocked_sites(name, declaration, message, handler)
         message["value"] = self.handle(name, _with_conditions(name, declaration))
         message["done"] = message["stop"] = True
+
+
+def _refuse_blocked_sites(name: str, declaration: Declaration, message: Message, block: BlockMessenger) -> None:
+    sample = message | {"type": "sample", "fn": declaration.emission}
+    for step in range(declaration.observed.longest):
+        for site, is_observed in ((f"{name}_{step}", False), (f"{name}_obs_{step}", True)):
+            if block.hide_fn(sample | {"name": site, "is_observed": is_observed}):
+                raise ValueError(
+                    f"poutine.block hides {site!r}, which is summed out here with the rest of its chain. Leave the "
+                    "chain's sites exposed, and mark a step that is not to count as missing, with NaN."
+                )
 
 
 def _with_conditions(name: str, declaration: Declaration) -> Declaration:
     """Other handlers never see the replaced sites, so turn their conditions into labels and refuse the rest."""
     observed = declaration.observed
     labels: Any = observed.labels
-    for handler in _PYRO_STACK:
+    for handler in _compat.handlers():
         given = _values_set_by(handler)
         for site in given:
             if not (match := re.fullmatch(rf"{re.escape(name)}_(obs_)?(\d+)", str(site))):
@@ -70,7 +90,9 @@ def _with_conditions(name: str, declaration: Declaration) -> Declaration:
 
 
 def is_conditioned(site: str) -> bool:
-    return any(isinstance(handler, ConditionMessenger) and site in _values_set_by(handler) for handler in _PYRO_STACK)
+    return any(
+        isinstance(handler, ConditionMessenger) and site in _values_set_by(handler) for handler in _compat.handlers()
+    )
 
 
 def _values_set_by(handler: Messenger) -> Any:
@@ -82,7 +104,8 @@ class _Marginalize(ChainHandler):
     def handle(self, name: str, declaration: Declaration) -> Any:
         distribution, padded = HiddenMarkov.of(declaration)
         with sequence_plate(name, declaration.observed):
-            return pyro.sample(name, distribution, obs=padded)
+            value = pyro.sample(name, distribution, obs=padded)
+        return declaration.observed.values if value is padded else value
 
 
 def marginalize(program: Callable[..., Any] | None = None) -> Any:

@@ -24,6 +24,7 @@ class Observed:
     batch: tuple[int, ...]  # the shape in which the sequences are arranged; () for just one
     longest: int
     labels: np.ndarray | None = None  # the state's number at each step, or -1
+    is_float32: bool = False  # whether the program gave the values so
 
     @cached_property
     def places(self) -> np.ndarray | slice:
@@ -70,7 +71,7 @@ def from_padded(values: Tensor, lengths: Any, event_dim: int, batch: tuple[int, 
         flat = read_lengths(torch.as_tensor(lengths).cpu().expand(batch).reshape(-1))
         check_padded((len(flat), longest), flat)
     layout = Observed(None, _layout(flat, bool(batch)), batch, longest)
-    return replace(layout, values=layout.flatten(values, event_dim))
+    return replace(layout, values=layout.flatten(values, event_dim), is_float32=values.dtype is torch.float32)
 
 
 def observe(obs: Any, lengths: Any, event_dim: int, states: int) -> Observed:
@@ -90,6 +91,7 @@ def observe(obs: Any, lengths: Any, event_dim: int, states: int) -> Observed:
     tensors = [part for part in parts if type(part) in kinds] if kinds else []
     with untraced():
         steps, shapes = read(obs, event_dim, lengths), [part.shape for part in tensors]
+        is_float32 = {part.dtype for part in tensors} == {torch.float32}
     if given is obs and sum(map(math.prod, shapes)) == steps.values.size:
         are_alike = all(shapes) and len(set(map(len, shapes))) == 1  # then many sequences need no call for each
         values = torch.cat(tensors if are_alike else [part.reshape(-1) for part in tensors]).reshape(steps.values.shape)
@@ -102,7 +104,7 @@ def observe(obs: Any, lengths: Any, event_dim: int, states: int) -> Observed:
         numbers = steps.values if steps.values.dtype.kind in "biu" else as_numbers(steps.values, "obs", steps.where)
         dtype = np.float64 if numbers.dtype.kind == "f" else np.int64
         values = torch.from_numpy(np.require(numbers, dtype, ["C", "W"]))
-    return from_steps(values, steps, Alphabet(range(states)))
+    return replace(from_steps(values, steps, Alphabet(range(states))), is_float32=is_float32)
 
 
 def from_steps(values: Tensor | None, steps: Steps, states: Alphabet) -> Observed:

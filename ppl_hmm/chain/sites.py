@@ -1,5 +1,6 @@
 """hidden_chain: a hidden Markov chain as enumerated Pyro sites."""
 
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -31,7 +32,7 @@ def hidden_chain(
     - `obs` is a tensor, padded if it comes with `lengths`, or any data that a verb takes. Without it, the chain
       draws sequences of `lengths` steps.
 
-    Returns the observations, given or drawn.
+    Returns `obs`; or the observations as a padded tensor, if they were drawn or a handler replaced them.
 
     >>> def coins(flips):
     ...     emission = dist.Categorical(torch.tensor([[0.5, 0.5], [0.1, 0.9]]))
@@ -48,8 +49,8 @@ def hidden_chain(
     else:
         observed = _to_draw(lengths, [A.shape[:-2], emission.batch_shape[:-1]])
     _is_in_plate(name, observed)  # first, since a stray plate also gives pi and A puzzling shapes
-    drawn = _declare(Declaration.checked(pi, A, emission, observed, bool(observed.batch)), name)
-    return drawn if obs is None else obs
+    replaced = _declare(declaration := Declaration.checked(pi, A, emission, observed, bool(observed.batch)), name)
+    return obs if obs is not None and replaced is declaration.observed.values else replaced
 
 
 def _is_by_sequence(obs: Any, pi: Tensor, A: Tensor, emission: dist.Distribution) -> bool:
@@ -128,7 +129,7 @@ def _in_state(table: Tensor, state: Tensor, event_dim: int) -> Tensor:
 
 @effectful(type="hidden_chain")
 def _declare(declaration: Declaration, name: str) -> Tensor:
-    """An effect, so that a handler can replace all these sites at once."""
+    """An effect, so that a handler can replace all these sites at once. Unchanged values come back as they are."""
     observed, emission, states = declaration.observed, declaration.emission, declaration.states
     event_dim, plate = len(emission.event_shape), sequence_plate(name, observed)
     # Pyro mishandles a plate of size one, so a lone sequence loses that dimension.
@@ -183,7 +184,7 @@ def _declare(declaration: Declaration, name: str) -> Tensor:
                 emitted.append(pyro.sample(f"{name}_obs_{step}", site, obs=None if values is None else values[step]))
             if step + 1 < observed.longest:
                 logits = _in_state(torch.where(within[step + 1][..., None, None], log_A[step + 1], stay), state, 1)
-    if values is not None:
+    if values is not None and all(map(operator.is_, emitted, values)):
         return observed.values
     drawn = torch.stack(torch.broadcast_tensors(*emitted), -1 - event_dim)
     return drawn if batch == observed.batch else drawn[None]

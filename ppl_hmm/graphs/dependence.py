@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ppl_hmm import _compat
+
 Sites = frozenset[str]
 NO_SITES: Sites = frozenset()
 
@@ -41,7 +43,7 @@ class Dependence(TorchFunctionMode):
         for tensor in _tensors((value,)):
             found = _join(found, tensor.__dict__.get("_hidden_sites", NO_SITES))
             if self._written:
-                with torch._C.DisableTorchFunction():
+                with _compat.without_function_modes():
                     found = _join(found, self._written.get(tensor.untyped_storage().data_ptr(), (NO_SITES,))[0])
         return found
 
@@ -86,8 +88,8 @@ def _join(first: Sites, second: Sites) -> Sites:
 
 def _versions(tensors: list[torch.Tensor]) -> list[int]:
     """Return how often each tensor has been written to."""
-    with torch._C.DisableTorchFunction():
-        return [tensor._version for tensor in tensors]
+    with _compat.without_function_modes():
+        return list(map(_compat.write_count, tensors))
 
 
 def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:

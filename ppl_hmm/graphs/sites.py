@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
@@ -13,11 +13,12 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 from pyro.poutine.util import site_is_subsample
-from torch.distributions import Distribution
 
-from ppl_hmm.chain.declaration import as_tensor
+from ppl_hmm import _compat
+from ppl_hmm.chain.declaration import as_observed, as_tensor
 from ppl_hmm.chain.fixing import ParamSetter
 from ppl_hmm.chain.running import Message, base_of, exact_log_prob, exact_logits, support_of
+from ppl_hmm.chain.widening import COMMON
 from ppl_hmm.graphs.dependence import NO_SITES, Dependence, Sites
 from ppl_hmm.graphs.tables import MAX_STATES, suggest
 from ppl_hmm.process import ignoring
@@ -55,7 +56,7 @@ class Site:
         if self.support is None or other.support is None or self.support is other.support:
             same_support = self.support is other.support
         else:
-            with torch._C.DisableTorchFunction():
+            with _compat.without_function_modes():
                 same_support = torch.equal(self.support, other.support)
         return same_support and (self.shape, self.plates) == (other.shape, other.plates)
 
@@ -75,7 +76,7 @@ def run_sites(
     dependence = Dependence() if watch else None
     scorer = _Scorer(params, states or {}, dependence)
     # Checking parameters would double the cost of the first run, and those that follow repeat its states.
-    with dependence or nullcontext(), scorer, validating(scorer.validates and states is not None):
+    with dependence or nullcontext(), scorer, _compat.own_validation_default(scorer.validates and states is not None):
         try:
             program()
         except Exception as error:
@@ -97,16 +98,6 @@ def check_same_sites(sites: dict[str, Site], first: dict[str, Site]) -> None:
 def batched(function: Callable[..., Any], batch: torch.Tensor, **options: Any) -> Any:
     with ignoring(UserWarning, "There is a performance drop"):  # vmap is not the user's choice
         return torch.vmap(function, **options)(batch)
-
-
-@contextmanager
-def validating(is_on: bool) -> Iterator[None]:
-    was_on = Distribution._validate_args
-    Distribution.set_default_validate_args(is_on)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(was_on)
 
 
 def is_whole_plate(site: Message) -> bool:
@@ -142,7 +133,7 @@ class _Scorer(ParamSetter):
         self.params, self.states, self.dependence = params, states, dependence
         self.sites: dict[str, Site] = {}
         self.names: dict[str, None] = {}
-        self.validates = Distribution._validate_args
+        self.validates = _compat.validates_by_default()
 
     def _pyro_param(self, msg: Message) -> None:
         self.names[msg["name"]] = None
@@ -159,7 +150,7 @@ class _Scorer(ParamSetter):
 
     def _pyro_sample(self, msg: Message) -> None:
         name = msg["name"]
-        if is_whole_plate(msg) or msg["infer"].get("_deterministic"):
+        if is_whole_plate(msg) or _compat.is_deterministic(msg):
             return
         if name in self.sites:
             raise ValueError(f"The program has two sites named {name!r}. In a loop, name them as in f'{name}_{{t}}'.")
@@ -167,7 +158,7 @@ class _Scorer(ParamSetter):
         escaped = self.dependence.escaped if self.dependence else NO_SITES
         inputs = _plain_inputs(msg) if name not in self.params else []
         # Watching and widening each operation doubles the cost, and is needless if all the inputs are in plain sight.
-        with torch._C.DisableTorchFunction() if inputs else nullcontext():
+        with _compat.without_function_modes() if inputs else nullcontext():
             site = self.sites[name] = self._score(msg, bool(inputs))
         if self.dependence:
             site.parents = self.dependence.sites([*inputs, site.log_prob, msg["mask"]]) | self.dependence.escaped
@@ -200,17 +191,18 @@ class _Scorer(ParamSetter):
                     f"Site {name!r} has {count:,} elements of {support.shape[0]:,} states, which is more than "
                     f"{MAX_SCORES:,} scores. Read the data in parts, or use ph.hidden_chain."
                 )
-            fn._validate_args = False  # the values come from the support
-            msg["value"] = self._choose(name, support, base.batch_shape)
+            _compat.set_validation(fn, False)  # the values come from the support
+            msg["value"] = value = self._choose(name, support, base.batch_shape)
             # Each element of a hidden site is a variable, within `.to_event` too.
             mask, scale = _widen(mask, spread), _widen(scale, spread + 1)
             log_prob = _log_probs_of_states(name, base, support)
         else:
-            msg["value"], spread = torch.as_tensor(msg["value"]), 0
-            fn._validate_args = vars(fn).get("_validate_args", self.validates)
-            # Distributions within others follow the global setting, which is slow to change.
-            with nullcontext() if is_plain else validating(self.validates):
-                log_prob = _log_prob(name, fn, msg["value"])
+            value, spread = as_observed(name, fn, msg["value"]), 0
+            if _compat.own_validation(fn) is None:
+                _compat.set_validation(fn, self.validates)
+            # Distributions within others follow the default.
+            with nullcontext() if is_plain else _compat.own_validation_default(self.validates):
+                log_prob = _log_prob(name, fn, value)
             if mask is not None:
                 log_prob = torch.where(torch.as_tensor(mask), log_prob, 0.0)
         if is_scaled := isinstance(scale, torch.Tensor) or scale != 1:
@@ -229,7 +221,7 @@ class _Scorer(ParamSetter):
             log_prob=(log_prob.reshape(-1) if support is None else log_prob.reshape(full.numel(), -1)).double(),
             is_parameter=name in self.params and not is_discrete,
             is_scaled=is_scaled,
-            value=msg["value"],
+            value=value,
         )
         if mask is not None and self.dependence is not None and not self.dependence.sites(mask):
             site.present = torch.as_tensor(mask).expand(full).reshape(-1).cpu().numpy()
@@ -247,15 +239,17 @@ class _Scorer(ParamSetter):
 
 
 def _plain_inputs(msg: Message) -> list[Any]:
-    """Return all that a library distribution scores a site with, or nothing if some may be hidden or float32."""
-    if not type(msg["fn"]).__module__.startswith(("torch.distributions", "pyro.distributions")):
+    """Return all that a common distribution scores a site with, or nothing if some may be hidden or not float64."""
+    if type(msg["fn"]) not in COMMON or type(msg["value"]) not in (torch.Tensor, type(None)):
         return []
     inputs = [*vars(msg["fn"]).values(), msg["value"], msg["mask"], msg["scale"]]
-    with torch._C.DisableTorchFunction():
+    with _compat.without_function_modes():
         for part in inputs:
             if type(part) not in _PLAIN or getattr(part, "dtype", None) is torch.float32:
                 return []
-    return inputs
+        # Functions of integers would take torch's default dtype.
+        is_integer = msg["value"] is not None and not msg["value"].is_floating_point()
+        return [] if is_integer and type(msg["fn"]) not in (dist.Categorical, dist.Poisson, dist.Bernoulli) else inputs
 
 
 def agree(first: Any, second: Any) -> np.ndarray:
@@ -268,7 +262,7 @@ def _widen(value: Any, axes: int) -> Any:
 
 def _support(name: str, fn: Any) -> torch.Tensor:
     if type(fn) is dist.Categorical:
-        return _numbers(fn.param_shape[-1], fn._param.device)
+        return _numbers(fn.param_shape[-1], _compat.given_parameter(fn).device)
     # A count is listed up to its bound, and a one-hot vector as a square matrix.
     bound: Any = getattr(support_of(fn), "upper_bound", 0)
     if (bound.max() if torch.is_tensor(bound) else bound) >= MAX_STATES or fn.event_shape.numel() ** 2 > MAX_SCORES:
@@ -299,7 +293,7 @@ def _log_prob(name: str, fn: Any, value: torch.Tensor) -> torch.Tensor:
         return exact_log_prob(fn, value)
     except ValueError as invalid:
         # Three heads are outside the support of Binomial(n=2), which rules out that n and is no mistake.
-        fn._validate_args = False
+        _compat.set_validation(fn, False)
         try:
             log_prob = exact_log_prob(fn, value)
             missing = value.isnan().any() & log_prob.isnan()  # stays NaN, to be masked or reported

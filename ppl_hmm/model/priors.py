@@ -123,7 +123,9 @@ class NotConjugate(ValueError):
 
 def is_exactly(prior: Distribution, name: str) -> bool:
     """Whether this is torch's or Pyro's distribution of that name. A subclass may have any density."""
-    return type(prior) in (getattr(dist, name), getattr(torch.distributions, name, None))
+    return type(prior) in (getattr(dist, name), getattr(torch.distributions, name, None)) and "log_prob" not in vars(
+        prior
+    )
 
 
 def argument(prior: Distribution, name: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -7,12 +7,13 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pyro
 import torch
 from torch import Tensor
 
+from ppl_hmm import _compat
 from ppl_hmm.chain.capture import Run
 from ppl_hmm.chain.declaration import as_numpy
+from ppl_hmm.chain.running import unvalidated
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.emitters import table_of_scores
 from ppl_hmm.model.normal_scores import has_normal_scores, normal_scores
@@ -102,7 +103,7 @@ def _of_structured(binder: StructuredBinder, first: Bound) -> Iterator[tuple[ran
     is_normal = has_normal_scores(model, seen := layout.numbers[rows])
 
     def tabulate(drawn: Tensors) -> tuple[Tensor, ...]:
-        with pyro.validation_enabled(False):  # the draws were checked as they were read
+        with unvalidated():  # the draws were checked as they were read
             tables = tables_at(model, sites := binder.known | drawn, layout, binder.ages or 0, scored=not is_normal)
         return tables.pi, tables.A, *(emission_values(model, sites, designs).values() if is_normal else [tables.scores])
 
@@ -148,7 +149,7 @@ def _of_program(binder: ProgramBinder, first: Bound) -> Iterator[tuple[range, Ba
 
     def is_seen_at_first(values: Any) -> bool:
         """Residuals differ from draw to draw."""
-        return bool(torch._is_all_true((values == seen) | (values.isnan() & seen.isnan())))
+        return _compat.all_true((values == seen) | (values.isnan() & seen.isnan()))
 
     def tabulate(run: Run) -> tuple[Tensor, ...]:
         declaration = run.chains[name := binder.chosen(run)]

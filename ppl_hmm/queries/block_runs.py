@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pyro.distributions.util import scale_and_mask
-from torch.distributions import Distribution
 
+from ppl_hmm import _compat
 from ppl_hmm.chain.capture import Run
 from ppl_hmm.chain.running import exact_log_prob
 from ppl_hmm.queries.binding import ProgramBinder
@@ -22,10 +22,10 @@ class _RunOfMany(Run):
 
 def run_of_many(binder: ProgramBinder, values: Mapping[str, Any], read: Callable[[Run], Any]) -> Any:
     """`read` of the program's run, inside `in_blocks`. Pyro's checks read numbers, so only torch's stay on."""
-    validates = Distribution._validate_args
+    validates = _compat.validates_by_default()
 
     def program(data: Any) -> None:
-        Distribution.set_default_validate_args(validates)
-        binder.program(data)
+        with _compat.own_validation_default(validates):
+            binder.program(data)
 
     return _RunOfMany(values).then(program, binder.data, read, validate=False)

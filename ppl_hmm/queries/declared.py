@@ -1,5 +1,6 @@
 """A chain that a program declared, as the kernels run it."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch.distributions import Distribution
 
 from ppl_hmm.chain.capture import Run
 from ppl_hmm.chain.declaration import Declaration, as_numpy, normalised
-from ppl_hmm.chain.running import given_as_probs, isolated
+from ppl_hmm.chain.running import given_as_probs, has_custom_log_prob, isolated
 from ppl_hmm.chain.summed import chain_of
+from ppl_hmm.chain.widening import COMMON
 from ppl_hmm.data.scans import any_outside
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
@@ -67,7 +69,10 @@ def _scores(declaration: Declaration, values: np.ndarray) -> tuple[Tensor, np.nd
         if is_valid and values.dtype == float and not any_outside(values, -1e150, 1e150):
             given = {"mixture_weights": weights[None, None], "loc": loc[None, None], "scale": scale[None, None]}
             return torch.from_numpy(normal_scores(given, values)[0]), None
-    with isolated(), torch.no_grad():
+    # Isolation costs a little at each of a formula's many operations, and a common family in float64 needs none.
+    dtypes = {part.dtype for part in vars(emission).values() if isinstance(part, Tensor)}
+    is_plain = type(emission) in COMMON and dtypes == {torch.float64} and not has_custom_log_prob(emission)
+    with nullcontext() if is_plain else isolated(), torch.no_grad():
         return declaration.scores()
 
 

@@ -12,6 +12,9 @@ from ppl_hmm.data.names import as_given
 from ppl_hmm.data.symbols import plain
 from ppl_hmm.model.hmm import HMM, Params
 
+OVER_DRAWS = ("chain", "draw", "sample")  # ArviZ's dimensions; az.extract joins the first two into the third
+FITTED_PARAMS = "fitted_params"  # the coordinate that holds, as JSON, the `pyro.param`s fitted before sampling
+
 
 @dataclass(frozen=True)
 class Draws:
@@ -78,19 +81,25 @@ def read_params(params: Any) -> Params | Draws:
         return getattr(params, "params", params)
     if hasattr(params, "posterior") or hasattr(params, "data_vars"):
         posterior = getattr(params, "posterior", params)
-        # A selection or a mean of draws has lost those dimensions, and az.extract has joined them.
-        over = [dim for dim in ("chain", "draw", "sample") if dim in posterior.dims]
+        # A selection or a mean of draws has lost some of these.
+        over = [dim for dim in OVER_DRAWS if dim in posterior.dims]
+        if over[1:] and over[-1] == "sample":  # beside chain or draw, it is some variable's own
+            over.pop()
         arrays = {str(name): array.transpose(*over, ...).to_numpy() for name, array in posterior.data_vars.items()}
         coords = {
             str(name): list(map(plain, coord.to_numpy().flat))
             for name, coord in posterior.coords.items()
-            if name not in ("chain", "draw", "sample")
+            if name not in OVER_DRAWS
+        }
+        fitted = {
+            name: np.array(value, float) for name, value in json.loads(coords.pop(FITTED_PARAMS, ["{}"])[0]).items()
         }
         arrays, coords, record = as_given(arrays, coords, posterior.attrs)
         if not over:
-            return Params(arrays, coords)
+            return Params(fitted | arrays, coords)
         count = math.prod(posterior.sizes[dim] for dim in over)
         values = {name: array.reshape(count, *array.shape[len(over) :]) for name, array in arrays.items()}
+        values = {name: np.broadcast_to(value, (count, *value.shape)) for name, value in fitted.items()} | values
         return Draws(values, coords, count, record)
     if isinstance(params, Mapping):
         return Params(params)

@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyro
 
 from ppl_hmm.chain.declaration import as_numpy, moves_of
-from ppl_hmm.chain.running import isolated
+from ppl_hmm.chain.running import isolated, unvalidated
 from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.symbols import is_blank
@@ -56,7 +55,7 @@ def draw(model: StructuredHMM, layout: Layout, rng: np.random.Generator) -> tupl
     if multinomial.is_one(model.emission) and "probs" in point.values and not lag:  # it needs nothing of torch
         path, kept = _path(point, layout, ages, rng), model.emission.kept_from(list(covariates.observed.values()))
         return path, rng.multinomial(kept["totals"], point.emitted({})["probs"][0, path])
-    with isolated(seed), pyro.validation_enabled(False):
+    with isolated(seed), unvalidated():
         if lag and not terms:
             return step_by_step(model, point.sites, covariates, ages, lag, rng)
         path, rows = _path(point, layout, ages, rng), np.arange(len(layout.numbers))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ppl_hmm import _compat
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.process import ignoring
@@ -30,7 +31,7 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__bool__ and args[0].numel() == 1:
             truth = args[0] != 0
-            if (for_all := bool(torch._is_all_true(truth))) != bool(torch._is_any_true(truth)):
+            if (for_all := _compat.all_true(truth)) != _compat.any_true(truth):
                 raise _Diverged
             return for_all
         result = func(*args, **(kwargs or {}))

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ppl_hmm import _compat
 from ppl_hmm.tape import elementwise, linalg, reductions
 from ppl_hmm.tape.foreign import Foreign
 from ppl_hmm.tape.graph import Cells, Graph, constant, is_variable
@@ -40,11 +39,10 @@ _READERS = {"numpy", "__array__", "tolist", "__dlpack__", "data_ptr", "__reduce_
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 
 
-class Tracer(TorchDispatchMode):
+class Tracer:
     """The results of the `opaque` operations are known only to depend on the input, which is quicker to record."""
 
     def __init__(self, x: torch.Tensor, opaque: Collection[str] = ()):
-        super().__init__()
         self._opaque = opaque
         self.graph = Graph(len(x))
         self.single_precision = False  # Whether torch rounded a traced value, which the tape will not do.
@@ -54,13 +52,9 @@ class Tracer(TorchDispatchMode):
         self._input = x
         self._write(x, self.graph.inputs)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports torch._dynamo, which takes seconds.
-
     def run(self, function: Callable[[torch.Tensor], Any]) -> Any:
         """The function's result. A refusal waits until it has returned, so no `except` clause can swallow one."""
-        with _CallWatcher(self), self:
+        with _CallWatcher(self), _compat.dispatching_to(self._dispatch):
             result = function(self._input)
         if self._refusal is not None:
             raise self._refusal
@@ -87,15 +81,14 @@ class Tracer(TorchDispatchMode):
         return any(shadow is not None and is_variable(shadow).any() for shadow in shadows)
 
     def call_foreign(self, foreign: Foreign, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        with _disable_current_modes():
+        with _compat.without_dispatch_modes():
             result = foreign(*tensors)
             if self.depends_on_input(tensors):
                 values = np.concatenate([self.cells(tensor).ravel() for tensor in tensors])
                 self._write(result, self.graph.call(foreign, values))
         return result
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
+    def _dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
         name = func.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in func.tags:
             return self._as_noise(func(*args, **kwargs))
@@ -104,7 +97,7 @@ class Tracer(TorchDispatchMode):
             return func(*args, **kwargs)
         if not self.depends_on_input((args, kwargs)):
             result = func(*args, **kwargs)
-            if func._schema.is_mutable:
+            if _compat.schema_of(func).is_mutable:
                 for tensor in _tensors_in(result):
                     if self._shadow(tensor) is not None:
                         self._write(tensor, constant(tensor.detach().double().numpy()))
@@ -143,7 +136,9 @@ class Tracer(TorchDispatchMode):
         return Symbolic(self.graph, self.graph.inputs[0]) * math.nan
 
     def _shadow(self, tensor: torch.Tensor) -> Cells | None:
-        if tensor.layout != torch.strided or (entry := self._shadows.get(tensor.untyped_storage()._cdata)) is None:
+        if tensor.layout != torch.strided:
+            return None
+        if (entry := self._shadows.get(_compat.storage_id(tensor.untyped_storage()))) is None:
             return None
         strides = [8 * stride for stride in tensor.stride()]
         offset = 8 * tensor.storage_offset() if tensor.numel() else 0
@@ -151,10 +146,10 @@ class Tracer(TorchDispatchMode):
 
     def _write(self, tensor: torch.Tensor, cells: Cells) -> None:
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._shadows:
+        if (key := _compat.storage_id(storage)) not in self._shadows:
             whole = tensor.detach().as_strided([storage.nbytes() // tensor.element_size()], [1], 0)
             # Holding the storage stops its address from being reused.
-            self._shadows[storage._cdata] = storage, constant(whole.double().numpy())
+            self._shadows[key] = storage, constant(whole.double().numpy())
         self._shadow(tensor)[...] = cells  # type: ignore[index]
 
 
@@ -242,18 +237,25 @@ def _cast(x: _Operand, dtype: torch.dtype) -> Symbolic:
     return elementwise.truncate(x) if x.tensor.is_floating_point() and not dtype.is_floating_point else x
 
 
+def _converted(convert: Callable[[_Operand], torch.Tensor], argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_converted(convert, part) for part in argument]
+    return convert(argument) if isinstance(argument, _Operand) else argument
+
+
 def _move(func: Any, name: str, args: tuple, options: dict) -> Symbolic:
-    graph = next(leaf.graph for leaf in tree_leaves(args) if isinstance(leaf, _Operand))
+    leaves = [leaf for argument in args for leaf in (argument if isinstance(argument, list | tuple) else [argument])]
+    graph = next(leaf.graph for leaf in leaves if isinstance(leaf, _Operand))
     arguments = [
-        tree_map_only(_Operand, _Operand.as_index if formal.name in _INDEX_ARGUMENTS else _Operand.as_data, argument)
-        for formal, argument in zip(func._schema.arguments, args)
+        _converted(_Operand.as_index if formal.name in _INDEX_ARGUMENTS else _Operand.as_data, argument)
+        for formal, argument in zip(_compat.schema_of(func).arguments, args)
     ]
     return Symbolic(graph, getattr(torch.ops.aten, name)(*arguments, **options).numpy().view(np.int64))
 
 
 def _index_put(func: Any, x: _Operand, indices: list, values: _Operand, accumulate: bool = False) -> Symbolic:
     if accumulate:
-        targets = torch.ops.aten.index(_numbered(x), tree_map_only(_Operand, _Operand.as_index, indices))
+        targets = torch.ops.aten.index(_numbered(x), _converted(_Operand.as_index, indices))
         return _accumulate(x, targets, values)
     mask = indices[0]
     if len(indices) == 1 and mask.tensor.dtype == torch.bool and values.cells.size == 1:

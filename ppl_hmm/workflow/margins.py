@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyro
 import scipy  # scipy.stats is slow to import, and loads on first use
 import torch
 from torch import Tensor
 from torch import distributions as dist
 
 from ppl_hmm.chain.declaration import Declaration, as_numpy
-from ppl_hmm.chain.running import bounded_log_prob, isolated, support_of
+from ppl_hmm.chain.running import bounded_log_prob, isolated, scores_as, support_of, unvalidated
 from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.model.composite import Independent, Mixture, ZeroInflated
 from ppl_hmm.model.emission import Emission
@@ -49,7 +48,7 @@ def resultants(bound: Bound) -> np.ndarray:
 def _measured(bound: Bound, measure: Measure, values: np.ndarray, seed: int | None) -> np.ndarray:
     numbers = torch.tensor(values, dtype=torch.float64)
     numbers = torch.where(numbers.isnan(), numbers.nanmedian(0).values.nan_to_num(), numbers)
-    with isolated(seed), torch.no_grad(), pyro.validation_enabled(False):
+    with isolated(seed), torch.no_grad(), unvalidated():
         if not isinstance(origin := bound.origin, Declaration):
             return as_numpy(_of_part(*family_of(bound), numbers[:, None], measure))
         laid_out = origin.observed.pad(numbers, numbers[0]).unsqueeze(-numbers.dim())
@@ -78,11 +77,11 @@ def _resultant(emission: dist.Distribution | None, values: Tensor) -> Tensor:
     zeros = torch.zeros(torch.broadcast_shapes(values.shape, () if emission is None else emission.shape()))
     if emission is None:
         return torch.stack([zeros, zeros + 1])
-    if isinstance(inner := _margins(emission), dist.MixtureSameFamily):
+    if scores_as(inner := _margins(emission), dist.MixtureSameFamily):
         axis, weights = -1 - len(inner.event_shape), inner.mixture_distribution.probs
         each = _resultant(inner.component_distribution, values.unsqueeze(axis))
         return (weights[(..., *[None] * len(inner.event_shape))] * each).sum(axis)
-    if not isinstance(inner, dist.VonMises):
+    if not scores_as(inner, dist.VonMises):
         return torch.stack([zeros, zeros])
     length = torch.special.i1e(inner.concentration) / torch.special.i0e(inner.concentration) + zeros
     return torch.stack([length * inner.loc.sin(), length * inner.loc.cos()])
@@ -91,7 +90,7 @@ def _resultant(emission: dist.Distribution | None, values: Tensor) -> Tensor:
 def _cumulative(draws: int, emission: dist.Distribution | None, values: Tensor) -> Tensor:
     if emission is None:
         return torch.stack([values > 0, values >= 0])
-    if isinstance(emission, dist.Multinomial):  # its score is given each step's own total
+    if scores_as(emission, dist.Multinomial):  # its score is given each step's own total
         least, most = (totals := values.sum(-1, keepdim=True)).aminmax()
         emission = dist.Binomial(most if least == most else totals, emission.probs, validate_args=False)
     return torch.stack(_by_formula(_margins(emission), values) or _by_rank(emission, values, draws))
@@ -99,11 +98,11 @@ def _cumulative(draws: int, emission: dist.Distribution | None, values: Tensor) 
 
 def _margins(emission: dist.Distribution) -> dist.Distribution:
     """Its columns one by one, as a last batch dimension, where they have a form of their own."""
-    while isinstance(emission, dist.Independent):
+    while scores_as(emission, dist.Independent):
         emission = emission.base_dist
-    if isinstance(emission, dist.MultivariateNormal):
+    if scores_as(emission, dist.MultivariateNormal):
         return dist.Normal(emission.loc, emission.variance.sqrt())
-    if isinstance(emission, dist.Dirichlet):
+    if scores_as(emission, dist.Dirichlet):
         return dist.Beta(emission.concentration, emission.concentration.sum(-1, keepdim=True) - emission.concentration)
     return emission
 
@@ -116,7 +115,7 @@ def _by_formula(emission: dist.Distribution, values: Tensor) -> tuple[Tensor, Te
         if not 0 <= values.min() <= values.max() <= _MOST_SUMMED or (least < 0).any():
             return None
         return _summed(emission, values)
-    if isinstance(emission, dist.VonMises):
+    if scores_as(emission, dist.VonMises):
         twin = scipy.stats.vonmises(as_numpy(emission.concentration), as_numpy(emission.loc))
         return (upto := torch.from_numpy(twin.cdf(as_numpy(values)) - twin.cdf(-np.pi))), upto
     if (twin := _in_scipy(emission)) is not None:
@@ -144,9 +143,9 @@ def _summed(emission: dist.Distribution, values: Tensor) -> tuple[Tensor, Tensor
 
 def _in_scipy(emission: dist.Distribution) -> Any:
     """Common distributions for which torch has no cdf."""
-    if isinstance(emission, dist.StudentT):
+    if scores_as(emission, dist.StudentT):
         return scipy.stats.t(*map(as_numpy, (emission.df, emission.loc, emission.scale)))
-    if isinstance(emission, dist.Beta):
+    if scores_as(emission, dist.Beta):
         return scipy.stats.beta(*map(as_numpy, (emission.concentration1, emission.concentration0)))
     return None
 
@@ -167,7 +166,7 @@ def densities(bound: Bound, column: int, grid: np.ndarray, probs: np.ndarray) ->
     """One column's density (grid, K) in each state, times the state's share of the steps, as `probs` give it."""
     rows = np.flatnonzero(probs.any(1))
     rows = rows[:: -(-len(rows) // _ROWS)]
-    with isolated(), torch.no_grad(), pyro.validation_enabled(False):
+    with isolated(), torch.no_grad(), unvalidated():
         if isinstance(origin := bound.origin, Declaration):
             logs = _declared_logs(origin, column, grid)[:, rows]
         else:

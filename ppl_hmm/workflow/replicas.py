@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyro
 
-from ppl_hmm.chain.running import isolated
+from ppl_hmm.chain.running import isolated, unvalidated
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.symbols import is_blank
@@ -45,7 +44,7 @@ def replicas(
         covariates.names, covariates.count = steps.names, steps.count
         sites = binder.sites(some.repeat(steps.count)) if binder.count > 1 else binder.known
         first = None if firsts is None else np.concatenate(firsts[some])
-        with isolated(int(rng.integers(2**63))), pyro.validation_enabled(False):
+        with isolated(int(rng.integers(2**63))), unvalidated():
             parts.append(step_by_step(model, sites, covariates, ages, lag, rng, first))
     path, observations = map(np.concatenate, zip(*parts))
     return path.reshape(-1, count), observations.reshape(-1, count, *observations.shape[1:])

@@ -32,10 +32,14 @@ class Density:
     """Nothing is compiled until it is first evaluated.
 
     `use` says which density: "mle" has no priors, and only "draw" has the Jacobian and holds each `pyro.param` fixed.
+    Any density holds those in `held`, at the values there.
     """
 
-    def __init__(self, program: Program, data: Any, use: Use) -> None:
-        self.program, self.data, self.use = program, data, use
+    # Where sampling begins, if the held values were fitted. They belong to that mode and its labelling.
+    start: np.ndarray | None = None
+
+    def __init__(self, program: Program, data: Any, use: Use, held: Mapping[str, Any] | None = None) -> None:
+        self.program, self.data, self.use, self._held = program, data, use, held or {}
         # Only this run validates, so that the user's mistakes are raised here, from the user's own lines.
         self.survey = self._surveyed({})
         self.unknowns, self.dimension = self.survey.unknowns, len(self.survey.centre)
@@ -50,7 +54,7 @@ class Density:
         return {name: value for name, value in vars(self).items() if name != "compiled" or not value} | {"_summed": {}}
 
     def _surveyed(self, values: Mapping[str, Any]) -> Survey:
-        survey = Survey(values, holds_params=self.use == "draw")
+        survey = Survey(values, self._held, holds_params=self.use == "draw")
         with serial_torch():
             survey.then(self.program, self.data, Survey.log_evidence, seed=0)
         return survey

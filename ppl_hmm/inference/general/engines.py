@@ -81,7 +81,10 @@ def _modes(subject: Subject, count: int, rng: np.random.Generator, executor: Exe
     """Laplace's approximation at the best optimum, and at any other within MODE_GAP of it."""
     density = subject.density
     search, evaluate = Search(density, rng, 1000, executor), density.new_evaluator()
-    best, *others = search.optima(None, subject.starts, seconds=0.2)
+    if density.start is None:
+        best, *others = search.optima(None, subject.starts, seconds=0.2)
+    else:
+        best, others = search.ascent(density.start).climb(1000, 1e-6), []
     if best.value == -np.inf:
         _refuse_impossible(density, best.x)
 

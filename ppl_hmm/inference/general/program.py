@@ -1,10 +1,13 @@
 """A user's program as a `Subject`."""
 
+import json
 from collections.abc import Mapping
+from copy import copy
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import torch
 
@@ -14,6 +17,7 @@ from ppl_hmm.chain.fixing import Fixed
 from ppl_hmm.chain.running import base_of
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.graphs.adapter import WithChain
+from ppl_hmm.inference.diagnostics import DegenerateWarning, warn
 from ppl_hmm.inference.estimates import Goal, estimate
 from ppl_hmm.inference.general.coordinates import coordinates_for
 from ppl_hmm.inference.general.density import Density
@@ -28,12 +32,49 @@ from ppl_hmm.model.family import Values
 from ppl_hmm.model.hmm import Params
 from ppl_hmm.model.priors import Use
 from ppl_hmm.model.structured import StructuredHMM
+from ppl_hmm.queries.params import FITTED_PARAMS, OVER_DRAWS
+
+_TRIAL_UPDATES = 50
+_LAYOUT = ("step", "sequence", "time", "label", "weight")
 
 
 class OfProgram:
     def __init__(self, program: Program, data: Data, use: Use) -> None:
-        self.resolved, self.density = program, Density(WithChain(program), data, use)
-        self._survey = self.density.survey
+        self.resolved, self._declared = program, Density(WithChain(program), data, use)
+        self._survey, store = self._declared.survey, pyro.get_param_store()
+        self._unset = [name for name in self._survey.held if name not in store]
+        self._fitted: Values = {}
+
+    @cached_property
+    def density(self) -> Density:
+        """A posterior holds each `pyro.param` fixed: at its value in the store, or else at a fitted one."""
+        if not self._unset:
+            return self._declared
+        values = self._fit_unset_params()
+        self._fitted = {name: values[name] for name in self._unset}
+        density = Density(self._declared.program, self._declared.data, "draw", self._fitted)
+        density.start = density.locate(values)[0]
+        return density
+
+    def _fit_unset_params(self) -> Values:
+        """Their values, and those of the sites that go with them."""
+        present = {name: as_numpy(self._survey.held[name]).copy() for name in self._unset}
+        stored = {name: value for name, value in self._survey.held.items() if name not in present}
+        subject = copy(self)
+        subject.density = Density(self._declared.program, self._declared.data, "map", stored)
+        goal = Goal("map", restarts=None, init=None, max_iter=1000, tol=1e-6, seed=0)
+        if self._survey.of_modules & present.keys():  # a module may have been loaded with a fit, which is then kept
+            trial = maximise(subject, goal._replace(init=Params(present), max_iter=_TRIAL_UPDATES))
+            if trial.history[-1] - trial.history[0] < 1:
+                return trial.values | present
+        found = maximise(subject, goal)
+        if found.collapsed:
+            warn(
+                f"The parameters {self._unset} were fitted before sampling, but {found.collapsed}, so they cannot be "
+                "trusted. Give them priors with pyro.sample, or put values for them in Pyro's parameter store.",
+                DegenerateWarning,
+            )
+        return found.values
 
     @cached_property
     def _recognised(self) -> Recognised:
@@ -80,8 +121,9 @@ class OfProgram:
         return []
 
     def to_sites(self, init: Params) -> Mapping[str, Any]:
-        for stray in init.keys() - self._survey.values.keys():
-            raise ValueError(f"init: the program has the unknowns {list(self._survey.unknowns)}, but not {stray!r}.")
+        if strays := init.keys() - self._survey.values.keys():
+            unknowns = list(self._survey.unknowns)
+            raise ValueError(f"init: the program has the unknowns {unknowns}, but not {min(strays)!r}.")
         return init
 
     def from_sites(self, values: Values) -> Values:
@@ -91,7 +133,7 @@ class OfProgram:
         return Fixed(self.resolved, {name: params[name] for name in self._survey.unknowns})
 
     def free_parameters(self) -> int:
-        return self.density.dimension
+        return self._declared.dimension
 
     def observations(self) -> float:
         chains = [chain.observed for chain in self._survey.chains.values()]
@@ -107,8 +149,8 @@ class OfProgram:
     @cached_property
     def _elsewhere(self) -> Walk:
         """A run at a point where no two values are equal by chance."""
-        noise = np.random.default_rng(0).normal(0, 0.1, self.density.dimension)
-        return self.density.walk(self._survey.centre + noise * self._survey.spread, lambda walk: walk)
+        noise = np.random.default_rng(0).normal(0, 0.1, self._declared.dimension)
+        return self._declared.walk(self._survey.centre + noise * self._survey.spread, lambda walk: walk)
 
     def variables(self, values: Values, axes: StateAxes) -> tuple[Variables, dict[str, list[Any]]]:
         names: dict[str, dict[int, str]] = {name: {} for name in values}
@@ -126,12 +168,15 @@ class OfProgram:
             dims = ["chain", "draw"]
             for axis, size in enumerate(draws.shape[2:]):
                 dim = names[name].get(axis)
-                if dim is None or dim in dims or dim in values or sizes.get(dim, size) != size:
+                if dim is None or dim in (*dims, *OVER_DRAWS) or dim in values or sizes.get(dim, size) != size:
                     dim = f"{name}_dim_{axis}"
                 dims.append(dim)
                 sizes[dim] = size
             variables[name] = (tuple(dims), np.ascontiguousarray(draws))
-        return variables, {dim: list(range(size)) for dim, size in sizes.items()}
+        coords: dict[str, list[Any]] = {dim: list(range(size)) for dim, size in sizes.items()}
+        if self._fitted:  # a coordinate, unlike an attribute, survives a selection or a mean of the draws
+            coords[FITTED_PARAMS] = [json.dumps({name: value.tolist() for name, value in self._fitted.items()})]
+        return variables, coords
 
     def observed_data(self) -> Variables:
         """Without anything that depends on the parameters, such as residuals."""
@@ -143,10 +188,11 @@ class OfProgram:
             if not number:
                 found |= layout_of(observed.steps, np.zeros(0) if observed.labels is None else observed.labels)
         for name, site in self._survey.observed.items():
-            if not isinstance(site["fn"], dist.Unit) and _is_same(
-                site["value"], self._elsewhere.observed[name]["value"]
-            ):
-                found[name] = _variable(name, site["value"], ())
+            is_data = not isinstance(site["fn"], dist.Unit) and name not in self._survey.values
+            if is_data and _is_same(site["value"], self._elsewhere.observed[name]["value"]):
+                # Neither a chain's observations nor their layout may be overwritten.
+                key = f"{name}_site" if name in (*found, *_LAYOUT) else name
+                found[key] = _variable(key, site["value"], ())
         return found
 
     def priors(self) -> str:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from pyro.distributions.util import scale_and_mask
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
+from ppl_hmm import _compat
 from ppl_hmm.chain.capture import Run, value_for
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.chain.fixing import is_parameter_of_module
@@ -39,8 +40,6 @@ class Walk(Run):
         return transform(self._free[site["name"]][0])
 
     def unknown(self, site: Message) -> None:
-        if site["name"] in self.priors:
-            raise ValueError(f"model: two sites are named {site['name']!r}. Give each its own name.")
         site["value"], self.priors[site["name"]] = self._value(site, site["fn"].shape(), site["fn"].support), site
 
     def observe(self, site: Message) -> None:
@@ -62,19 +61,22 @@ class Walk(Run):
         if is_parameter_of_module(site):
             return site["args"][1], torch.distributions.constraints.real
         if name not in self.unknowns or name in store:
-            return site["fn"](*site["args"], **site["kwargs"]), store._constraints[name]
+            return site["fn"](*site["args"], **site["kwargs"]), _compat.stored_constraint(name)
         return torch.empty(self.unknowns[name].shape), site["kwargs"]["constraint"]
 
-    def log_evidence(self, given: bool = False) -> Any:
-        """Of what is observed outside the chains; or of the sites that are `given`, whose priors may hold unknowns."""
-        sites = [site for site in self.observed.values() if site["is_given"] == given]
-        return sum(_total(bounded_log_prob(site["fn"], site["value"]), site) for site in sites)
+    def log_evidence(self) -> Any:
+        """Of what is observed outside the chains."""
+        return _log_density(site for site in self.observed.values() if not site["is_given"])
 
     def log_prior(self, use: Use) -> Any:
-        for name in self.unknowns.keys() - self._free.keys():
-            raise _unsteady(name)
+        if absent := self.unknowns.keys() - self._free.keys():
+            raise _unsteady(min(absent))
         priors = () if use == "mle" else self.priors.values()
-        return self.log_evidence(given=True) + sum(self._log_prior_of(site, use) for site in priors)
+        # A site that is given may have unknowns in its prior.
+        given = [
+            site for site in self.observed.values() if site["is_given"] and not (use == "mle" and site["is_prior"])
+        ]
+        return _log_density(given) + sum(self._log_prior_of(site, use) for site in priors)
 
     def _log_prior_of(self, site: Message, use: Use) -> Tensor:
         (free, transform), prior, value = self._free[site["name"]], base_of(site["fn"]), site["value"]
@@ -82,7 +84,7 @@ class Walk(Run):
             site = site | {"fn": prior, "mask": site["infer"]["used"].reshape(*prior.batch_shape, -1).any(-1)}
         sticks = free
         if is_exactly(prior, "Beta"):
-            prior, sticks = prior._dirichlet, free[..., None]
+            prior, sticks = _compat.dirichlet_within(prior), free[..., None]
         if is_exactly(prior, "Dirichlet"):
             logs, alpha = Sticks.logs(sticks), prior.concentration
             density = ((alpha - 1) * logs).sum(-1) + alpha.sum(-1).lgamma() - alpha.lgamma().sum(-1)
@@ -99,10 +101,10 @@ class Walk(Run):
 
 
 def _validated_by_default(prior: Distribution) -> Distribution:
-    """A copy that validates only while Pyro does. `expand` makes that permanent, and a check cannot be compiled."""
+    """A copy that validates only by default. `expand` makes that permanent, and a check cannot be compiled."""
     twin = copy.copy(prior)
-    if vars(twin).get("_validate_args"):
-        del twin._validate_args
+    if _compat.own_validation(twin):
+        _compat.set_validation(twin, None)
     parts = {name: _validated_by_default(part) for name, part in vars(prior).items() if isinstance(part, Distribution)}
     vars(twin).update(parts)
     return twin
@@ -112,6 +114,10 @@ def _least_concentration(prior: Distribution) -> Tensor | None:
     if is_exactly(prior, "Dirichlet"):
         return prior.concentration.amin(-1)
     return prior.concentration if is_exactly(prior, "Gamma") or is_exactly(prior, "Chi2") else None
+
+
+def _log_density(sites: Iterable[Message]) -> Any:
+    return sum(_total(bounded_log_prob(site["fn"], site["value"]), site) for site in sites)
 
 
 def _total(density: Tensor, site: Message) -> Tensor:
@@ -126,16 +132,22 @@ def _unsteady(name: str) -> ValueError:
 
 
 class Survey(Walk):
-    """A run that finds the unknowns, and the coordinates of `values` or else of a typical point of each prior."""
+    """A run that finds the unknowns, and the coordinates of `values` or else of a typical point of each prior.
 
-    def __init__(self, values: Mapping[str, Any], *, holds_params: bool) -> None:
-        super().__init__({}, torch.zeros(0), {})
+    The `pyro.param`s in `held` are no unknowns. With `holds_params` nor is any other, and each joins `held`.
+    """
+
+    def __init__(self, values: Mapping[str, Any], held: Mapping[str, Any], *, holds_params: bool) -> None:
+        super().__init__({}, torch.zeros(0), held)
         self._starts, self._holds_params = values, holds_params
-        self.held: dict[str, Tensor] = {}
+        self.held = dict(held)
+        self.of_modules: set[str] = set()  # the names of the parameters that `pyro.module` declared
         self.centre, self.spread = np.zeros(0), np.zeros(0)
         self.module_size = 0
 
     def _pyro_param(self, site: Message) -> None:
+        if is_parameter_of_module(site):
+            self.of_modules.add(site["name"])
         if self._holds_params and site["value"] is None and site["name"] not in self.held:
             self._given = self.held = self.held | {site["name"]: self.declared(site)[0].detach()}
         super()._pyro_param(site)
