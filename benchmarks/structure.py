@@ -186,19 +186,19 @@ def posteriors():
 
 
 def durations():
-    from ppl_hmm.queries.binding import bind
+    from ppl_hmm.engine.binding import bind_one
 
     print("\n| mean stay | chain's states | allowed moves | smooth, 20,000 steps | ns a move |\n|---|---|---|---|---|")
     for stay in (10, 40, 160):
         model = ph.HMM(3, [1, 0, 0], (1 - np.eye(3)) / 2, ph.Normal([0, 2, 4], 1), durations=ph.Poisson(stay - 1))
         y = ph.simulate(model, 20_000, seed=0).observations
-        A = bind("smooth", model, y, None, None).chain.moves.A[0]
-        seconds, moves = (
+        A = bind_one("smooth", model, y, None, None).chain.transitions.A[0]
+        seconds, links = (
             best_times({"ours": lambda m=model, y=y: ph.smooth(m, y)}, rounds=2)["ours"],
             np.count_nonzero(A),
         )
         print(
-            f"| {stay} | {len(A)} | {moves:,} | {1e3 * seconds:.0f} ms | {1e9 * seconds / moves / len(y):.1f} |",
+            f"| {stay} | {len(A)} | {links:,} | {1e3 * seconds:.0f} ms | {1e9 * seconds / links / len(y):.1f} |",
             flush=True,
         )
 

@@ -23,10 +23,10 @@ from tqdm import tqdm
 from wide_cases import DRAWS, FORMS, SHAPES, WRITTEN, Case, models
 
 import ppl_hmm as ph
+from ppl_hmm.engine.binding import bind_one
 from ppl_hmm.kernels import paths, viterbi
-from ppl_hmm.kernels.expect import expect
 from ppl_hmm.kernels.forward import forward
-from ppl_hmm.queries.binding import bind
+from ppl_hmm.kernels.forward_backward import forward_backward
 
 STATES = (3, 5, 7, 12)
 IN_HMMLEARN = (*FAMILIES, "diagonal", "shared", "Multinomial", "Mixture", "stationary")
@@ -232,14 +232,16 @@ def peers_of(verb, case):
 def bare_kernel(verb, case, found):
     """The recursion that the verb needs, on a chain that is already bound, and how many times it needs it."""
     decodes = verb in ("viterbi", "best_paths")
-    bound = bind(verb, case.hmm, case.from_frame(), None, None, as_logs=decodes)
+    bound = bind_one(verb, case.hmm, case.from_frame(), None, None, as_logs=decodes)
     chain, plan, steps, rng = bound.chain, bound.plan(), len(case.values), np.random.default_rng(0)
     if decodes:
         return partial(viterbi.viterbi, chain, plan, steps), 3 if verb == "best_paths" else 1
     if verb in ("forward", "backward"):
         return partial(bound.messages, verb == "backward"), 1
     if verb in ("simulate", "posterior_predictive"):
-        return partial(paths.draw_from_prior, chain.moves, bound.steps.offsets, rng), 1 if verb == "simulate" else DRAWS
+        return partial(
+            paths.draw_from_prior, chain.transitions, bound.steps.offsets, rng
+        ), 1 if verb == "simulate" else DRAWS
     if verb == "sample_paths":
         return partial(paths.draw_paths, chain, plan, rng, np.empty((PATHS, steps), np.int64)), 1
     if verb in ("log_likelihood", "log_joint", "forecast"):
@@ -249,7 +251,9 @@ def bare_kernel(verb, case, found):
         return partial(forward, chain, plan, bound.table()), times
     if verb == "sample_posterior":  # a step of NUTS takes a dozen gradients or so
         times = 2 * SWEEPS * (1 if case.family in FAMILIES else found.sample_stats["n_steps"].mean().item())
-    return partial(expect, chain, plan, bound.table(), 0), len(found.history) if verb.startswith("fit") else times
+    return partial(forward_backward, chain, plan, bound.table(), 0), len(found.history) if verb.startswith(
+        "fit"
+    ) else times
 
 
 class Row(NamedTuple):

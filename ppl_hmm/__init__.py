@@ -8,48 +8,64 @@ from ppl_hmm.graphs import FactorGraph
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning, SlowProgramWarning
 from ppl_hmm.inference.fit import Fit, fit
 from ppl_hmm.inference.posterior import sample_posterior
-from ppl_hmm.model.categorical import Categorical
-from ppl_hmm.model.composite import Independent, Mixture, ZeroInflated
-from ppl_hmm.model.emission import Emission
+from ppl_hmm.model.families.bernoulli import Bernoulli
+from ppl_hmm.model.families.binomial import Binomial
+from ppl_hmm.model.families.categorical import Categorical
+from ppl_hmm.model.families.emission import Emission
+from ppl_hmm.model.families.exponential import Exponential
+from ppl_hmm.model.families.family import Family
+from ppl_hmm.model.families.gamma import Gamma
+from ppl_hmm.model.families.independent import Independent
+from ppl_hmm.model.families.mixture import Mixture
+from ppl_hmm.model.families.multivariate_normal import DiagonalNormal, MultivariateNormal
+from ppl_hmm.model.families.negative_binomial import NegativeBinomial
+from ppl_hmm.model.families.normal import Normal
+from ppl_hmm.model.families.poisson import Poisson
+from ppl_hmm.model.families.wrapped_cauchy import WrappedCauchy
+from ppl_hmm.model.families.zero_inflated import ZeroInflated
 from ppl_hmm.model.formula import Formula
 from ppl_hmm.model.hmm import HMM
-from ppl_hmm.model.normal import DiagonalNormal, MultivariateNormal, Normal
 from ppl_hmm.model.parameters import Partial, Shared
-from ppl_hmm.model.poisson import Poisson
 from ppl_hmm.model.priors import FlatInLogs, InverseWishart
-from ppl_hmm.queries.best_paths import all_paths, best_paths
-from ppl_hmm.queries.chances import chance_of, which_model
-from ppl_hmm.queries.simulate import simulate
-from ppl_hmm.queries.verbs import backward, filter, forward, log_joint, log_likelihood, sample_paths, smooth, viterbi
+from ppl_hmm.plots.diagrams import plot_state_diagram, plot_trellis
+from ppl_hmm.plots.model_plots import plot_emissions, plot_history, plot_states, plot_transitions
+from ppl_hmm.plots.result_plots import plot_forecast, plot_residuals
+from ppl_hmm.storage import load, save
+from ppl_hmm.verbs.best_paths import all_paths, best_paths
+from ppl_hmm.verbs.chances import chance_of, which_model
+from ppl_hmm.verbs.comparison import compare
+from ppl_hmm.verbs.exact import backward, filter, forward, log_joint, log_likelihood, sample_paths, smooth, viterbi
+from ppl_hmm.verbs.forecasts import forecast
+from ppl_hmm.verbs.pointwise import pointwise_log_likelihood
+from ppl_hmm.verbs.predictive import posterior_predictive, prior_predictive
+from ppl_hmm.verbs.quantities import derived
+from ppl_hmm.verbs.residuals import residuals
+from ppl_hmm.verbs.simulate import simulate
+from ppl_hmm.verbs.stream import Stream
 from ppl_hmm.version import __version__
-from ppl_hmm.workflow.comparison import compare
-from ppl_hmm.workflow.diagrams import plot_state_diagram, plot_trellis
-from ppl_hmm.workflow.forecasts import forecast
-from ppl_hmm.workflow.plots import plot_emissions, plot_history, plot_states, plot_transitions
-from ppl_hmm.workflow.pointwise import pointwise_log_likelihood
-from ppl_hmm.workflow.predictive import posterior_predictive, prior_predictive
-from ppl_hmm.workflow.quantities import derived
-from ppl_hmm.workflow.residuals import residuals
-from ppl_hmm.workflow.result_plots import plot_forecast, plot_residuals
-from ppl_hmm.workflow.storage import load, save
-from ppl_hmm.workflow.stream import Stream
 
 __all__ = [
     "HMM",
+    "Bernoulli",
+    "Binomial",
     "Categorical",
     "ConvergenceWarning",
     "DegenerateWarning",
     "DiagonalNormal",
     "Emission",
+    "Exponential",
     "FactorGraph",
+    "Family",
     "Fit",
     "FlatInLogs",
     "Formula",
+    "Gamma",
     "HiddenMarkov",
     "Independent",
     "InverseWishart",
     "Mixture",
     "MultivariateNormal",
+    "NegativeBinomial",
     "Normal",
     "Partial",
     "Poisson",
@@ -57,6 +73,7 @@ __all__ = [
     "Shared",
     "SlowProgramWarning",
     "Stream",
+    "WrappedCauchy",
     "ZeroInflated",
     "__version__",
     "all_paths",

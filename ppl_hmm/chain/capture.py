@@ -17,9 +17,9 @@ from ppl_hmm import _compat
 from ppl_hmm.chain.declaration import Declaration, as_observed, as_tensor
 from ppl_hmm.chain.distribution import HiddenMarkov
 from ppl_hmm.chain.fixing import ParamSetter
-from ppl_hmm.chain.gpu import gpu_of
 from ppl_hmm.chain.handlers import ChainHandler, is_conditioned
 from ppl_hmm.chain.observed import unobserved
+from ppl_hmm.chain.on_gpu import gpu_of
 from ppl_hmm.chain.running import Message, base_of, exact_log_prob, is_masked_out, isolated, scores_as, unvalidated
 
 Program = Callable[[Any], Any]

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,8 @@ from torch import Tensor
 from torch import distributions as dist
 
 from ppl_hmm import _compat
-from ppl_hmm.chain.gpu import gpu_of, rows_at
 from ppl_hmm.chain.observed import Observed
+from ppl_hmm.chain.on_gpu import gpu_of, rows_at
 from ppl_hmm.chain.running import (
     base_of,
     bounded_log_prob,
@@ -30,9 +29,10 @@ from ppl_hmm.chain.running import (
     unvalidated,
 )
 from ppl_hmm.chain.serial import serial_torch
-from ppl_hmm.data.numbers import SUM_TOLERANCE, as_chances
-from ppl_hmm.kernels.moves import MOST_STATES, SAME_MATRIX, Moves, lanes_for, make_moves
+from ppl_hmm.data.numbers import SUM_TOLERANCE, as_probabilities
 from ppl_hmm.kernels.paths import draw_from_prior
+from ppl_hmm.kernels.transitions import MOST_STATES, SAME_MATRIX, Transitions, lanes_for, make_transitions
+from ppl_hmm.process import cached_property
 
 _MOST_DRAWN = 2**20  # entries at a time
 
@@ -67,14 +67,14 @@ def _takes_integers(emission: dist.Distribution, values: Tensor) -> bool:
     return is_own and values.dtype == torch.int64 and support_of(emission).is_discrete
 
 
-def _check_chances(name: str, chances: Tensor) -> None:
+def _check_probs(name: str, probs: Tensor) -> None:
     """A per-step A is as large as the data, so it leaves its GPU only to have a fault named.
 
     In a block of draws, where only torch's checks are on, it cannot become an array at all.
     """
-    stays = gpu_of(chances) or not is_validating()
-    if not (stays and (chances.min() >= 0) & ((chances.sum(-1) - 1).abs().max() <= SUM_TOLERANCE)):
-        as_chances(name, as_numpy(chances))
+    stays = gpu_of(probs) or not is_validating()
+    if not (stays and (probs.min() >= 0) & ((probs.sum(-1) - 1).abs().max() <= SUM_TOLERANCE)):
+        as_probabilities(name, as_numpy(probs))
 
 
 def count_states(pi: Tensor, A: Tensor, emission: dist.Distribution) -> int:
@@ -128,7 +128,7 @@ def matrix_of_each_step(leading: tuple[int, ...], observed: Observed) -> np.ndar
 
 @dataclass(frozen=True, eq=False)
 class Declaration:
-    """`pi` and `A` are as they were given. `transitions` and `moves` take out their rounding."""
+    """`pi` and `A` are as they were given. `transitions` and `transitions` take out their rounding."""
 
     pi: Tensor  # (K,) or (*batch, K)
     A: Tensor  # (K, K) or (*batch, step, K, K), where any of those may be 1
@@ -162,8 +162,8 @@ class Declaration:
             is_used = torch.as_tensor((step > 0) & (step < lengths), device=A.device)
             A = torch.where(is_used[..., None, None], A, 1 / A.shape[-1])
         if is_validating() or _compat.validates_by_default():
-            _check_chances("pi", pi)
-            _check_chances("A", A)
+            _check_probs("pi", pi)
+            _check_probs("A", A)
         return cls(pi.clone(), A.clone(), emission, observed)  # the program may go on to change its own
 
     @property
@@ -180,9 +180,9 @@ class Declaration:
         pi, A, which = self._laid_out()
         return normalised(pi), normalised(A), which
 
-    def moves(self, as_logs: bool = False) -> Moves:
+    def for_kernels(self, as_logs: bool = False) -> Transitions:
         pi, A, which = self._laid_out()
-        return moves_of(as_numpy(pi), as_numpy(A), which, as_logs)
+        return transitions_of(as_numpy(pi), as_numpy(A), which, as_logs)
 
     def _laid_out(self) -> tuple[Tensor, Tensor, np.ndarray]:
         states, observed = self.states, self.observed
@@ -228,23 +228,23 @@ class Declaration:
         with isolated(0):
             return self._sample().reshape(-1, *self.emission.event_shape)[0]
 
-    def scores(self) -> tuple[Tensor, np.ndarray | None]:
+    def log_probs(self) -> tuple[Tensor, np.ndarray | None]:
         """Log scores (rows, K), and each step's row; or None where there is a row for each step."""
         values, present = self.filled
         if self.is_steady and scores_as(self.emission, dist.Categorical):
-            scores, codes = exact_logits(self.emission).reshape(self.states, -1).T, values.long()
+            log_probs, codes = exact_logits(self.emission).reshape(self.states, -1).T, values.long()
             least, most = map(int, codes.aminmax())
-            if least < 0 or most >= len(scores) or not (codes is values or torch.equal(codes, values)):
+            if least < 0 or most >= len(log_probs) or not (codes is values or torch.equal(codes, values)):
                 self._refuse_strays(values, self.emission.support.check(values))
         elif self.is_steady and self._is_counted and not values.requires_grad and len(values) > 64:
             distinct, codes = values.unique(return_inverse=True)  # each is scored once
-            scores = self._log_probs(distinct, present, codes)
+            log_probs = self._log_probs(distinct, present, codes)
         else:
-            scores = self._log_probs(values, present)
-            return scores if present is None else torch.where(present[:, None], scores, 0.0), None
-        codes = codes if present is None else torch.where(present, codes, len(scores))
-        scores = torch.cat([scores, torch.zeros_like(scores[:1])])
-        return (rows_at(scores, codes), None) if gpu_of(scores) else (scores, codes.cpu().numpy())
+            log_probs = self._log_probs(values, present)
+            return log_probs if present is None else torch.where(present[:, None], log_probs, 0.0), None
+        codes = codes if present is None else torch.where(present, codes, len(log_probs))
+        log_probs = torch.cat([log_probs, torch.zeros_like(log_probs[:1])])
+        return (rows_at(log_probs, codes), None) if gpu_of(log_probs) else (log_probs, codes.cpu().numpy())
 
     def _log_probs(self, values: Tensor, present: Tensor | None, codes: Any = slice(None)) -> Tensor:
         emission, observed = self.emission, self.observed
@@ -292,7 +292,7 @@ class Declaration:
     def draw(self) -> tuple[Tensor, np.ndarray]:
         """Observations end to end, and the path that made them. Randomness comes from torch's generator."""
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
-        path = draw_from_prior(self.moves(), self.observed.steps.offsets, rng)
+        path = draw_from_prior(self.for_kernels(), self.observed.steps.offsets, rng)
         with serial_torch():  # torch draws on one thread anyway
             return self.emitted_on(path), path
 
@@ -316,8 +316,8 @@ class Declaration:
         return drawn[torch.from_numpy(turns * self.states + path)]
 
 
-def moves_of(pi: np.ndarray, A: np.ndarray, which: np.ndarray, as_logs: bool) -> Moves:
-    return make_moves(lanes_for(pi.shape[-1]), normalised(pi), normalised(A), which, as_logs)
+def transitions_of(pi: np.ndarray, A: np.ndarray, which: np.ndarray, as_logs: bool) -> Transitions:
+    return make_transitions(lanes_for(pi.shape[-1]), normalised(pi), normalised(A), which, as_logs)
 
 
 def normalised(rows: Any) -> Any:

@@ -91,7 +91,7 @@ def _from_probs(probs: Tensor) -> tuple[Tensor, Tensor]:
     return safe_log(probs), where(probs < 1, (-where(probs < 1, probs, 0.0)).log1p(), -torch.inf)
 
 
-def _log_chances(d: Any) -> tuple[Tensor, Tensor]:
+def _log_probs(d: Any) -> tuple[Tensor, Tensor]:
     """Of a success and of a failure. torch clamps both at machine epsilon."""
     return _from_probs(_unrepeated(d.probs)) if given_as_probs(d) else _from_logits(_unrepeated(d.logits))
 
@@ -163,8 +163,8 @@ def _multivariate_student(d: Any, value: Tensor) -> Tensor:
 
 
 def _fisher(d: Any, value: Tensor) -> Tensor:
-    chances = _from_logits((d.df1 / d.df2 * value).log())
-    return _binomial(d.df1 / 2, d.df2 / 2, *chances) - (2 / d.df1 + 2 / d.df2).log() - value.log()
+    probs = _from_logits((d.df1 / d.df2 * value).log())
+    return _binomial(d.df1 / 2, d.df2 / 2, *probs) - (2 / d.df1 + 2 / d.df2).log() - value.log()
 
 
 def _von_mises(d: Any, value: Tensor) -> Tensor:
@@ -199,7 +199,7 @@ def _skew_logistic(d: Any, value: Tensor) -> Tensor:
 
 
 def _bernoulli(d: Any, value: Tensor) -> Tensor:
-    log_p, log_q = _log_chances(d)
+    log_p, log_q = _log_probs(d)
     return _times(value, log_p) + _times(1 - value, log_q)
 
 
@@ -229,7 +229,7 @@ _BY_NAME: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "BetaBinomial": lambda d, x: _dirichlet_multinomial(
         _pair(d.concentration1, d.concentration0), _pair(x, d.total_count - x)
     ),
-    "Binomial": lambda d, x: _binomial(x, d.total_count - x, *_log_chances(d)),
+    "Binomial": lambda d, x: _binomial(x, d.total_count - x, *_log_probs(d)),
     "Dirichlet": lambda d, x: _dirichlet(d.concentration, x),
     "DirichletMultinomial": lambda d, x: _dirichlet_multinomial(d.concentration, x),
     "FisherSnedecor": _fisher,
@@ -241,7 +241,7 @@ _BY_NAME: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "Independent": _around_base,
     "Kumaraswamy": _kumaraswamy,
     "MultivariateStudentT": _multivariate_student,
-    "NegativeBinomial": lambda d, x: _negative_binomial(d.total_count, x, *_log_chances(d)),
+    "NegativeBinomial": lambda d, x: _negative_binomial(d.total_count, x, *_log_probs(d)),
     "Poisson": _poisson,
     "SkewLogistic": _skew_logistic,
     "StudentT": lambda d, x: _student(d.df, ((x - d.loc) / d.scale).square(), d.scale.log(), 1),

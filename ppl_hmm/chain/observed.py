@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.sequences import Sequences, read
 from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.process import cached_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +107,7 @@ def observe(obs: Any, lengths: Any, event_dim: int, states: int) -> Observed:
     return replace(from_steps(values, steps, Alphabet(range(states))), is_float32=is_float32)
 
 
-def from_steps(values: Tensor | None, steps: Steps, states: Alphabet) -> Observed:
-    labels = None if steps.labels is None else states.states_in(steps.labels, "labels", steps.where)
+def from_steps(values: Tensor | None, steps: Steps, states: Alphabet | None) -> Observed:
+    """Without `states`, any labels are left out."""
+    labels = None if steps.labels is None or states is None else states.states_in(steps.labels, "labels", steps.where)
     return Observed(values, steps, (steps.count,) if steps.several else (), int(steps.lengths.max()), labels)

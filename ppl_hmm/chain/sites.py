@@ -103,10 +103,10 @@ class _Emitted(TorchDistribution):
         self,
         emission: dist.Distribution,
         state: Tensor,
-        scores: Callable[[Tensor], Tensor],
+        log_probs: Callable[[Tensor], Tensor],
         draws: Callable[[], Tensor],
     ) -> None:
-        self._emission, self._state, self._scores, self._draws = emission, state, scores, draws
+        self._emission, self._state, self._log_probs, self._draws = emission, state, log_probs, draws
         super().__init__(state.shape, emission.event_shape, validate_args=False)
 
     @property
@@ -114,7 +114,7 @@ class _Emitted(TorchDistribution):
         return self._emission.support
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return _in_state(self._scores(value), self._state, 0)
+        return _in_state(self._log_probs(value), self._state, 0)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         if sample_shape:
@@ -148,10 +148,10 @@ def _declare(declaration: Declaration, name: str) -> Tensor:
     )
     if observed.values is not None:
         # A missing step's site keeps its NaN, so that nobody takes a placeholder for a draw.
-        flat, seen, (scores, codes) = observed.values, declaration.filled[1], declaration.scores()
-        dtype, values = torch.promote_types(dtype, scores.dtype), from_flat(flat, flat[0].detach()).unbind()
+        flat, seen, (log_probs, codes) = observed.values, declaration.filled[1], declaration.log_probs()
+        dtype, values = torch.promote_types(dtype, log_probs.dtype), from_flat(flat, flat[0].detach()).unbind()
         known, present = (
-            from_flat(scores if codes is None else scores[torch.as_tensor(codes).long()], 0),
+            from_flat(log_probs if codes is None else log_probs[torch.as_tensor(codes).long()], 0),
             within if seen is None else from_flat(seen, False),
         )
     labels = (
@@ -159,7 +159,7 @@ def _declare(declaration: Declaration, name: str) -> Tensor:
     )
     log_A, draws = by_step(safe_log(declaration.A.to(dtype)), 2), cache(declaration.draw_every_state)
 
-    def scores_at(step: int, value: Tensor) -> Tensor:
+    def log_probs_at(step: int, value: Tensor) -> Tensor:
         if known is not None and values is not None and value is values[step]:
             return known[step].to(dtype)
         if values is not None:
@@ -179,7 +179,7 @@ def _declare(declaration: Declaration, name: str) -> Tensor:
             state = state.expand(torch.broadcast_shapes(state.shape, batch))
             if labels is not None and (labels[step] >= 0).any():
                 pyro.factor(f"{name}_label_{step}", safe_log(((labels[step] < 0) | (labels[step] == state)).to(dtype)))
-            site = _Emitted(emission, state, partial(scores_at, step), partial(draws_at, step))
+            site = _Emitted(emission, state, partial(log_probs_at, step), partial(draws_at, step))
             with nullcontext() if present[step].all() else poutine.mask(mask=present[step]):
                 emitted.append(pyro.sample(f"{name}_obs_{step}", site, obs=None if values is None else values[step]))
             if step + 1 < observed.longest:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch.distributions import constraints
 from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.chain.observed import Observed
 from ppl_hmm.chain.sites import _declare, _to_draw
+from ppl_hmm.process import cached_property
 
 
 class Emits(TorchDistribution):
@@ -43,6 +43,14 @@ class Tabled(Declaration):
     table: Tensor
     codes: np.ndarray | None
 
+    @property  # type: ignore[misc]
+    def A(self) -> Tensor:
+        """A matrix for each step, which only Pyro's own enumeration asks for."""
+        return self.matrices[self.observed.pad(torch.tensor(self.which), 0)] if len(self.which) else self.matrices[0]
+
+    @A.setter
+    def A(self, _: None) -> None: ...
+
     def transitions(self) -> tuple[Tensor, Tensor, np.ndarray]:
         return self.pi.reshape(-1, self.states), self.matrices, self.which
 
@@ -53,7 +61,7 @@ class Tabled(Declaration):
         assert self.observed.values is not None
         return self.observed.values.nan_to_num(), None
 
-    def scores(self) -> tuple[Tensor, np.ndarray | None]:
+    def log_probs(self) -> tuple[Tensor, np.ndarray | None]:
         return self.table, self.codes
 
     @property
@@ -69,9 +77,15 @@ def to_draw(lengths: Any) -> Observed:
 
 
 def declare_tables(
-    name: str, pi: Tensor, A: Tensor, which: np.ndarray, scores: Tensor, codes: Any, emission: Emits, observed: Observed
+    name: str,
+    pi: Tensor,
+    A: Tensor,
+    which: np.ndarray,
+    log_probs: Tensor,
+    codes: Any,
+    emission: Emits,
+    observed: Observed,
 ) -> Tensor:
-    """As `hidden_chain`, from what `Declaration.transitions` and `Declaration.scores` would return."""
-    padded = A[observed.pad(torch.tensor(which), 0)] if len(which) else A[0]
+    """As `hidden_chain`, from what `Declaration.transitions` and `Declaration.log_probs` would return."""
     pi = pi[0] if len(pi) == 1 else pi
-    return _declare(Tabled(pi, padded, emission, observed, A, which, scores, codes), name)
+    return _declare(Tabled(pi, None, emission, observed, A, which, log_probs, codes), name)

@@ -67,11 +67,11 @@ def as_counts(values: np.ndarray, argument: str, where: Where) -> np.ndarray:
     return counts
 
 
-def as_chances(name: str, values: np.ndarray) -> np.ndarray:
+def as_probabilities(name: str, values: np.ndarray) -> np.ndarray:
     """Check that the last axis holds probabilities, and take out their rounding."""
-    chances = np.array(values, np.float64, order="C")
-    if normalise(chances.reshape(-1, values.shape[-1]), SUM_TOLERANCE):
-        return chances
+    probs = np.array(values, np.float64, order="C")
+    if normalise(probs.reshape(-1, values.shape[-1]), SUM_TOLERANCE):
+        return probs
     totals = values.sum(-1, keepdims=True)
     for place in np.argwhere(~(values >= 0)):
         raise ValueError(

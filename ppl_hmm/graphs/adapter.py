@@ -19,8 +19,8 @@ from ppl_hmm.chain.sites import hidden_chain
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.graphs.factor_graph import FactorGraph, ImpossibleEvidence
 from ppl_hmm.graphs.program import read_program
-from ppl_hmm.graphs.sites import first_state, is_whole_plate
-from ppl_hmm.graphs.unrolled import NotOneChain, Scores, Unrolled
+from ppl_hmm.graphs.site_scores import first_state, is_whole_plate
+from ppl_hmm.graphs.unrolled import LogProbs, NotOneChain, Unrolled
 
 CHAIN = "markov_chain"
 
@@ -59,10 +59,10 @@ class WithChain:
         try:
             with poutine.block():
                 if known:
-                    unrolled, scores = known[1], known[1].tabulate(divider.values)
+                    unrolled, log_probs = known[1], known[1].tabulate(divider.values)
                 else:
                     unrolled = Unrolled(lambda: self.program(data), divider.values, divider.outside)
-                    scores = unrolled.tabulate_and_check(divider.values)
+                    log_probs = unrolled.tabulate_and_check(divider.values)
                     if not unrolled.branches_on_values:
                         self._known = (data, unrolled, divider.outside)
         except NotOneChain:
@@ -70,7 +70,7 @@ class WithChain:
                 raise
             _declare_total(_log_evidence(self.program, data, divider.values, divider.outside))
         else:
-            _declare(unrolled, scores)
+            _declare(unrolled, log_probs)
         return data
 
 
@@ -151,7 +151,7 @@ class Scored(TorchDistribution):
         raise NotImplementedError("model: drawing observations needs a program that calls ph.hidden_chain.")
 
 
-def _declare(unrolled: Unrolled, scores: Scores) -> None:
+def _declare(unrolled: Unrolled, log_probs: LogProbs) -> None:
     steps = unrolled.steps
     places = torch.from_numpy(unrolled.places if steps.several else unrolled.places[0])
     # The values only say which steps are missing. With none seen, the scores are all zero and none need be.
@@ -159,11 +159,11 @@ def _declare(unrolled: Unrolled, scores: Scores) -> None:
     observed = from_steps(
         values.nan_to_num() if values.isnan().all() else values, steps, Alphabet(range(unrolled.states))
     )
-    A = scores.moves[places].exp()
-    emission = Scored(scores.emitted[places], observed.pad(values, torch.nan), unrolled.emitting)
+    A = log_probs.transitions[places].exp()
+    emission = Scored(log_probs.emitted[places], observed.pad(values, torch.nan), unrolled.emitting)
     hidden_chain(CHAIN, A[..., 0, 0, :], A, emission, obs=observed)
     if unrolled.free:
-        pyro.factor(f"{CHAIN}_rest", scores.rest)
+        pyro.factor(f"{CHAIN}_rest", log_probs.rest)
 
 
 def _declare_total(log_evidence: float) -> None:

@@ -5,18 +5,18 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from ppl_hmm.graphs import passing
 from ppl_hmm.graphs.clustering import HOPELESS_COST, MAX_COST, Clusters, cluster
+from ppl_hmm.graphs.marginals import BySite, MaxProduct, SumProduct
+from ppl_hmm.graphs.named_tables import Factors, Variables, read_tables, suggest, with_evidence
 from ppl_hmm.graphs.network import Loopy, Network, Propagation, connect, node_scopes, propagate
 from ppl_hmm.graphs.picture import draw
 from ppl_hmm.graphs.program import NO_DATA, read_program
-from ppl_hmm.graphs.results import BySite, MaxProduct, SumProduct
-from ppl_hmm.graphs.tables import Factors, Variables, read_tables, suggest, with_evidence
+from ppl_hmm.process import cached_property
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -128,9 +128,9 @@ class FactorGraph:
         share `damping` of each old log message, until none would move by more than `tol`.
         """
         run, log_total = self._propagate(root, False, method, max_cost, Loopy(damping, max_iter, tol))
-        scores, start = run.log_beliefs(len(self._tables.states))
+        log_probs, start = run.log_beliefs(len(self._tables.states))
         sizes = np.diff(start)
-        weights = np.exp(scores - np.maximum.reduceat(scores, start[:-1]).repeat(sizes))
+        weights = np.exp(log_probs - np.maximum.reduceat(log_probs, start[:-1]).repeat(sizes))
         weights /= np.add.reduceat(weights, start[:-1]).repeat(sizes)
         bounds = start.tolist()
         marginals = {name: weights[first:last] for name, first, last in zip(self._tables.states, bounds, bounds[1:])}

@@ -10,8 +10,8 @@ import numpy as np
 from ppl_hmm.data.steps import offsets_of
 from ppl_hmm.graphs import passing
 from ppl_hmm.graphs.clustering import Clusters, Scope
+from ppl_hmm.graphs.named_tables import Tables
 from ppl_hmm.graphs.passing import Mail, Wiring
-from ppl_hmm.graphs.tables import Tables
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,8 @@ class Propagation:
             at_roots = [np.logaddexp.reduce(passing.belief(wiring, mail, root)) for root in roots]
             replies = np.flatnonzero(self.upward[wiring.sources] < 0) ^ 1
             return float(sum(at_roots) + mail.offsets[replies].sum())
-        scores, start = self.log_beliefs(len(network.names))
-        at_nodes = np.logaddexp.reduceat(scores, start[:-1]).sum()
+        log_probs, start = self.log_beliefs(len(network.names))
+        at_nodes = np.logaddexp.reduceat(log_probs, start[:-1]).sum()
         lengths = np.diff(wiring.message_start)
         forth = (np.arange(len(lengths)) % 2 == 0).repeat(lengths)
         at_edges = np.logaddexp.reduceat(mail.values[forth] + mail.values[~forth], offsets_of(lengths[::2])[:-1]).sum()

@@ -127,23 +127,23 @@ def belief(wiring: Wiring, mail: Mail, node: int) -> np.ndarray:
     ports, table = _row(wiring.port_start, wiring.ports, node), _row(wiring.table_start, wiring.tables, node)
     shape, strides = _layout(wiring, node)
     states, positions = np.zeros(len(shape), np.int64), np.zeros(len(ports), np.int64)
-    values, start, scores = mail.values, wiring.message_start, np.empty(shape.prod())
-    for entry in range(len(scores)):
-        scores[entry] = table[entry] if len(table) else 0.0
+    values, start, log_probs = mail.values, wiring.message_start, np.empty(shape.prod())
+    for entry in range(len(log_probs)):
+        log_probs[entry] = table[entry] if len(table) else 0.0
         for port, message in enumerate(ports):
-            scores[entry] += values[start[message ^ 1] + positions[port]]
+            log_probs[entry] += values[start[message ^ 1] + positions[port]]
         _advance(states, shape, strides, positions)
-    return scores
+    return log_probs
 
 
 @kernel
 def beliefs(wiring: Wiring, mail: Mail, start: np.ndarray) -> np.ndarray:
     """Return the beliefs of the first `len(start) - 1` nodes, as the rows that `start` cuts."""
-    scores = np.empty(start[-1])
+    log_probs = np.empty(start[-1])
     for node in range(len(start) - 1):
         for entry, score in enumerate(belief(wiring, mail, node)):
-            scores[start[node] + entry] = score
-    return scores
+            log_probs[start[node] + entry] = score
+    return log_probs
 
 
 @kernel
@@ -214,10 +214,10 @@ def trace_back(wiring: Wiring, mail: Mail, order: np.ndarray) -> tuple[np.ndarra
     """
     chosen, total = np.full(len(wiring.sizes), -1), 0.0
     for node in order:
-        scope, scores = _row(wiring.scope_start, wiring.scopes, node), belief(wiring, mail, node)
+        scope, log_probs = _row(wiring.scope_start, wiring.scopes, node), belief(wiring, mail, node)
         best = -1
-        for entry in range(len(scores)):
-            if best < 0 or scores[entry] > scores[best]:
+        for entry in range(len(log_probs)):
+            if best < 0 or log_probs[entry] > log_probs[best]:
                 rest, agrees = entry, True
                 for variable in scope[::-1]:
                     rest, state = divmod(rest, wiring.sizes[variable])

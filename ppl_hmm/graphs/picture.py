@@ -10,8 +10,6 @@ from ppl_hmm.graphs.network import Network
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from ppl_hmm.graphs.results import Messages
-
 MAX_NODES = 120
 MAX_ENTRIES_SHOWN = 6
 INWARD, OUTWARD = "#0b62a4", "#b4500a"
@@ -26,7 +24,7 @@ LONGEST_NAME_IN_A_CIRCLE = 7
 def draw(
     network: Network,
     ax: "Axes | None",
-    log_messages: "Messages | None" = None,
+    log_messages: Any = None,
     order: np.ndarray | None = None,
     shown: str = "both",
     title: str = "",

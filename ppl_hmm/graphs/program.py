@@ -17,7 +17,7 @@ import torch
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.graphs.clustering import Scope
 from ppl_hmm.graphs.designs import Design, cover
-from ppl_hmm.graphs.sites import MAX_SCORES, PROBES, Scored, Site, agree, batched, check_same_sites, run_sites
+from ppl_hmm.graphs.site_scores import MAX_LOG_PROBS, PROBES, Scored, Site, agree, batched, check_same_sites, run_sites
 
 NO_DATA: Any = object()
 
@@ -104,7 +104,7 @@ class _Reading:
         self.sizes = [support.shape[0] for support in self.supports]
         # A site's elements are all alike, so the first of each shows whether there is any point in listing the rest.
         self.elements = [element for name in sites for element in islice(self._elements(name), 1)]
-        self._check_scores(sum(sites[first.site].size * self._entries(first.scope) for first in self.elements))
+        self._check_log_probs(sum(sites[first.site].size * self._entries(first.scope) for first in self.elements))
         self.elements = [element for name in sites for element in self._elements(name)]
 
     def tabulate(self) -> ProgramFactors:
@@ -158,22 +158,22 @@ class _Reading:
     def _entries(self, scope: Scope) -> float:
         return math.prod([self.sizes[variable] for variable in scope], start=1.0)
 
-    def _check_scores(self, count: float) -> None:
-        if count > MAX_SCORES:
-            raise self._too_large(self._widest(), f"the program would be scored more than {MAX_SCORES:,} times")
+    def _check_log_probs(self, count: float) -> None:
+        if count > MAX_LOG_PROBS:
+            raise self._too_large(self._widest(), f"the program would be scored more than {MAX_LOG_PROBS:,} times")
 
     def _assignments(self, scopes: list[Scope], probes: np.ndarray) -> tuple[list[Design], torch.Tensor]:
         """Return designs that serve the scopes, and their (rows, variables) assignments followed by the probes."""
         designs, sizes = cover(self.sizes, scopes), np.array(self.sizes, np.int64)
-        self._check_scores((sum(design.rows for design in designs) + PROBES) * self.width)
+        self._check_log_probs((sum(design.rows for design in designs) + PROBES) * self.width)
         return designs, torch.from_numpy(np.concatenate([*(design.states(sizes) for design in designs), probes]))
 
     def _by_site(self, found: np.ndarray) -> dict[str, np.ndarray]:
         """Split the scores of each row, and check them. A hidden site's are (rows, elements, states)."""
-        scores, start = {}, 0
+        log_probs, start = {}, 0
         for name, site in self.sites.items():
             first = site.log_prob.numpy(force=True)  # row 0 repeats the first run
-            scores[name] = own = found[:, start : start + first.size].reshape(len(found), *first.shape)
+            log_probs[name] = own = found[:, start : start + first.size].reshape(len(found), *first.shape)
             start += first.size
             if np.isnan(own).any():
                 raise ValueError(
@@ -185,9 +185,11 @@ class _Reading:
                     f"Site {name!r} scored the same values differently in two runs. Draw random numbers only with "
                     "pyro.sample, and do not let the program change its data."
                 )
-        return scores
+        return log_probs
 
-    def _cut(self, designs: list[Design], probes: np.ndarray, scores: dict[str, np.ndarray]) -> dict[int, np.ndarray]:
+    def _cut(
+        self, designs: list[Design], probes: np.ndarray, log_probs: dict[str, np.ndarray]
+    ) -> dict[int, np.ndarray]:
         """Cut the tables out of the designs' scores, and check that they predict the scores of the probes."""
 
         @functools.cache
@@ -198,7 +200,7 @@ class _Reading:
         for design in designs:
             for index in design.factors:
                 name, source, position, parents, scope = self.elements[index]
-                shape, column = tuple([self.sizes[v] for v in parents]), scores[source][first_row:, position]
+                shape, column = tuple([self.sizes[v] for v in parents]), log_probs[source][first_row:, position]
                 tables[index] = np.asarray(column[rows(shape, tuple(map(design.stride, parents)))])
                 predicted = tables[index][tuple([probes[:, parent] for parent in parents])]
                 if not ((column[-PROBES:] == predicted).all() or agree(column[-PROBES:], predicted).all()):

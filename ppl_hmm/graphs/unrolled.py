@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from ppl_hmm.data.steps import Steps, offsets_of
-from ppl_hmm.graphs.sites import MAX_SCORES, PARAMS, PROBES, Site, agree, batched, check_same_sites, run_sites
+from ppl_hmm.graphs.site_scores import MAX_LOG_PROBS, PARAMS, PROBES, Site, agree, batched, check_same_sites, run_sites
 
-LEAST_LOG_CHANCE = -700.0  # the kernels take moves as probabilities, which end about here
+LEAST_LOG_PROB = -700.0  # the kernels take transitions as probabilities, which end about here
 
 
 class NotOneChain(ValueError):
@@ -31,10 +31,10 @@ class NotOneChain(ValueError):
         )
 
 
-class Scores(NamedTuple):
-    """Log probabilities. `moves` and `emitted` have a row for each element of each hidden site."""
+class LogProbs(NamedTuple):
+    """Log probabilities. `transitions` and `emitted` have a row for each element of each hidden site."""
 
-    moves: Tensor
+    transitions: Tensor
     emitted: Tensor
     rest: Tensor  # of the observed sites that no state affects
 
@@ -56,10 +56,10 @@ class Unrolled:
         self._runs = _runs_of(self._hidden)
         self._sizes = [site.size for site in self._hidden.values()]
         self._probes = PROBES if sum(self._sizes) < 1000 else 2  # a long path has many chances to show a fault
-        if (self.states + self._probes) * sum(site.log_prob.numel() for site in sites.values()) > MAX_SCORES:
+        if (self.states + self._probes) * sum(site.log_prob.numel() for site in sites.values()) > MAX_LOG_PROBS:
             raise ValueError(
                 f"model: tabulating {sum(self._sizes):,} steps of {self.states:,} states would take more than "
-                f"{MAX_SCORES:,} scores. Write the loop as ph.hidden_chain, which needs no table of moves by step."
+                f"{MAX_LOG_PROBS:,} scores. Write the loop as ph.hidden_chain, which needs no table of moves by step."
             )
         self._rows = dict(zip(self._hidden, np.split(np.arange(sum(self._sizes)), np.cumsum(self._sizes)[:-1])))
         self.steps, self.places = self._lay_out()
@@ -74,11 +74,11 @@ class Unrolled:
         """The observed sites that depend on a state."""
         return frozenset().union(*self._emitters.values())
 
-    def tabulate(self, values: Mapping[str, Any]) -> Scores:
+    def tabulate(self, values: Mapping[str, Any]) -> LogProbs:
         """Moves (rows, from, to) and emissions (rows, state). A first step has pi for every `from`."""
         return self._tables_in(self._score_each(values, self._steady_paths))
 
-    def tabulate_and_check(self, values: Mapping[str, Any]) -> Scores:
+    def tabulate_and_check(self, values: Mapping[str, Any]) -> LogProbs:
         """As `tabulate`, having settled how the program can be run and tried the tables on other paths."""
         rows, steady = np.arange(sum(self._sizes)), self._steady_paths
         paths = np.random.default_rng(0).integers(self.states, size=(self._probes, len(rows)))
@@ -91,25 +91,27 @@ class Unrolled:
                 paths = np.array([*paths, *(np.where(is_odd, *pair) for pair in permutations(range(self.states), 2))])
             found = self._score_each(values, np.concatenate([steady, paths]))
         tables, before = self._tables_in(found), rows.copy()
-        moves, emitted = tables.moves.detach().numpy(), tables.emitted.detach().numpy()
+        transitions, emitted = tables.transitions.detach().numpy(), tables.emitted.detach().numpy()
         for run in self._runs:
             for earlier, later in pairwise(run):
                 before[self._rows[later]] = self._rows[earlier]
-        is_predicted = agree(found.moves[self.states :].detach().numpy(), moves[rows, paths[:, before]]).all(-1)
+        is_predicted = agree(
+            found.transitions[self.states :].detach().numpy(), transitions[rows, paths[:, before]]
+        ).all(-1)
         is_predicted &= agree(found.emitted[self.states :].detach().numpy(), emitted[rows, paths])
         faults = {
             "or what it emits has a log probability of NaN. Hide missing observations with poutine.mask, and check "
-            "that the parameters are valid": np.isnan(moves).any((1, 2)) | np.isnan(emitted).any(1),
+            "that the parameters are valid": np.isnan(transitions).any((1, 2)) | np.isnan(emitted).any(1),
             "or what it emits reads other elements of its plate, or random numbers of its own. Use a Python loop in "
             "place of the plate, and draw only with pyro.sample": ~is_predicted.all(0),
             "has probabilities that do not sum to one. Mask a hidden site with poutine.mask, not with .mask()": (
-                np.abs(np.exp(moves).sum(-1) - 1).max(-1) > 1e-5
+                np.abs(np.exp(transitions).sum(-1) - 1).max(-1) > 1e-5
             ),
         }
         for fault, is_found in faults.items():
             for name in self._names_where(is_found):
                 raise ValueError(f"Site {name!r} {fault}.")
-        for name in self._names_where(((moves < LEAST_LOG_CHANCE) & (moves > -np.inf)).any((1, 2))):
+        for name in self._names_where(((transitions < LEAST_LOG_PROB) & (transitions > -np.inf)).any((1, 2))):
             raise NotOneChain(f"site {name!r} has a move whose chance is too small for a float, yet not zero")
         return tables
 
@@ -122,16 +124,16 @@ class Unrolled:
     def _steady_paths(self) -> np.ndarray:
         return np.arange(self.states)[:, None].repeat(sum(self._sizes), 1)
 
-    def _score_each(self, values: Mapping[str, Any], paths: np.ndarray) -> Scores:
-        """Along each path: the moves (paths, rows, to), and what is emitted (paths, rows)."""
+    def _score_each(self, values: Mapping[str, Any], paths: np.ndarray) -> LogProbs:
+        """Along each path: the transitions (paths, rows, to), and what is emitted (paths, rows)."""
         if self._is_batchable:
             return batched(partial(self._score, values), torch.from_numpy(paths))
-        return Scores(*map(torch.stack, zip(*(self._score(values, path) for path in torch.from_numpy(paths)))))
+        return LogProbs(*map(torch.stack, zip(*(self._score(values, path) for path in torch.from_numpy(paths)))))
 
-    def _tables_in(self, found: Scores) -> Scores:
-        return Scores(found.moves[: self.states].transpose(0, 1), found.emitted[: self.states].T, found.rest[0])
+    def _tables_in(self, found: LogProbs) -> LogProbs:
+        return LogProbs(found.transitions[: self.states].transpose(0, 1), found.emitted[: self.states].T, found.rest[0])
 
-    def _score(self, values: Mapping[str, Any], path: Tensor) -> Scores:
+    def _score(self, values: Mapping[str, Any], path: Tensor) -> LogProbs:
         states = dict(zip(self._hidden, path.split(self._sizes)))
         # A program that cannot be batched may branch on a state, and so use more sites than it did at first.
         sites, escaped = run_sites(self._program, values, states, not self._is_batchable)
@@ -145,7 +147,7 @@ class Unrolled:
             terms = [_total_by_element(sites[emitter], hidden) for emitter in self._emitters[name]]
             return reduce(torch.add, terms) if terms else torch.zeros(hidden.size, dtype=torch.float64)
 
-        return Scores(
+        return LogProbs(
             torch.cat([sites[name].log_prob for name in self._hidden]),
             torch.cat([emitted_by(name, site) for name, site in self._hidden.items()]),
             sum((sites[name].log_prob.sum() for name in self.free), torch.zeros((), dtype=torch.float64)),

@@ -91,9 +91,11 @@ def _normal_scores(draws: np.ndarray) -> np.ndarray:
     flat = draws.reshape(len(draws), -1)
     size = flat.shape[1]
     shuffle = np.random.default_rng(0).permutation(size)  # so that ties are not broken by chain
-    scores = np.empty(flat.shape)
-    np.put_along_axis(scores, shuffle[flat[:, shuffle].argsort()], ndtri((np.arange(size) + 5 / 8) / (size + 1 / 4)), 1)
-    return scores.reshape(draws.shape)
+    log_probs = np.empty(flat.shape)
+    np.put_along_axis(
+        log_probs, shuffle[flat[:, shuffle].argsort()], ndtri((np.arange(size) + 5 / 8) / (size + 1 / 4)), 1
+    )
+    return log_probs.reshape(draws.shape)
 
 
 def _variances(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

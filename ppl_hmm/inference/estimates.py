@@ -1,95 +1,95 @@
-"""Finding a point estimate: by EM where its updates have a closed form, else by gradients."""
+"""Finding a point estimate: by EM, and by gradients for what has no closed form."""
 
 from concurrent.futures import Executor
-from contextlib import suppress
-from functools import singledispatch
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_hmm.inference.diagnostics import DegenerateWarning, warn
-from ppl_hmm.inference.em import Climber, Run
+from ppl_hmm.engine.limits import generator
+from ppl_hmm.inference.em import EM, Run
+from ppl_hmm.inference.gradient_search import FIT_ERROR, GradientSearch, Starts, refuse_impossible, scattered
+from ppl_hmm.inference.hmm_problem import HMMProblem
+from ppl_hmm.inference.lbfgs import LBFGS
 from ppl_hmm.inference.output import Estimate
-from ppl_hmm.inference.problem import Problem
-from ppl_hmm.inference.starts import varied_starts
-from ppl_hmm.inference.subject import NoClosedForm, Subject
-from ppl_hmm.inference.symmetry import Symmetry, relabelled
-from ppl_hmm.model.hmm import Params
-from ppl_hmm.model.priors import NotConjugate
-from ppl_hmm.queries.checks import Seed, generator
-
-AVOID_COLLAPSE = 'Use method="map" with priors that keep scales from zero, as the default ones do, or fewer states.'
+from ppl_hmm.inference.problem import NoClosedForm, Problem
+from ppl_hmm.inference.starts import starts_for
+from ppl_hmm.inference.trouble import warn_of_collapse
+from ppl_hmm.model.parameters import Params
 
 
 class Goal(NamedTuple):
     """The options of `fit`."""
 
-    method: Literal["map", "mle"]
     restarts: int | None
     init: Params | None
     max_iter: int
     tol: float
-    seed: Seed
+    rng: Any  # a function that gives the generator, which is slow to make
     executor: Executor | None = None
 
 
-@singledispatch
-def estimate(subject: Subject, goal: Goal) -> Estimate:
-    with suppress(NoClosedForm, NotConjugate):
-        return _by_em(subject, goal)
-    from ppl_hmm.inference.general.engines import maximise
+def estimate(problem: Problem, goal: Goal) -> Estimate:
+    try:
+        hmm = problem.as_hmm()
+    except NoClosedForm:
+        return by_gradients(problem, None, goal)
+    goal = goal._replace(init=goal.init and problem.to_hmm(goal.init))
+    if hmm.blocks.numerical:
+        return by_gradients(hmm, partial(starts_for, hmm), goal)
+    found = _by_em(hmm, goal)
+    return found._replace(values=problem.from_hmm(found.values))
 
-    return maximise(subject, goal)
 
-
-def _by_em(subject: Subject, goal: Goal) -> Estimate:
-    method, restarts, init, max_iter, tol, seed, executor = goal
-    problem = subject.conjugate()
-    priors, log_constant = problem.priors(method)
-    climber, labels = Climber(problem, priors, max_iter, executor), problem.evidence.labels
-    is_counted = (
-        init is None
-        and len(labels)
-        and labels.min() >= 0
-        and not getattr(problem.evidence.observations, "partial", None)
-    )
-    if is_counted:
-        climber.max_iter = min(max_iter, 1)
-        run = climber.finish(Run(varied_starts(problem, 1, generator(0))[0]), 0.0)
-        run.converged = max_iter > 0
-    elif init is not None:
-        run = climber.finish(Run(_start_at(problem, subject.to_conjugate(init), seed)), tol)
+def _by_em(problem: HMMProblem, goal: Goal) -> Estimate:
+    restarts, init, max_iter, tol, rng, executor = goal
+    em, blocks = EM(problem, max_iter, executor), problem.blocks
+    if init is not None:
+        given = problem.checked(init) | problem.model.fixed_values
+        given = given if len(given) == len(problem.model.parameters) else problem.guesses(1, rng()) | given
+        run = em.finish(Run(blocks.pack(problem.with_fixed(given))[0]), tol)
+    elif problem.labelled[0] >= 0 and blocks.is_compiled:  # known states leave one optimum
+        run = em.finish(em.starts(1, generator(0))[0], tol)
     else:
-        run = climber.finish(climber.optima(restarts, generator(seed))[0], tol, leap=True)
-        symmetry = Symmetry.of(problem.model, labels, with_priors=method == "map")
-        run.theta = relabelled(problem.model, symmetry, run.theta[None], 0)[0]
-    if climber.worst_collapse and not run.collapsed and climber.worst_collapse > _usual_repeats(problem):
-        warn(
-            "The likelihood is degenerate: it grows without bound as a state's variance collapses onto about "
-            f"{climber.worst_collapse:.0f} repeated values. This fit is the best local maximum away from that. "
-            + AVOID_COLLAPSE,
-            DegenerateWarning,
-        )
-    collapsed = ""
-    if run.collapsed:
-        collapsed = f"a state's variance collapsed onto about {run.collapsed:.3g} repeated or collinear values"
-    values, history = subject.from_conjugate(problem.model.unpack(run.theta)), np.add(run.history, log_constant)
-    return Estimate(values, run.log_likelihood, history, run.converged, collapsed)
+        run = em.finish(em.optima(restarts, rng())[0], tol)
+    values = blocks.unpack(run.theta[None])
+    if em.worst_collapse and not run.collapsed:
+        warn_of_collapse(em.worst_collapse, problem.outline.excerpt.numbers, problem.steps(), blocks.free[0].size)
+    cause = f"a state's variance collapsed onto about {run.collapsed:.3g} repeated or collinear values"
+    values = values if init is not None else problem.relabeller.in_order(values, 0)
+    history = np.add(run.history, blocks.log_constant)
+    return Estimate(values, run.log_likelihood, history, run.converged, cause * bool(run.collapsed))
 
 
-def _usual_repeats(problem: Problem) -> float:
-    """A collapse onto this many steps is no news: any few points allow one, and rounding repeats many values."""
-    steps = len(problem.steps.values)
-    values = problem.at(np.arange(0, steps, stride := steps // 2**16 + 1))[0]
-    repeats = np.sort(np.unique(values.reshape(len(values), -1)[:, 0], return_counts=True)[1])
-    return max(values[0].size + 8, 2.5 * (1 + (repeats[-5] - 1) * stride) if len(repeats) >= 5 else 0)
+def by_gradients(problem: Problem, starts: Starts | None, goal: Goal) -> Estimate:
+    """If the stays prove longer than they were followed, it goes on with a larger state space."""
+    density, (restarts, init, max_iter, tol, rng, executor) = problem.density, goal
+    if not density.dimension:
+        if not np.isfinite(total := density.log_likelihood(np.zeros(0))):
+            refuse_impossible(density, np.zeros(0))
+        return Estimate(problem.values_at(np.zeros((1, 0))), total, [total], True, "")
+    search = GradientSearch(density, starts, max_iter, executor)
+    runs = search.optima(restarts, rng(), seconds=1.5) if init is None else [_started_at(problem, search, init, rng())]
+    # A run may show only now that it collapses.
+    run = next(
+        (run for run in runs if search.climbed(run, max_iter, tol).value > -np.inf and not run.collapsed), runs[0]
+    )
+    if run.value == -np.inf:
+        refuse_impossible(density, run.x)
+    history = run.history
+    while problem.enlarge(problem.values_at(run.x[None]), FIT_ERROR):
+        search = GradientSearch(problem.density, None, max_iter, executor)
+        run = search.climbed(search.run_from(run.x), max_iter, tol)
+        history = history[:-1] + run.history
+    values = problem.values_at(run.x[None]) if init is not None else problem.relabelled(run.x[None], 0, True)[0]
+    history = history + [run.value] * (max_iter + 1 - len(history) if tol == 0 else 0)
+    cause = f"{run.collapsed!r} fell towards zero" * bool(run.collapsed)
+    return Estimate(values, problem.density.log_likelihood(run.x), history, run.converged, cause)
 
 
-def _start_at(problem: Problem, given: Params, seed: Seed) -> np.ndarray:
-    model = problem.model
-    values = model.checked(given)
-    if len(values) < len(model.parameters):
-        values = model.unpack(varied_starts(problem, 1, generator(seed))[0]) | values
-    if any(parameter.values is not None for parameter in model.parameters.values()):
-        return problem.theta_from(values)
-    return model.pack(values)
+def _started_at(problem: Problem, search: GradientSearch, init: Params, rng: np.random.Generator) -> LBFGS:
+    centre, spread = problem.density.locate(problem.to_sites(init))
+    for name, unknown in problem.density.unknowns.items():
+        if np.isnan(spread[unknown.place]).any():
+            raise ValueError(f"init[{name!r}]: expected a value within the support of its prior.")
+    return search.run_from(search.completed(scattered(centre, spread, rng), spread != 0))

@@ -4,7 +4,7 @@ import pickle
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -13,6 +13,7 @@ from ppl_hmm.data.bags import is_client
 from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.kernels.threads import in_parallel, one_thread
+from ppl_hmm.process import cached_property
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -61,8 +62,12 @@ class Copies:
     def _pickled(self) -> bytes:
         return cloudpickle.dumps(self._original)  # a program is often local to a function or a notebook
 
-    def each(self, method: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> list[Result]:
-        """`method(the thing, *own)` for each of `arguments`: in turn on the original, if there is no executor."""
+    def each(
+        self, method: Callable[..., Result], arguments: Sequence[tuple[Any, ...]], *, threads: bool = False
+    ) -> list[Result]:
+        """`method(the thing, *own)` for each of `arguments`. Without an executor, they run on the original."""
+        if self._executor is None and threads:
+            return each_of(lambda own: method(self._original, *own), arguments, None)
         if self._executor is None:
             return [method(self._original, *own) for own in arguments]
         return each_of(partial(Copies._call, self._pickled, method), arguments, self._executor)

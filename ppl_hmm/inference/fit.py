@@ -1,24 +1,26 @@
 """Point estimates."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Literal
+from functools import cache
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.sequences import Data
-from ppl_hmm.inference import report
-from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning, warn
-from ppl_hmm.inference.estimates import AVOID_COLLAPSE, Goal, estimate
+from ppl_hmm.engine.binding import Model
+from ppl_hmm.engine.limits import Seed, check_count, generator
+from ppl_hmm.engine.params import Draws, read_params
+from ppl_hmm.inference.dispatch import problem_for
+from ppl_hmm.inference.estimates import Goal, estimate
 from ppl_hmm.inference.executors import executor_for
-from ppl_hmm.inference.output import Estimate
-from ppl_hmm.inference.subject import Subject, check_columns, subject_of
-from ppl_hmm.model.hmm import HMM, Params
-from ppl_hmm.model.structured import StructuredHMM
-from ppl_hmm.queries.binding import Model
-from ppl_hmm.queries.checks import Seed, check_count
-from ppl_hmm.queries.params import Draws, read_params
+from ppl_hmm.inference.problem import Problem
+from ppl_hmm.inference.report import Report
+from ppl_hmm.inference.trouble import warn_of_light_states, warn_unless_converged
+from ppl_hmm.inference.uncertainty import Uncertainty, uncertainty_of
+from ppl_hmm.model.parameters import Params
+from ppl_hmm.model.priors import Use
+from ppl_hmm.process import cached_property
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,26 +32,22 @@ class Fit:
     history: np.ndarray  # the objective at the start, then after each update
     converged: bool
     method: str
-    _subject: Subject = field(repr=False)
+    observations: float  # how many steps were seen, each counted by its sequence's weight
+    _problem: Problem = field(repr=False)
 
     @cached_property
     def model(self) -> Any:
         """The HMM or program with its unknowns fixed at the estimate."""
-        return self._subject.fixed_at(self.params)
+        return self._problem.fixed_at(self.params)
 
     @property
     def resolved(self) -> Any:
         """The model with the priors and symbols that it had in this fit."""
-        return self._subject.resolved
+        return self._problem.resolved
 
     @cached_property
     def free_parameters(self) -> int:
-        return self._subject.free_parameters()
-
-    @cached_property
-    def observations(self) -> float:
-        """How many steps were seen, each counted by its sequence's weight."""
-        return self._subject.observations()
+        return self._problem.free_parameters()
 
     @property
     def aic(self) -> float:
@@ -60,27 +58,46 @@ class Fit:
         return float(self.free_parameters * np.log(max(self.observations, 1)) - 2 * self.log_likelihood)
 
     @cached_property
-    def standard_errors(self) -> dict[str, np.ndarray]:
-        """In the shapes of `params`, with NaN for what is fixed or on its boundary. Empty where none is valid."""
-        from ppl_hmm.inference.uncertainty import standard_errors
+    def _uncertainty(self) -> Uncertainty | None:
+        is_known = self.converged and self._problem.has_data
+        return uncertainty_of(self._problem, self.params, self.log_likelihood) if is_known else None
 
-        is_known = self.converged and getattr(self._subject, "has_data", True)
-        return standard_errors(self._subject, self.params, self.log_likelihood) if is_known else {}
+    @cached_property
+    def standard_errors(self) -> dict[str, np.ndarray]:
+        """Shaped as `params`, with NaN for what is fixed, on its boundary or not identified. Empty if all are."""
+        errors = self._uncertainty.errors if self._uncertainty else {}
+        return {} if all(np.isnan(each).all() for each in errors.values()) else errors
+
+    def draws(self, data: Data, count: int, rng: np.random.Generator) -> Draws | None:
+        """From the Gaussian that its standard errors describe, if there is one. A stored fit needs its `data` again."""
+        problem, uncertainty = self._problem, self._uncertainty
+        if self.converged and not problem.has_data:
+            problem = problem_for(self.resolved, data, cast(Use, self.method))
+            uncertainty = uncertainty_of(problem, self.params, self.log_likelihood)
+        if uncertainty is None:
+            return None
+        values = uncertainty.draws(problem, count, rng)
+        return Draws({name: own for name, own in values.items() if len(own) == count}, self.params.coords, count)
 
     def quick_errors(self) -> dict[str, np.ndarray]:
         """`standard_errors`, if they are known or take at most a few seconds."""
         is_quick = self.free_parameters <= 60 and self.free_parameters * self.observations <= 1e6
         return self.standard_errors if is_quick or "standard_errors" in vars(self) else {}
 
+    def _report(self, errors: dict[str, np.ndarray]) -> Report:
+        is_known = "_uncertainty" in vars(self)
+        is_open = self._uncertainty.is_open if is_known and self._uncertainty else {}
+        return Report(self, errors, is_open, is_known, self._problem.has_data)
+
     def summary(self) -> pd.DataFrame:
         """A row for each entry of each parameter: its `estimate`, its `se`, and a `note` where it has none."""
-        return report.table_of(self, self.standard_errors)
+        return self._report(self.standard_errors).table()
 
     def __repr__(self) -> str:
-        return report.as_text(self)
+        return self._report(self.quick_errors()).as_text()
 
     def _repr_html_(self) -> str:
-        return report.in_notebook(self)
+        return self._report(self.quick_errors()).in_notebook()
 
 
 def fit(
@@ -120,35 +137,17 @@ def fit(
     if isinstance(given := read_params(init), Draws):
         raise TypeError("init: expected a dict of values or a Fit, got a posterior.")
     start = None if init is None else given
-    subject = subject_of(model, data, method, start, executor)
-    if isinstance(model, StructuredHMM) or (isinstance(model, HMM) and model.emission.event_dim):
-        check_columns(subject)  # a plain model's lone column shows in the likelihood, at no cost
-    found = estimate(subject, Goal(method, restarts, start, max_iter, float(tol), seed, executor_for(executor, data)))
-    if abs(found.log_likelihood) < 1e-6 and not subject.observations():
+    problem = problem_for(model, data, method, start, executor)
+    problem.check_columns()
+    if not (observations := problem.observations()):
         raise ValueError("data: every value is missing, so there is nothing to fit. Check the column.")
-    _warn_of_trouble(found, max_iter, tol)
-    params, converged = subject.params(found.values), found.converged and not found.collapsed
-    return Fit(params, found.log_likelihood, np.asarray(found.history), converged, method, subject)
-
-
-def _warn_of_trouble(found: Estimate, max_iter: int, tol: float) -> None:
-    history = found.history
-    if found.collapsed:
-        warn(
-            f"The fit is degenerate: {found.collapsed}, where the objective has no bound. It was held at its last "
-            f"valid value. {AVOID_COLLAPSE}",
-            DegenerateWarning,
-        )
-    elif not found.converged and tol > 0 and len(history) > max_iter:
-        gain = f", and the last still gained {history[-1] - history[-2]:.3g}" if len(history) > 1 else ""
-        warn(
-            f"The fit has not converged: it stopped at max_iter={max_iter} updates{gain}. "
-            "Raise max_iter, or go on with init=fit.",
-            ConvergenceWarning,
-        )
-    elif not found.converged and tol > 0:
-        warn(
-            "The fit has not converged: no step raises the objective, although its gradient is not zero. It may be at "
-            "a kink, a jump or the edge of what the model allows. Write constraints as the supports of the priors.",
-            ConvergenceWarning,
-        )
+    try:
+        goal = Goal(restarts, start, max_iter, float(tol), cache(lambda: generator(seed)), executor_for(executor, data))
+        params = problem.params((found := estimate(problem, goal)).values)
+        warn_unless_converged(found, max_iter, tol)
+        if tol > 0 and not found.collapsed:
+            warn_of_light_states(problem.occupancy(params), has_priors=method == "map")
+    finally:
+        problem.release()
+    converged = found.converged and not found.collapsed
+    return Fit(params, found.log_likelihood, np.asarray(found.history), converged, method, observations, problem)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ppl_hmm.engine.limits import check_size
 from ppl_hmm.kernels.threads import THREADS
 from ppl_hmm.process import progress_bar
-from ppl_hmm.queries.checks import check_size
 
 Floats = NDArray[np.float64]
 Density = Callable[[Floats], tuple[float, Floats]]

@@ -11,7 +11,6 @@ import pandas as pd
 
 from ppl_hmm.data.names import Respelling
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.inference.problem import Problem
 from ppl_hmm.model.priors import describe
 from ppl_hmm.process import ignoring
 from ppl_hmm.version import __version__
@@ -23,7 +22,7 @@ StateAxes = dict[str, dict[str, tuple[int, ...]]]  # by chain and site, the axes
 class Estimate(NamedTuple):
     """What any optimiser returns."""
 
-    values: dict[str, np.ndarray]
+    values: dict[str, np.ndarray]  # as one draw
     log_likelihood: float
     history: Any
     converged: bool
@@ -33,28 +32,10 @@ class Estimate(NamedTuple):
 class Drawn(NamedTuple):
     """What any sampler returns."""
 
-    values: dict[str, np.ndarray]  # (chains, draws, ...)
+    values: dict[str, np.ndarray]  # (draws, ...), chain after chain
     stats: dict[str, np.ndarray]
     axes: StateAxes
     record: dict[str, Any]
-
-
-def observed_data(problem: Problem) -> Variables:
-    """The observations as numbers. Symbols that are not numbers are given by their place in `symbol`."""
-    emission = problem.model.emission
-    numbers, symbols = emission.numbers(problem.evidence.observations), getattr(emission, "symbols", None)
-    if symbols is not None and symbols.array.dtype.kind in "if":
-        numbers = np.append(symbols.array, np.nan)[np.nan_to_num(numbers, nan=-1).astype(np.int64)]
-    if (
-        "loc" not in emission.parameters
-        and (numbers == np.round(numbers)).all()
-        and np.abs(numbers).max(initial=0) < 2**63
-    ):
-        numbers = numbers.astype(np.int64)
-    return {
-        "z_obs": (("step", "feature")[: numbers.ndim], numbers.copy()),
-        **layout_of(problem.steps, problem.evidence.labels),
-    }
 
 
 def layout_of(steps: Steps, labels: np.ndarray) -> Variables:

@@ -1,12 +1,13 @@
 """Posteriors."""
 
 import time
-from concurrent.futures import Executor
 from typing import Any, Literal
 
 import numpy as np
 
 from ppl_hmm.data.sequences import Data
+from ppl_hmm.engine.binding import Model
+from ppl_hmm.engine.limits import Seed, check_count, check_sweeps, generator, recordable
 from ppl_hmm.inference.diagnostics import (
     ConvergenceWarning,
     diagnose,
@@ -16,15 +17,16 @@ from ppl_hmm.inference.diagnostics import (
     explain_swapped_labels,
     warn,
 )
+from ppl_hmm.inference.dispatch import problem_for
 from ppl_hmm.inference.executors import executor_for
-from ppl_hmm.inference.gibbs import FractionalWeights, Gibbs
+from ppl_hmm.inference.gibbs import Gibbs, path_steps
+from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.output import Drawn, to_arviz
-from ppl_hmm.inference.subject import NoClosedForm, Subject, check_columns, subject_of
-from ppl_hmm.model.hmm import HMM
-from ppl_hmm.model.priors import NotConjugate
+from ppl_hmm.inference.problem import NoClosedForm, Problem
+from ppl_hmm.inference.samplers import approximate, check_reach, nuts
+from ppl_hmm.inference.trouble import warn_of_light_states
+from ppl_hmm.model.tables import draws_at
 from ppl_hmm.process import progress_bar
-from ppl_hmm.queries.binding import Model
-from ppl_hmm.queries.checks import Seed, check_count, check_sweeps, generator, recordable
 
 MOST_OBSERVED = 2_000_000  # steps, past which a posterior holds no copy of the data
 _WARMUP = {"gibbs": 300, "nuts": 300, "svi": 400, "laplace": 0}
@@ -66,83 +68,74 @@ def sample_posterior(
         if value is not None:
             check_count(name, value, least)
     check_sweeps(chains, warmup or 0, draws, thin or 1)
-    subject, drawn = subject_of(model, data, "draw", executor=executor), None
+    problem, rng = problem_for(model, data, "draw", executor=executor), generator(seed)
     executor = executor_for(executor, data)
-    check_columns(subject)
-    if not subject.free_parameters():
+    problem.check_columns()
+    if not problem.free_parameters():
         raise ValueError(
             "model: every parameter is fixed, so there is no posterior. Leave some out, or give them priors."
         )
-
-    def warmup_of(engine: str) -> int:
-        return _WARMUP[engine] if warmup is None or engine == "laplace" else warmup
-
-    if method in ("auto", "gibbs"):
-        try:
-            drawn = _gibbs(
-                subject, chains, draws, warmup_of("gibbs"), thin, relabel, generator(seed), progress, executor
-            )
-        except (NoClosedForm, NotConjugate, FractionalWeights) as reason:
-            if method == "gibbs":
-                raise ValueError(f'{reason} Or use method="nuts", which takes any model.') from None
-        method = "nuts" if drawn is None else "gibbs"
-    if drawn is None:
-        from ppl_hmm.inference.general import engines
-
-        if method == "nuts":
-            settings = {"warmup": warmup_of(method), "target_accept": target_accept, "progress": progress}
-            drawn = engines.nuts(subject, chains, draws, thin or 1, relabel, generator(seed), executor, **settings)
-            trouble = _trouble_with_nuts(subject, drawn, target_accept)
-        else:
-            drawn = engines.approximate(subject, chains, draws, warmup_of(method), relabel, generator(seed), executor)
-            trouble = explain_approximation(drawn.record["pareto_k"], drawn.record["kl"], drawn.record["modes"])
+    hmm = _for_gibbs(problem, method)
+    method = "gibbs" if hmm else "nuts" if method == "auto" else method
+    warmup = _WARMUP[method] if warmup is None or method == "laplace" else warmup
+    if hmm:
+        with progress_bar("Gibbs", " sweeps", progress=progress) as bar:
+            drawn = _gibbs(problem, Gibbs(hmm, chains, rng, bar, executor), draws, warmup, thin, relabel)
+    elif method == "nuts":
+        settings = {"warmup": warmup, "target_accept": target_accept, "progress": progress}
+        drawn = nuts(problem, chains, draws, thin or 1, relabel, rng, executor, **settings)
+        drawn.record.update(
+            {"warning": trouble} if (trouble := _trouble_with_nuts(problem, drawn, target_accept)) else {}
+        )
+    else:
+        drawn = approximate(problem, chains, draws, warmup, relabel, rng, executor)
+        trouble = explain_approximation(drawn.record["pareto_k"], drawn.record["kl"], drawn.record["modes"])
         drawn.record.update({"warning": trouble} if trouble else {})
+    check_reach(problem, drawn.values)
+    best = draws_at(drawn.values, np.array([drawn.stats["lp"].argmax()]))
+    warn_of_light_states(problem.occupancy(problem.params(best)), has_priors=True)
     if "warning" in drawn.record:
         warn(drawn.record["warning"], ConvergenceWarning)
-    posterior, coords = subject.variables(drawn.values, drawn.axes)
-    observed = subject.observed_data() if subject.steps() <= MOST_OBSERVED else {}
-    record = {"method": method, "seed": str(seed), "warmup": warmup_of(method), "priors": subject.priors()}
-    record |= model.families() if isinstance(model, HMM) else {}
-    record |= drawn.record | {"sampling_time": time.perf_counter() - began}
-    return to_arviz(posterior, drawn.stats, observed, coords, record)
+    posterior, coords = problem.variables(drawn.values, chains, drawn.axes)
+    observed = problem.observed_data() if problem.steps() <= MOST_OBSERVED else {}
+    record = {"method": method, "seed": str(seed), "warmup": warmup, **problem.record(), **drawn.record}
+    return to_arviz(posterior, drawn.stats, observed, coords, record | {"sampling_time": time.perf_counter() - began})
 
 
-def _gibbs(
-    subject: Subject,
-    chains: int,
-    draws: int,
-    warmup: int,
-    thin: int | None,
-    relabel: bool,
-    rng: np.random.Generator,
-    progress: bool | None,
-    executor: Executor | None,
-) -> Drawn:
-    problem = subject.conjugate()
-    problem.priors("draw")  # so that no bar is shown for a model that is not conjugate
-    with progress_bar("Gibbs", " sweeps", progress=progress) as bar:
-        sampler = Gibbs(problem, chains, rng, bar, executor)
-        sampled = sampler.sample(draws, warmup, thin, relabel)
+def _for_gibbs(problem: Problem, method: str) -> HMMProblem | None:
+    """By default Gibbs takes what has closed forms. Where a block has none, NUTS is the quicker."""
+    if method not in ("auto", "gibbs"):
+        return None
+    try:
+        path_steps(hmm := problem.as_hmm())
+    except NoClosedForm as reason:
+        if method == "gibbs":
+            raise ValueError(f'{reason} Or use method="nuts", which takes any model.') from None
+        return None
+    return hmm if method == "gibbs" or not hmm.blocks.numerical else None
+
+
+def _gibbs(problem: Problem, sampler: Gibbs, draws: int, warmup: int, thin: int | None, relabel: bool) -> Drawn:
+    sampled = sampler.sample(draws, warmup, thin, relabel)
     record: dict[str, Any] = {"thin": sampled.thin, "modes": sampled.modes}
-    values = subject.from_conjugate(problem.model.unpack(sampled.thetas))
+    values = problem.from_hmm(sampled.values)
     if not sampled.diagnosis.is_good:
-        slow, idle = (
+        slow, named = (
             f"run more sweeps for each draw, such as thin={4 * sampled.thin}",
-            sampler.idle_states(sampled.thetas),
+            problem.variables(values, len(sampled.lp), {}),
         )
         record["warning"] = explain(
-            sampled.diagnosis, subject.variables(values, {}), sampled.lp, sampled.modes, idle, slow
+            sampled.diagnosis, named, sampled.lp, sampled.modes, sampler.idle_states(sampled.last), slow
         )
     return Drawn(values, {"lp": sampled.lp}, {}, record)
 
 
-def _trouble_with_nuts(subject: Subject, drawn: Drawn, target_accept: float) -> str:
-    found = [explain_divergences(drawn.stats["diverging"], target_accept)]
-    if not (diagnosis := diagnose(drawn.values)).is_good:
-        swapped, slow = (
-            explain_swapped_labels(drawn.values) if diagnosis.r_hat > 1.1 else "",
-            "ask for more warmup and draws",
+def _trouble_with_nuts(problem: Problem, drawn: Drawn, target_accept: float) -> str:
+    lp, found = drawn.stats["lp"], [explain_divergences(drawn.stats["diverging"], target_accept)]
+    named = problem.variables(drawn.values, len(lp), drawn.axes)
+    if not (diagnosis := diagnose(values := {name: value for name, (_, value) in named[0].items()})).is_good:
+        swapped = explain_swapped_labels(values) if diagnosis.r_hat > 1.1 else ""
+        found.append(
+            swapped or explain(diagnosis, named, lp, drawn.record["modes"], 0, "ask for more warmup and draws")
         )
-        named = subject.variables(drawn.values, drawn.axes)
-        found.append(swapped or explain(diagnosis, named, drawn.stats["lp"], drawn.record["modes"], 0, slow))
     return " ".join(filter(None, found))

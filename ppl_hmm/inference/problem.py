@@ -1,155 +1,91 @@
-"""An HMM with its data, in the form that the EM and Gibbs kernels take."""
+"""A model with its data, as `fit` and `sample_posterior` see it: how to run it, and how to present the results."""
 
-from functools import cached_property
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ppl_hmm.data.sequences import Data, read
-from ppl_hmm.data.steps import Steps, offsets_of
-from ppl_hmm.kernels.conjugate import Measurements
-from ppl_hmm.kernels.learning import Passes, Priors, chain_at
-from ppl_hmm.kernels.moves import stride_for
-from ppl_hmm.model.family import Values
-from ppl_hmm.model.gaussian import outline_stride
-from ppl_hmm.model.hmm import HMM
-from ppl_hmm.model.priors import Added, Use
-from ppl_hmm.queries.binding import Bound
-
-_BLOCK = 2**18  # steps that are decoded at a time
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.inference.density import Density
+from ppl_hmm.inference.output import StateAxes, Variables
+from ppl_hmm.model.arrays import Coords, Values
+from ppl_hmm.model.parameters import Params
+from ppl_hmm.model.priors import Use
 
 
-class Problem:
-    """The methods from `passes` on are all that reads the data. For data on a cluster, bags.py overrides them."""
+class NoClosedForm(ValueError):
+    """A program that cannot be shown to be an HMM with conjugate priors, or data that Gibbs cannot take."""
 
-    def __init__(self, model: HMM, data: Data) -> None:
-        self.steps = read(data, model.emission.event_dim)
-        self.model = model.adapted(self.steps)
-        self.evidence = self.model.evidence(self.steps)
-        self.states = len(model.states)
 
-    @cached_property
-    def resolved(self) -> HMM:
-        return self.model.with_default_priors(self.evidence.observations)
+class Occupancy(NamedTuple):
+    """How many steps each state holds."""
 
-    def priors(self, use: Use) -> Added:
-        pi, A = self.model.flat_chances if use == "mle" else self.model.chances(use)
-        emission = self.model.emission.prior_counts(self.evidence.observations, self.states, use)
-        priors = Priors(pi.counts, A.counts, emission.counts, use == "draw")
-        return Added(priors, pi.log_constant + A.log_constant + emission.log_constant)
+    states: Any  # their names
+    totals: np.ndarray
+    steps: Steps
+    probs: np.ndarray | None  # (steps, K), unless that would be large
 
-    def blur_under(self, priors: Priors) -> np.ndarray | None:
-        """Under the default covariance prior, the data are blurred where they do not vary.
 
-        Along a constant or duplicated column, a state's variance would shrink with its share of the steps. That pays
-        a fixed sum a step for merging the states, which no prior can outweigh. Blur gives each the same variance there.
-        """
-        covariance = self.model.parameters.get("covariance")
-        if not (covariance and covariance.lacks_prior and priors.emission.scatter.any()):
-            return None
-        if self.evidence.observations.partial:
-            return None
-        spreads, steps = np.sqrt(priors.emission.scatter[0].diagonal() / 2), len(self.steps.values)
+class Problem(Protocol):
+    """`values` are by site name, with a first dimension of draws."""
 
-        def flat_directions(scatter: np.ndarray) -> np.ndarray:
-            sizes, directions = np.linalg.eigh(scatter / spreads / spreads[:, None])
-            return directions[:, sizes <= 1e-14 * sizes[-1]] * spreads[:, None]
+    use: Use
+    has_data: bool  # whether it holds them itself
 
-        sample = self.at(np.arange(0, steps, outline_stride(steps)))[0]
-        origin = sample[np.isnan(sample[:, 0]).argmin()]
-        if flat_directions(_scatter(sample, origin)).size and (flat := flat_directions(self.scatter(origin))).size:
-            return flat @ flat.T
-        return None
+    # For EM and Gibbs.
 
-    @cached_property
-    def free(self) -> np.ndarray:
-        """Which entries of theta are unknown."""
-        model = self.model
-        marks = {name: parameter.free(model.shapes[name]).astype(float) for name, parameter in model.parameters.items()}
-        return model.pack(marks) > 0
+    def as_hmm(self) -> Any:
+        """The `HMMProblem` that it is. Raises `NoClosedForm`."""
+
+    def to_hmm(self, init: Params) -> Params: ...
+
+    def from_hmm(self, values: Values) -> Values: ...
+
+    # For the methods that follow gradients.
 
     @property
-    def nanoseconds_a_step(self) -> float:
-        """A rough cost of one pass. Budgets rest on this, not on the clock, so that a seed fixes the result."""
-        stride, observations = stride_for(self.states), self.evidence.observations
-        size = observations.size if isinstance(observations, Measurements) else 0
-        return 15 + stride * stride / 16 + bool(size) * (1 + size + size * size) * stride / 8
+    def density(self) -> Density: ...
 
-    def theta_from(self, guesses: Values) -> np.ndarray:
-        """Starting values (..., K, columns), with the fixed entries put in."""
-        return self.model.pack({name: p.keep_fixed(guesses[name]) for name, p in self.model.parameters.items()})
+    def to_sites(self, params: Params) -> Mapping[str, Any]: ...
 
-    def made_valid(self, theta: np.ndarray, near: np.ndarray) -> np.ndarray | None:
-        """An extrapolated theta, kept inside its support by the valid one `near` it; or None if that cannot be done."""
-        is_signed = (
-            self.model.pack(
-                {
-                    name: np.full(self.model.shapes[name], p.support in ("real", "covariance"))
-                    for name, p in self.model.parameters.items()
-                }
-            )
-            > 0
-        )
-        values = self.model.unpack(np.where(is_signed, theta, np.maximum(theta, near / 10)))
-        if "covariance" in values and np.linalg.eigvalsh(values["covariance"]).min() <= 0:
-            return None
-        return self.theta_from(values)
+    def values_at(self, points: np.ndarray) -> Values:
+        """At points (draws, dimension) of the density."""
 
-    def sample(self, starts: np.ndarray, lengths: np.ndarray, weights: np.ndarray, blur: np.ndarray | None) -> Passes:
-        """Some runs of steps, copied out as sequences of their own."""
-        offsets = offsets_of(lengths)
-        numbers, labels = self.at(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]))
-        evidence = self.evidence._replace(observations=self.model.emission.from_numbers(numbers), labels=labels)
-        plan = Steps(numbers, offsets, True, weights=weights).plan(self.states, weighted=True)
-        return _blurred(Passes(evidence, plan, 0), blur)
+    def relabelled(self, points: np.ndarray, pivot: int, align: bool) -> tuple[Values, StateAxes]:
+        """The same with the states aligned with the `pivot`'s and in order, and any state axes that were found."""
 
-    def passes(self, blur: np.ndarray | None = None, first: int = 0) -> Passes:
-        return _blurred(Passes(self.evidence, self.steps.plan(self.states, weighted=True), first), blur)
+    def enlarge(self, values: Values, error: float) -> bool:
+        """Make its state space large enough for these values, and say whether it was not."""
 
-    def at(self, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
-        """These steps as numbers, and their labels if any step has one."""
-        _, observations, labels = self.evidence
-        return self.model.emission.numbers(observations, rows), labels[rows] if len(labels) else labels
+    # For the results.
 
-    def scatter(self, origin: np.ndarray) -> np.ndarray:
-        return np.sum([_scatter(self.at(rows)[0], origin) for rows in self._blocks()], 0)
+    @property
+    def resolved(self) -> Any: ...
 
-    def steps_seen(self) -> float:
-        return sum(steps_seen(*self.at(rows), self.steps, rows.start) for rows in self._blocks())
+    def fixed_at(self, params: Params) -> Any: ...
 
-    def empty_columns(self) -> np.ndarray:
-        """Whether each has no value at all. The first step mostly settles it."""
-        is_empty = np.ones(1, bool)
-        for rows in (slice(0, 1), *self._blocks()):
-            if not (is_empty := is_empty & np.isnan(self.at(rows)[0]).all(0)).any():
-                break
-        return is_empty
+    def free_parameters(self) -> int: ...
 
-    def refuse_impossible(self, theta: np.ndarray) -> None:
-        """Name the first impossible step, if there is one."""
-        bound = Bound(chain_at(self.evidence, theta, False), self.steps, self.model.states)
-        if bound.log_likelihoods().min() == -np.inf:
-            bound.refuse_impossible()
+    def observations(self) -> float: ...
 
-    def _blocks(self) -> list[slice]:
-        return [slice(first, first + _BLOCK) for first in range(0, len(self.steps.values), _BLOCK)]
+    def steps(self) -> int: ...
 
+    def check_columns(self) -> None:
+        """Refuse to learn from a column with no value. A default prior would have no scale, yet look like a result."""
 
-def _blurred(passes: Passes, blur: np.ndarray | None) -> Passes:
-    if blur is None:
-        return passes
-    evidence = passes.evidence
-    return passes._replace(evidence=evidence._replace(observations=evidence.observations._replace(blur=blur)))
+    def occupancy(self, params: Params) -> Occupancy | None:
+        """None where no state's emission is learned."""
 
+    def release(self) -> None:
+        """Let go of what only the search needed. A Fit keeps its problem, which must not hold a cluster's memory."""
 
-def _scatter(values: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    distances = np.nan_to_num(values[~np.isnan(values[:, 0])] - origin)
-    return distances.T @ distances
+    def params(self, values: Values) -> Params:
+        """Of one draw."""
 
+    def variables(self, values: Values, chains: int, axes: StateAxes) -> tuple[Variables, Coords]:
+        """A posterior's variables and coordinates."""
 
-def steps_seen(numbers: np.ndarray, labels: np.ndarray | None, steps: Steps, first: int = 0) -> float:
-    """How many of the steps from `first` have a value or a label, each counted by its sequence's weight."""
-    numbers = numbers.reshape(len(numbers), -1)
-    seen = (numbers == numbers).any(1) | (labels >= 0 if labels is not None and len(labels) else False)
-    if steps.weights is None:
-        return float(seen.sum())
-    return float(steps.weights[np.searchsorted(steps.offsets, first + np.flatnonzero(seen), "right") - 1].sum())
+    def observed_data(self) -> Variables: ...
+
+    def record(self) -> dict[str, str]:
+        """What a posterior keeps of the model: its priors, and any families."""

@@ -1,110 +1,70 @@
-"""Varied starting points for EM. No one kind of start suits all data, so several kinds take turns."""
+"""Where the gradient methods start, and the modes that they find for the samplers."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from ppl_hmm.inference.approximations import Gaussian
+from ppl_hmm.inference.em import EM, Run, climb
+from ppl_hmm.inference.gradient_search import FIT_ERROR, MOST_DENSE, GradientSearch, refuse_impossible
+from ppl_hmm.inference.hmm_problem import HMMProblem
+from ppl_hmm.inference.lbfgs import LBFGS, covariance_root
+from ppl_hmm.inference.multistart import RACE_TOL, rivals
+from ppl_hmm.inference.nested import from_nested, nested_in
 from ppl_hmm.inference.problem import Problem
-from ppl_hmm.kernels.conjugate import Symbols
+from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.tables import count_draws
+
+_FIRST_UPDATES = 4  # by EM, before L-BFGS takes over a start
+_MOST_NESTED = 3  # optima of a simpler model that become starts
 
 
-def varied_starts(problem: Problem, count: int, rng: np.random.Generator) -> np.ndarray:
-    """(count, K, columns). Each state is fitted to some steps, chosen by value, by time or at random."""
-    states, emission, steps = problem.states, problem.model.emission, problem.steps
-    rows, sample, labels = _some_steps(problem, rng)
-    points = sample.reshape(len(rows), -1)
-    means = np.nansum(points, 0) / np.maximum((points == points).sum(0), 1)
-    points[...] = np.where(points == points, points, means if emission.event_dim else 0.0)
-    sequence = np.searchsorted(steps.offsets, rows, "right") - 1
-    progress = (rows - steps.offsets[sequence]) / steps.lengths[sequence]
-    is_symbols = isinstance(problem.evidence.observations, Symbols)
-
-    weights, stays = np.empty((count, states, len(rows))), np.empty(count)
-    for start in range(count):
-        kind, stays[start] = start % 8, rng.choice(_STAYS[start % 8])
-        if kind in (0, 2, 4, 6):
-            weights[start] = (
-                _by_symbol(sample, states, kind, rng) if is_symbols else _clusters(points, states, kind, rng)
-            )
-        elif kind == 1:
-            weights[start] = _windows(len(rows), states, rng)
-        elif kind == 3:
-            weights[start] = np.searchsorted(np.sort(rng.random(states - 1)), progress) == np.arange(states)[:, None]
-        else:
-            weights[start] = rng.random((states, len(rows))) < rng.uniform(2, 20) / len(rows)
-    if len(labels):
-        weights = np.where(labels < 0, weights, 1e3 * (labels == np.arange(states)[:, None]))
-    weights += 1e-9
-    weights /= weights.sum(-1, keepdims=True)
-
-    moves = rng.dirichlet(np.ones(states), (count, states)) + 0.02 / states
-    A = np.where(stays[:, None, None] < 0, moves * (1 - 0.9 * np.eye(states)), (1 - stays[:, None, None]) * moves)
-    A += np.maximum(stays, 0)[:, None, None] * np.eye(states)
-    return problem.theta_from({"pi": np.ones((count, states)), "A": A, **emission.guess(sample, weights, rng)})
+def starts_for(problem: HMMProblem, count: int, rng: np.random.Generator) -> list[Mapping[str, Any]]:
+    """The optima of the simpler model inside it, and then guesses. Random effects would fit any guess, so get none."""
+    problem = problem.for_use("map") if problem.use == "draw" else problem
+    simpler, groups = nested_in(problem), []
+    if simpler:
+        groups.append(from_nested(problem, simpler, _optima(simpler, min(count, _MOST_NESTED), rng)))
+        count = 0 if problem.has_random_effects else count - count_draws(groups[0])
+    if count:
+        groups.append(_warmed_by_em(problem, problem.guesses(count, rng)))
+    return [problem.sites_of(values, draw) for values in groups for draw in range(count_draws(values))]
 
 
-# For each kind of start, the extra chances of staying to choose from. A negative one makes staying rare.
-_STAYS = [
-    (0.5, 0.8),
-    (0.9, 0.99, 0.999),
-    (-1, 0),
-    (0.9, 0.99),
-    (0, 0.5, 0.9),
-    (0.8, 0.95, 0.999),
-    (-1, 0, 0.8),
-    (-1, 0, 0.5),
-]
+def _warmed_by_em(problem: HMMProblem, guesses: Values) -> Values:
+    """Closed forms bring an emission most of the way in a few updates, after which L-BFGS is the quicker."""
+    if not (blocks := problem.blocks).learns_emission:
+        return guesses
+    runs = [climb(blocks, Run(theta), _FIRST_UPDATES, 0.1) for theta in blocks.pack(guesses)]
+    return blocks.unpack(np.array([run.theta for run in runs]))
 
 
-def _some_steps(problem: Problem, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Some steps that are not wholly missing, in order: their rows, numbers and labels."""
-    steps, size = len(problem.steps.values), max(512, 8 * problem.states)
-    rows = np.arange(steps) if steps <= 16 * size else np.sort(rng.integers(steps, size=16 * size))
-    numbers, labels = problem.at(rows)
-    seen = np.flatnonzero((numbers == numbers).reshape(len(rows), -1).any(1))
-    kept = seen if len(seen) else np.arange(len(rows))
-    kept = kept if len(kept) <= size else np.sort(rng.choice(kept, size, replace=False))
-    return rows[kept], numbers[kept], labels[kept] if len(labels) else labels
+def _optima(problem: HMMProblem, most: int, rng: np.random.Generator) -> Values:
+    if not problem.blocks.numerical:
+        return problem.blocks.unpack(np.array([run.theta for run in EM(problem, 1000).optima(None, rng)[:most]]))
+    runs = GradientSearch(problem.density, partial(starts_for, problem), 1000, None).optima(None, rng, seconds=0.2)
+    return problem.values_at(np.array([run.x for run in runs[:most]]))
 
 
-def _clusters(points: np.ndarray, states: int, kind: int, rng: np.random.Generator) -> np.ndarray:
-    """Each point goes to the nearest of K seeds. Half the time, seeds are drawn far apart, to find small clusters."""
-    points = points / np.maximum(points.std(0), 1e-300)
-    distances, nearest = np.empty((states, len(points))), np.ones(len(points))
-    for state in range(states):
-        chances = np.cumsum((nearest if kind in (0, 2) else nearest > 0) + 1e-300)
-        distances[state] = np.square(points - points[np.searchsorted(chances, rng.random() * chances[-1])]).sum(1)
-        nearest = np.minimum(nearest, distances[state]) if state else distances[0]
-    return (distances == nearest)[rng.permutation(states)]
+def modes_of(problem: Problem, count: int, rng: np.random.Generator, executor: Executor | None) -> list[Gaussian]:
+    """Laplace's approximation at the best optimum, and at its rivals."""
+    starts = partial(starts_for, problem) if isinstance(problem, HMMProblem) else None
+    search, start = GradientSearch(problem.density, starts, 1000, executor), problem.density.start
+    optima = search.optima(None, rng, seconds=0.2) if start is None else [search.run_from(start).climb(1000, 1e-6)]
+    if optima[0].value == -np.inf:
+        refuse_impossible(problem.density, optima[0].x)
+    while problem.enlarge(problem.values_at(optima[0].x[None]), FIT_ERROR):
+        search = GradientSearch(problem.density, None, 1000, executor)
+        optima = [search.climbed(search.run_from(optima[0].x), 200, RACE_TOL)]
+    evaluate = problem.density.new_evaluator()
 
+    def around(run: LBFGS) -> Gaussian:
+        # The neck of a funnel is the highest point, but holds no mass.
+        x, widths = (run.start, np.ones(len(run.x))) if run.collapsed else (run.x, run.widths)
+        return Gaussian(x, covariance_root(evaluate, x, widths) if len(x) <= MOST_DENSE else np.zeros(0))
 
-def _by_symbol(codes: np.ndarray, states: int, kind: int, rng: np.random.Generator) -> np.ndarray:
-    """Each state favours some symbols, mildly or almost to the exclusion of the rest."""
-    return np.exp(rng.normal(0, 0.5 + kind / 2, (states, int(codes.max()) + 1)))[:, codes.astype(np.int64)]
-
-
-def _windows(size: int, states: int, rng: np.random.Generator) -> np.ndarray:
-    reach = max(size / states / 2, 2) ** rng.uniform(0.3, 1, (states, 1))
-    return np.abs(np.arange(size) - rng.integers(size, size=(states, 1))) <= reach
-
-
-def variations(problem: Problem, best: np.ndarray, fresh: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Starts near an optimum: its small probabilities revived, and one state moved elsewhere or onto another."""
-    states, count = problem.states, len(fresh)
-    values = problem.model.unpack(np.repeat(best[None], count, 0))
-    others = problem.model.unpack(fresh)
-    moved, source = np.arange(count) % states, rng.integers(states, size=count)
-    # A fresh start's state is taken whole, or blended into a copy of another state so as to split that one.
-    share = np.where(np.arange(count) // states % 2, 0.2, 1.0) * (np.arange(count) > 0)
-    source[0], every = moved[0], np.arange(count)
-    for name, value in values.items():
-        if name not in ("pi", "A"):
-            part = share.reshape(-1, *[1] * (value.ndim - 2))
-            value[every, moved] = part * others[name][every, moved] + (1 - part) * value[every, source]
-    A, split = values["A"], (share < 1) & (source != moved)
-    A[every[split], moved[split]] = A[every[split], source[split]]
-    A[every[split], :, moved[split]] = A[every[split], :, source[split]] = A[every[split], :, source[split]] / 2
-    A[share == 1, moved[share == 1]] = others["A"][share == 1, moved[share == 1]]
-    blended = {
-        name: value if name in ("loc", "scale", "variance", "covariance") else 0.98 * value + 0.02 * others[name]
-        for name, value in values.items()
-    }
-    return problem.theta_from(blended | {"pi": others["pi"]})
+    near = [run for run in rivals(optima) if run is optima[0] or run.converged]
+    return [around(run) for run in near[: max(count, 2)]]  # a second is always reported

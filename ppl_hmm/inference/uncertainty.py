@@ -1,57 +1,94 @@
-"""Standard errors of a point estimate, from the curvature of its objective."""
+"""The uncertainty of a point estimate, from the curvature of its objective."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from ppl_hmm.inference.general.ascent import covariance_root
-from ppl_hmm.inference.subject import Subject
-from ppl_hmm.model.family import Values
-from ppl_hmm.model.hmm import Params
+from ppl_hmm.inference.lbfgs import Evaluator, checked, covariance_root, curvatures
+from ppl_hmm.inference.problem import Problem
+from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.parameters import Params
 
 _FLAT = 1e-2  # a curvature in log or logit coordinates, below which a value is taken to lie on its boundary
-_SINGULAR = 1e-6  # an eigenvalue of the curvature, scaled to a unit diagonal
+_WEAK = 1e-2  # an eigenvalue of the curvature, scaled to a unit diagonal, below which its direction is tried
+_LEAST_FALL = 0.05  # of the objective over one standard error. A parabola falls by 0.5
 
 
-def standard_errors(subject: Subject, params: Params, log_likelihood: float) -> Values:
-    """By the delta method, in the shapes of `params`. NaN marks a value that is fixed, or on its boundary.
+class Uncertainty(NamedTuple):
+    """A Gaussian about the estimate, in the density's coordinates, over the directions that the data settle."""
 
-    There are none at all unless the objective curves down in every other direction.
-    """
-    density = subject.density
+    point: np.ndarray
+    root: np.ndarray  # (coordinates, directions): the covariance is root @ root.T
+    errors: dict[str, np.ndarray]  # in the shapes of `params`. NaN is fixed, on its boundary or open
+    is_open: dict[str, np.ndarray]  # which entries run away, or are left open by the data
+
+    def draws(self, problem: Problem, count: int, rng: np.random.Generator) -> Values:
+        return problem.values_at(self.point + rng.standard_normal((count, self.root.shape[1])) @ self.root.T)
+
+
+def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> Uncertainty | None:
+    """By the delta method. None if there are no unknowns, or the data are no longer those that were fitted."""
+    density = problem.density
     if not density.dimension:
-        return {}
+        return None
     # Compiling takes longer than a few dozen runs in Python.
-    is_compiled = vars(density).get("compiled") or density.dimension > 100
+    is_compiled = vars(density).get("compiled") or density.dimension > 30
     evaluate = density.new_evaluator() if is_compiled else density.evaluate_eagerly
-    point = density.locate(subject.to_sites(params))[0]
-    if not np.isclose(density.log_likelihood(point), log_likelihood, 1e-6, 1e-4):  # the data have been changed since
-        return {}
+    point = density.locate(problem.to_sites(params))[0]
+    if not np.isclose(density.log_likelihood(point), log_likelihood, 1e-6, 1e-4):
+        return None
     is_real = density.of_kind("real")
     widths = np.linalg.norm(covariance_root(evaluate, point, np.where(is_real, np.abs(point) + 1e-6, 1.0)), axis=1)
+    widths = np.minimum(widths, 30 * _own_widths(evaluate, point, widths))
     steps = 1e-3 * np.where(is_real, widths, np.minimum(widths, 1.0))
+    steps = (point + steps) - point
 
     def slopes(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        return (
-            np.array([function(point + step) - function(point - step) for step in np.diag(steps)]) / steps[:, None] / 2
-        )
+        each = [function(point + step) - function(point - step) for step in np.diag(steps)]
+        return np.array(each) / np.where(steps > 0, steps, np.inf)[:, None] / 2
 
     def flat(x: np.ndarray) -> np.ndarray:
-        values = subject.from_sites(density.values(x))
+        values = problem.values_at(x[None])
         return np.concatenate([np.ravel(values[name]) for name in params], dtype=float)
 
-    gradients, sizes_of = slopes(flat), np.abs(flat(point))
-    curvature = -slopes(lambda x: evaluate(x)[1])
+    gradients, curvature = slopes(flat), np.nan_to_num(-slopes(lambda x: evaluate(x)[1]))
     # A fixed entry beside free ones has a coordinate too, which moves nothing.
-    inside = (is_real | (np.abs(curvature.diagonal()) > _FLAT)) & gradients.any(1)
-    curvature = ((curvature + curvature.T) / 2)[np.ix_(inside, inside)]
-    if not inside.any() or not np.isfinite(curvature).all() or curvature.diagonal().min() <= 0:
-        return {}
-    scales = curvature.diagonal() ** -0.5
-    sizes, directions = np.linalg.eigh(curvature * scales * scales[:, None])
-    if sizes.min() < _SINGULAR:
-        return {}
-    errors = np.linalg.norm(gradients[inside].T * scales @ directions / np.sqrt(sizes), axis=1)
-    is_valid = (errors > 1e-9 * sizes_of) & (np.abs(gradients[~inside]).sum(0) <= 0.01 * sizes_of)
-    parts = np.split(np.where(is_valid, errors, np.nan), np.cumsum([np.size(value) for value in params.values()])[:-1])
-    return {name: part.reshape(np.shape(value)) for (name, value), part in zip(params.items(), parts)}
+    transitions, on_boundary = gradients.any(1), ~is_real & (np.abs(curvature.diagonal()) <= _FLAT)
+    root, open_directions = _settled(evaluate, point, (curvature + curvature.T) / 2, transitions & ~on_boundary)
+    errors, sizes = np.linalg.norm(gradients.T @ root, axis=1), np.abs(flat(point))
+    is_open = np.linalg.norm(gradients.T @ open_directions, axis=1) > 0.03 * errors
+    is_valid = (errors > 1e-14 * sizes) & (np.abs(gradients[on_boundary]).sum(0) <= 0.01 * sizes) & ~is_open
+    is_valid &= (errors > 1e-9 * sizes) | gradients[is_real].any(0)
+
+    def by_site(flat: np.ndarray) -> dict[str, np.ndarray]:
+        parts = np.split(flat, np.cumsum([np.size(value) for value in params.values()])[:-1])
+        return {name: part.reshape(np.shape(value)) for (name, value), part in zip(params.items(), parts)}
+
+    return Uncertainty(point, root, by_site(np.where(is_valid, errors, np.nan)), by_site(is_open))
+
+
+def _own_widths(evaluate: Evaluator, point: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Each coordinate's standard error given the others. An open direction makes the joint ones useless as steps."""
+    return curvatures(evaluate, point, 1e-2 * widths)[1]
+
+
+def _settled(
+    evaluate: Evaluator, point: np.ndarray, curvature: np.ndarray, is_used: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """A root of the covariance over the directions in which the objective falls both ways; and the other directions.
+
+    Curvature alone cannot tell a coefficient that runs away from one in large units, so weak directions are tried.
+    """
+    top, diagonal = checked(evaluate, point)[0], curvature.diagonal()
+
+    def falls(step: np.ndarray) -> bool:
+        return max(checked(evaluate, point + sign * step)[0] for sign in (-1, 1)) < top - _LEAST_FALL
+
+    axes = np.diag(np.where(diagonal > 1e-200, diagonal, 1.0) ** -0.5)
+    is_firm = np.array([used and size > 1e-200 and falls(axis) for used, size, axis in zip(is_used, diagonal, axes)])
+    sizes, directions = np.linalg.eigh(axes[is_firm] @ curvature @ axes[is_firm].T)
+    directions = axes[is_firm].T @ directions
+    steps = directions / np.sqrt(np.maximum(sizes, 1e-300))
+    is_settled = np.array([size > _WEAK or (size > 1e-10 and falls(step)) for size, step in zip(sizes, steps.T)], bool)
+    return steps[:, is_settled], np.concatenate([directions[:, ~is_settled], axes[is_used & ~is_firm].T], 1)

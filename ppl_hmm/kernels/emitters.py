@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ppl_hmm.kernels.jit import Pointer, compile_methods, inlined, kernel
-from ppl_hmm.kernels.keys import Key
-from ppl_hmm.kernels.moves import Lanes, floored_exp, padded
+from ppl_hmm.kernels.random_keys import Key
 from ppl_hmm.kernels.simd import aligned, at, lane_max, load, load_first, maximum, retyped, splat, store
+from ppl_hmm.kernels.transitions import Lanes, floored_exp, padded
 
 
 class Emitter(Protocol):
@@ -22,7 +22,7 @@ class Emitter(Protocol):
     def tally(self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, key: Key) -> None:
         """Add the statistics of these steps, weighted by `probs`. With a `key`, anything unseen is drawn."""
 
-    def statistics(self) -> int:
+    def tallies(self) -> int:
         """How many numbers `tally` keeps for each state."""
 
 
@@ -57,6 +57,10 @@ class Codes(NamedTuple):
     def __reduce__(self) -> tuple[Any, ...]:
         return _read_only_codes, tuple(self)
 
+    def at(self, steps: slice | np.ndarray) -> np.ndarray:
+        """As indices. Unless `size` is 0."""
+        return np.minimum(self.memory.view(f"u{self.size}")[steps], np.uint64(self.limit)).view(np.int64)
+
 
 def read_only(values: np.ndarray) -> np.ndarray:
     """A view that cannot be written. Numba compiles once for arrays that can, and again for those that cannot."""
@@ -69,7 +73,10 @@ def _read_only_codes(memory: np.ndarray, size: int, limit: int) -> Codes:
     return Codes(read_only(memory), size, limit)
 
 
-def codes_of(values: np.ndarray, limit: int) -> Codes:
+def codes_of(values: np.ndarray | None, limit: int) -> Codes:
+    """None gives each step its own."""
+    if values is None:
+        return _read_only_codes(np.zeros(0, np.uint8), 0, limit)
     return _read_only_codes(np.ascontiguousarray(values).view(np.uint8), values.itemsize, limit)
 
 
@@ -91,7 +98,7 @@ class Table(NamedTuple):
     logs: np.ndarray  # (rows, K)
     likelihoods: np.ndarray  # flat (rows, stride); empty where no row is used twice
     shifts: np.ndarray
-    tallied: Codes  # the row of the statistics at each step
+    weights: np.ndarray  # (steps, stride), where each step has a row of its own and is tallied; else empty
 
     def score(self, lanes: Lanes, states: int, start: int, count: int, out: Pointer) -> None:
         stride, padding = padded(lanes, states), splat(lanes, -np.inf)
@@ -112,18 +119,19 @@ class Table(NamedTuple):
         return shift
 
     def tally(self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, key: Key) -> None:
-        stride = padded(lanes, states)
+        """No two threads share a step, so rows of their own need no copy for each."""
+        stride, out = padded(lanes, states), at(self.weights, 0) if len(self.weights) else out
         for step in range(count):
-            row = at(out, code_at(self.tallied, start + step) * stride)
+            row = at(out, code_at(self.rows, start + step) * stride)
             for j in range(0, stride, len(lanes)):
                 store(row, j, load(lanes, row, j) + load(lanes, probs, step * stride + j))
 
-    def statistics(self) -> int:
-        return self.tallied.limit + 1
+    def tallies(self) -> int:
+        return 1 if len(self.weights) else self.rows.limit + 1
 
 
 @kernel
-def make_table(lanes: Lanes, rows: Codes, logs: np.ndarray, tallied: Codes) -> Table:
+def make_table(lanes: Lanes, rows: Codes, logs: np.ndarray, keeps_weights: bool) -> Table:
     states = logs.shape[1]
     stride, ready = padded(lanes, states), len(logs) if rows.size else 0
     likelihoods, shifts = aligned(ready * stride), np.empty(ready)
@@ -134,12 +142,37 @@ def make_table(lanes: Lanes, rows: Codes, logs: np.ndarray, tallied: Codes) -> T
         shifts[row] = shift_down(lanes, stride, target)
         for j in range(0, stride, len(lanes)):
             store(target, j, floored_exp(load(lanes, target, j)))
-    return Table(rows, logs, likelihoods, shifts, tallied)
+    return Table(rows, logs, likelihoods, shifts, np.zeros((len(logs) if keeps_weights else 0, stride)))
 
 
-def table_of_scores(lanes: Lanes, logs: np.ndarray, codes: np.ndarray | None = None) -> Table:
+def table_of_log_probs(lanes: Lanes, logs: np.ndarray, codes: np.ndarray | None = None) -> Table:
     """An emitter from log scores (rows, K), with `codes` giving each step's row, or else a row for each step."""
-    rows = codes_of(np.zeros(0, np.uint8) if codes is None else codes, len(logs) - 1)
-    if codes is None:
-        rows = rows._replace(size=0)
-    return make_table(lanes, rows, np.require(logs, np.float64, ["C", "W"]), rows)
+    return make_table(lanes, codes_of(codes, len(logs) - 1), np.require(logs, np.float64, ["C", "W"]), False)
+
+
+class Joint(NamedTuple):
+    """The product of two emissions. The second's statistics follow the first's."""
+
+    first: Any
+    second: Table
+
+    def score(self, lanes: Lanes, states: int, start: int, count: int, out: Pointer) -> None:
+        self.first.score(lanes, states, start, count, out)
+        stride, logs, padding = padded(lanes, states), self.second.logs, splat(lanes, 0.0)
+        for step in range(count):
+            row = code_at(self.second.rows, start + step) * states
+            for j in range(0, stride, len(lanes)):
+                place = step * stride + j
+                store(out, place, load(lanes, out, place) + load_first(logs, row + j, states - j, padding))
+
+    def look_up(self, lanes: Lanes, states: int, start: int, count: int, owned: int, out: Pointer) -> float:
+        return np.nan
+
+    def tally(self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, key: Key) -> None:
+        self.first.tally(lanes, states, start, count, probs, out, key)
+        self.second.tally(
+            lanes, states, start, count, probs, at(out, self.first.tallies() * padded(lanes, states)), key
+        )
+
+    def tallies(self) -> int:
+        return self.first.tallies() + self.second.tallies()

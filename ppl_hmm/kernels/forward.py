@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_hmm.kernels.jit import Pointer, inlined, inner, kernel
-from ppl_hmm.kernels.moves import Moves, stride_of
 from ppl_hmm.kernels.plan import Plan
 from ppl_hmm.kernels.seams import Seams, leave, walk
 from ppl_hmm.kernels.simd import at, keep_alive, load, store_first
@@ -23,14 +22,15 @@ from ppl_hmm.kernels.sweeps import (
     sweep,
     unless_floored,
 )
+from ppl_hmm.kernels.transitions import Transitions, stride_of
 
 NO_PROBS = np.zeros((0, 0))
 
 
 @inlined
-def copy_out(moves: Moves, row: Pointer, probs: np.ndarray, step: int) -> None:
-    for j in range(0, stride_of(moves), len(moves.lanes)):
-        store_first(probs, step * moves.states + j, moves.states - j, load(moves.lanes, row, j))
+def copy_out(transitions: Transitions, row: Pointer, probs: np.ndarray, step: int) -> None:
+    for j in range(0, stride_of(transitions), len(transitions.lanes)):
+        store_first(probs, step * transitions.states + j, transitions.states - j, load(transitions.lanes, row, j))
 
 
 @inner
@@ -39,19 +39,22 @@ def sweep_and_total(chain: Chain, group: np.ndarray, seams: Seams, tables: Table
 
     In such a row, the tables hold log scores and the logs of the arriving vectors.
     """
-    moves = chain.moves
-    lanes, stride = moves.lanes, stride_of(moves)
+    transitions = chain.transitions
+    lanes, stride = transitions.lanes, stride_of(transitions)
     fill(chain, group, tables)
-    in_logs = sweep(moves, group, seams.entries, tables, seams.backward)
+    in_logs = sweep(transitions, group, seams.entries, tables, seams.backward)
     for row in range(rows_of(group)):
         piece, offset = group[row], row * tables.pitch
         last = offset + (0 if seams.backward else (piece.steps - 1) * stride)
         goes_on = piece.opens == 0 if seams.backward else piece.owned < piece.steps
         total, exit = tables.log_scales[row], at(tables.arrived, last)
         if in_logs >> row & 1:
-            scores, arrived = at(tables.likelihoods, offset), at(tables.arrived, offset)
-            score(chain, piece, scores)
-            shifts, total = log_sweep(moves, piece, seams.entries, scores, arrived, tables.spare, seams.backward), 0.0
+            log_probs, arrived = at(tables.likelihoods, offset), at(tables.arrived, offset)
+            score(chain, piece, log_probs)
+            shifts, total = (
+                log_sweep(transitions, piece, seams.entries, log_probs, arrived, tables.spare, seams.backward),
+                0.0,
+            )
             for step in range(seams.backward, piece.steps - 1 + seams.backward):
                 total += shifts[step]
             if not goes_on:
@@ -62,23 +65,25 @@ def sweep_and_total(chain: Chain, group: np.ndarray, seams: Seams, tables: Table
             exit = tables.spare
         elif not seams.backward:
             total += np.log(sum_of(lanes, stride, at(tables.alpha, last)))
-        seams.totals[piece.number] = total + leave(moves, piece, exit, seams) if goes_on else total
+        seams.totals[piece.number] = total + leave(transitions, piece, exit, seams) if goes_on else total
     return in_logs
 
 
 @inlined
-def _write_filtered(moves: Moves, piece: Piece, tables: Tables, offset: int, in_logs: bool, probs: np.ndarray) -> None:
-    lanes, stride = moves.lanes, stride_of(moves)
+def _write_filtered(
+    transitions: Transitions, piece: Piece, tables: Tables, offset: int, in_logs: bool, probs: np.ndarray
+) -> None:
+    lanes, stride = transitions.lanes, stride_of(transitions)
     for step in range(piece.owned):
         place = offset + step * stride
         if in_logs:
             softmax_of_sum(lanes, stride, at(tables.arrived, place), at(tables.likelihoods, place), tables.spare)
-            copy_out(moves, tables.spare, probs, piece.start + step)
+            copy_out(transitions, tables.spare, probs, piece.start + step)
         else:
             scale = 1 / sum_of(lanes, stride, at(tables.alpha, place))
             for j in range(0, stride, len(lanes)):
                 row = unless_floored(lanes, tables.likelihoods, place + j, load(lanes, tables.alpha, place + j) * scale)
-                store_first(probs, (piece.start + step) * moves.states + j, moves.states - j, row)
+                store_first(probs, (piece.start + step) * transitions.states + j, transitions.states - j, row)
 
 
 class Summing(NamedTuple):
@@ -87,7 +92,7 @@ class Summing(NamedTuple):
     def run(self, share: int, chain: Chain, group: np.ndarray, seams: Seams, tables: Tables) -> None:
         in_logs = sweep_and_total(chain, group, seams, tables)
         for row in range(rows_of(group) if len(self.probs) else 0):
-            _write_filtered(chain.moves, group[row], tables, row * tables.pitch, in_logs >> row & 1, self.probs)
+            _write_filtered(chain.transitions, group[row], tables, row * tables.pitch, in_logs >> row & 1, self.probs)
 
 
 def forward(chain: Chain, plan: Plan, probs: np.ndarray = NO_PROBS) -> np.ndarray:
@@ -98,8 +103,8 @@ def forward(chain: Chain, plan: Plan, probs: np.ndarray = NO_PROBS) -> np.ndarra
 @kernel
 def log_messages(chain: Chain, plan: Plan, backward: bool, out: np.ndarray) -> None:
     """Write log alpha, or log beta, into `out` (steps, K). The plan must be `in_order`."""
-    moves, groups = chain.moves, plan.groups.shape[1]
-    stride, tables = stride_of(moves), make_tables(moves, plan.longest)
+    transitions, groups = chain.transitions, plan.groups.shape[1]
+    stride, tables = stride_of(transitions), make_tables(transitions, plan.longest)
     entries, level = np.zeros((len(plan.cut) + 1, stride)), 0.0
     for turn in range(groups):
         group = plan.groups[0, groups - 1 - turn if backward else turn]
@@ -108,12 +113,12 @@ def log_messages(chain: Chain, plan: Plan, backward: bool, out: np.ndarray) -> N
             if piece.owned == piece.steps if backward else piece.opens != 0:
                 level = 0.0
             score(chain, piece, tables.likelihoods)
-            shifts = log_sweep(moves, piece, entries, tables.likelihoods, tables.arrived, tables.spare, backward)
+            shifts = log_sweep(transitions, piece, entries, tables.likelihoods, tables.arrived, tables.spare, backward)
             place = 0
             for move in range(piece.steps):
                 step = piece.steps - 1 - move if backward else move
                 place = step * stride
-                for state in range(moves.states):
+                for state in range(transitions.states):
                     emitted = 0.0 if backward else tables.likelihoods[place + state]
                     out[piece.start + step, state] = level + tables.arrived[place + state] + emitted
                 level += shifts[step] if move < piece.steps - 1 else 0.0

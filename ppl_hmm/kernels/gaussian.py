@@ -1,149 +1,208 @@
-"""Normal emissions in any number of dimensions, scored on the fly so that no steps-by-states table is made."""
+"""Normal emissions, scored on the fly so that no steps-by-states table is made.
+
+A step's values fall into G independent groups of D, each with its own covariance and its own regression on P terms.
+A Normal has G = D = P = 1, a MultivariateNormal G = 1, and independent columns D = 1.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl_hmm.kernels.floats import KINDS, ROOM, floats_at, rows_at_a_time
-from ppl_hmm.kernels.jit import Pointer, helper, inlined, small
-from ppl_hmm.kernels.keys import Key, normal, subkey
-from ppl_hmm.kernels.matrices import cholesky, invert_lower
-from ppl_hmm.kernels.moves import Lanes, padded
-from ppl_hmm.kernels.simd import aligned, at, load, multiply_add, on_stack, splat, store, where
+from ppl_hmm.kernels.jit import WIDEST, Pointer, Vector, helper, inlined, small
+from ppl_hmm.kernels.matrices import cholesky, invert_lower, matrix_at
+from ppl_hmm.kernels.random_keys import Key, normal, subkey
+from ppl_hmm.kernels.simd import aligned, at, load, multiply_add, on_stack, store, where
+from ppl_hmm.kernels.transitions import Lanes, padded
+
+MOST_DIMENSIONS = 1000
 
 _LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
+_RESIDUALS = MOST_DIMENSIONS * WIDEST
 
 
 class Gaussians(NamedTuple):
-    """The statistics are sums of 1, d and the lower triangle of d d', where d is the distance from the state's mean."""
+    """For each group it tallies 1, d x', d d' and x x', where d is the residual from the state's mean and x the terms.
+
+    Of the last two it keeps the lower triangles. Without a design, x is 1 and x x' is left out.
+    """
 
     memory: np.ndarray  # the bytes of each step's values, which are NaN where missing
     kind: int  # their type, among KINDS
-    partial: bool | None  # True if some steps lack only part of their values. None compiles that case out
-    terms: np.ndarray  # flat (1 + D + D * D, stride): the log normaliser, the mean, the inverse Cholesky factor
-    covariances: np.ndarray  # (K, D, D)
-    blur: np.ndarray  # (D, D), or empty: each value counts as a cloud with this covariance
+    partial: bool | None  # True if some groups lack only part of their values. None compiles that case out
+    design: np.ndarray  # (steps, 1 or G, P); or (0, 1, 1)
+    terms: np.ndarray  # flat (G, 1 + D P + D D, stride): the log normaliser, coefficients and inverse Cholesky factor
+    covariances: np.ndarray  # (G, K, D, D)
 
     @property
     def values(self) -> np.ndarray:
         return self.memory.view(KINDS[self.kind])
 
     def score(self, lanes: Lanes, states: int, start: int, count: int, out: Pointer) -> None:
-        stride, size, room = padded(lanes, states), self.covariances.shape[1], on_stack(ROOM)
-        most = rows_at_a_time(self.kind, size)
+        stride, room, residuals = padded(lanes, states), on_stack(ROOM), on_stack(_RESIDUALS)
+        groups, _, size, _ = self.covariances.shape
+        most = rows_at_a_time(self.kind, groups * size)
         for first in range(0, count, most):
-            steps, scores = min(most, count - first), at(out, first * stride)
-            values = floats_at(self.memory, self.kind, start + first, steps * size, room)
-            _score_whole_steps(lanes, self, stride, values, steps, scores)
-            _score_partial_steps(self.partial, self, stride, values, steps, scores)
+            steps, log_probs = min(most, count - first), at(out, first * stride)
+            values = floats_at(self.memory, self.kind, start + first, steps * groups * size, room)
+            for number in range(groups):
+                group = _group_at(self, stride, number, start + first, values)
+                _score_whole_steps(lanes, group, steps, residuals, log_probs)
+                _score_partial_steps(self.partial, self.covariances[number], group, steps, log_probs)
 
     def look_up(self, lanes: Lanes, states: int, start: int, count: int, owned: int, out: Pointer) -> float:
         return np.nan
 
     def tally(self, lanes: Lanes, states: int, start: int, count: int, probs: Pointer, out: Pointer, key: Key) -> None:
-        stride, size, room = padded(lanes, states), self.covariances.shape[1], on_stack(ROOM)
-        most = rows_at_a_time(self.kind, size)
+        stride, room, residuals = padded(lanes, states), on_stack(ROOM), on_stack(_RESIDUALS)
+        groups, _, size, _ = self.covariances.shape
+        most = rows_at_a_time(self.kind, groups * size)
         for first in range(0, count, most):
             steps, weights = min(most, count - first), at(probs, first * stride)
-            values = floats_at(self.memory, self.kind, start + first, steps * size, room)
-            _tally_whole_steps(lanes, self, stride, values, steps, weights, out)
-            _tally_partial_steps(self.partial, self, stride, values, steps, weights, out, key, start + first)
+            values = floats_at(self.memory, self.kind, start + first, steps * groups * size, room)
+            for number in range(groups):
+                group = _group_at(self, stride, number, start + first, values)
+                sums = at(out, number * self.tallies() // groups * stride)
+                _tally_whole_steps(lanes, group, steps, weights, residuals, sums)
+                _tally_partial_steps(self.partial, self.covariances[number], group, steps, weights, sums, key)
 
-    def statistics(self) -> int:
-        size = self.covariances.shape[1]
-        return 1 + size + size * size
+    def tallies(self) -> int:
+        (groups, _, size, _), terms = self.covariances.shape, self.design.shape[2]
+        return groups * (1 + size * terms + size * size + (terms * terms if len(self.design) else 0))
 
 
-@inlined
-def _score_whole_steps(
-    lanes: Lanes, emitter: Gaussians, stride: int, values: Pointer, count: int, out: Pointer
-) -> None:
-    size = emitter.covariances.shape[1]
-    for j in range(0, stride, len(lanes)):
-        terms = at(emitter.terms, j)
-        normaliser, mean = load(lanes, terms, 0), load(lanes, terms, stride)
-        scale, missing = load(lanes, terms, (1 + size) * stride), where(normaliser > -np.inf, 0.0, normaliser)
-        for step in range(count):
-            value = at(values, step * size)
-            whitened = (value[0] - mean) * scale
-            squares = whitened * whitened
-            for a in range(1, size):
-                whitened = splat(lanes, 0.0)
-                for b in range(a + 1):
-                    distance = value[b] - load(lanes, terms, (1 + b) * stride)
-                    factor = load(lanes, terms, (1 + size + a * size + b) * stride)
-                    whitened = multiply_add(distance, factor, whitened)
-                squares = multiply_add(whitened, whitened, squares)
-            store(out, step * stride + j, where(squares >= 0.0, multiply_add(squares, -0.5, normaliser), missing))
+class _Group(NamedTuple):
+    """One group over some steps, from `start` on."""
+
+    number: int
+    start: int
+    size: int
+    terms: int
+    stride: int
+    values: Pointer
+    values_apart: int
+    design: Pointer
+    design_apart: int  # 0 without a design
+    parameters: Pointer
 
 
 @inlined
-def _tally_whole_steps(
-    lanes: Lanes, emitter: Gaussians, stride: int, values: Pointer, count: int, probs: Pointer, out: Pointer
-) -> None:
-    size = emitter.covariances.shape[1]
-    for step in range(count):
-        value = at(values, step * size)
-        if _seen(value, size) < size:
-            continue
-        for j in range(0, stride, len(lanes)):
-            weight, sums = load(lanes, probs, step * stride + j), at(out, j)
-            store(sums, 0, load(lanes, sums, 0) + weight)
-            for a in range(size):
-                weighted = (value[a] - load(lanes, emitter.terms, (1 + a) * stride + j)) * weight
-                store(sums, (1 + a) * stride, load(lanes, sums, (1 + a) * stride) + weighted)
-                for b in range(a + 1):
-                    distance = value[b] - load(lanes, emitter.terms, (1 + b) * stride + j)
-                    place = (1 + size + a * size + b) * stride
-                    store(sums, place, multiply_add(distance, weighted, load(lanes, sums, place)))
-            for index in range(emitter.blur.size):
-                place = (1 + size + index) * stride
-                store(sums, place, multiply_add(weight, at(emitter.blur, index)[0], load(lanes, sums, place)))
-
-
-@small
-def square_at(source: Pointer, size: int) -> np.ndarray:
-    square = np.zeros((size, size))
-    for index in range(size * size):
-        at(square, index)[0] = source[index]
-    return square
-
-
-@small
-def make_gaussians(lanes: Lanes, measured: Any, theta: np.ndarray, column: int) -> Gaussians:
-    """Row k of `theta` holds state k's mean and then its covariance, from `column` on."""
-    states, size, blur = len(theta), measured.size, measured.blur
-    stride = padded(lanes, states)
-    terms, covariances = aligned((1 + size + size * size) * stride), np.empty((states, size, size))
-    for index in range(len(terms)):
-        terms[index] = -np.inf if index < stride else 0.0
-    for state in range(states):
-        row = at(theta, state * theta.shape[1] + column)
-        whitener = invert_lower(cholesky(square_at(at(row, size), size)))
-        terms[state] = 0.0
-        for a in range(size):
-            terms[state] += np.log(whitener[a, a]) - _LOG_ROOT_TWO_PI
-            terms[(1 + a) * stride + state] = row[a]
-            for b in range(size):
-                terms[(1 + size + a * size + b) * stride + state] = whitener[a, b]
-                covariances[state, a, b] = row[size + a * size + b]
-                for c in range(len(blur)):
-                    terms[state] -= 0.5 * whitener[a, b] * blur[b, c] * whitener[a, c]
-    return Gaussians(measured.memory, measured.kind, measured.partial, terms, covariances, blur)
+def _group_at(emitter: Gaussians, stride: int, number: int, start: int, values: Pointer) -> _Group:
+    (groups, _, size, _), (steps, designs, terms) = emitter.covariances.shape, emitter.design.shape
+    apart = designs * terms if steps else 0
+    design = at(emitter.design, start * apart + number % designs * terms)
+    parameters = at(emitter.terms, number * (1 + size * terms + size * size) * stride)
+    return _Group(
+        number, start, size, terms, stride, at(values, number * size), groups * size, design, apart, parameters
+    )
 
 
 @inlined
-def _seen(value: Pointer, size: int) -> int:
-    seen = 0
-    for a in range(size):
+def _residual(lanes: Lanes, group: _Group, step: int, a: int, j: int) -> Vector:
+    """Of value `a`, in the states from `j` on."""
+    coefficients = at(group.parameters, (1 + a * group.terms) * group.stride + j)
+    mean = load(lanes, coefficients, 0)
+    if group.design_apart:
+        x = at(group.design, step * group.design_apart)
+        mean = mean * x[0]
+        for term in range(1, group.terms):
+            mean = multiply_add(load(lanes, coefficients, term * group.stride), x[term], mean)
+    return group.values[step * group.values_apart + a] - mean
+
+
+@inlined
+def _seen(group: _Group, step: int) -> int:
+    seen, value = 0, at(group.values, step * group.values_apart)
+    for a in range(group.size):
         seen += value[a] == value[a]
     return seen
 
 
+@inlined
+def _score_whole_steps(lanes: Lanes, group: _Group, count: int, residuals: Pointer, out: Pointer) -> None:
+    size, stride, width = group.size, group.stride, len(lanes)
+    for j in range(0, stride, width):
+        whitener = at(group.parameters, (1 + size * group.terms) * stride + j)
+        normaliser, scale = load(lanes, group.parameters, j), load(lanes, whitener, 0)
+        missing = where(normaliser > -np.inf, 0.0, normaliser)
+        for step in range(count):
+            first = _residual(lanes, group, step, 0, j)
+            squares = (first * scale) * (first * scale)
+            for a in range(1, size):
+                store(residuals, a * width, _residual(lanes, group, step, a, j))
+                whitened = first * load(lanes, whitener, a * size * stride)
+                for b in range(1, a + 1):
+                    factor = load(lanes, whitener, (a * size + b) * stride)
+                    whitened = multiply_add(load(lanes, residuals, b * width), factor, whitened)
+                squares = multiply_add(whitened, whitened, squares)
+            log_probs = where(squares >= 0.0, multiply_add(squares, -0.5, normaliser), missing)
+            store(
+                out, step * stride + j, log_probs + load(lanes, out, step * stride + j) if group.number else log_probs
+            )
+
+
+@inlined
+def _add(lanes: Lanes, sums: Pointer, place: int, weight: Vector, value: Any) -> None:
+    store(sums, place, multiply_add(weight, value, load(lanes, sums, place)))
+
+
+@inlined
+def _tally_whole_steps(
+    lanes: Lanes, group: _Group, count: int, probs: Pointer, residuals: Pointer, out: Pointer
+) -> None:
+    size, terms, stride, width = group.size, group.terms, group.stride, len(lanes)
+    squares, gram = 1 + size * terms, 1 + size * terms + size * size
+    for step in range(count):
+        if _seen(group, step) < size:
+            continue
+        x = at(group.design, step * group.design_apart)
+        for j in range(0, stride, width):
+            weight, sums = load(lanes, probs, step * stride + j), at(out, j)
+            _add(lanes, sums, 0, weight, 1.0)
+            for a in range(size):
+                store(residuals, a * width, _residual(lanes, group, step, a, j))
+                weighted = load(lanes, residuals, a * width) * weight
+                for term in range(terms):
+                    _add(lanes, sums, (1 + a * terms + term) * stride, weighted, x[term] if group.design_apart else 1.0)
+                for b in range(a + 1):
+                    _add(lanes, sums, (squares + a * size + b) * stride, weighted, load(lanes, residuals, b * width))
+            for term in range(terms if group.design_apart else 0):
+                for other in range(term + 1):
+                    _add(lanes, sums, (gram + term * terms + other) * stride, weight, x[term] * x[other])
+
+
+@small
+def make_gaussians(lanes: Lanes, measured: Any, theta: np.ndarray, column: int) -> Gaussians:
+    """From `column` on, row k of `theta` holds for each group state k's coefficients (D, P) and then its covariance."""
+    states, groups, size, stride = len(theta), measured.groups, measured.size, padded(lanes, len(theta))
+    slopes = size * measured.design.shape[2]
+    rows = 1 + slopes + size * size
+    terms, covariances = aligned(groups * rows * stride), np.empty((groups, states, size, size))
+    for index in range(len(terms)):
+        terms[index] = -np.inf if index // stride % rows == 0 else 0.0
+    for group in range(groups):
+        for state in range(states):
+            given, own = at(theta[state], column + group * (rows - 1)), at(terms, group * rows * stride + state)
+            whitener, own[0] = invert_lower(cholesky(matrix_at(at(given, slopes), size, size, size))), 0.0
+            for index in range(slopes):
+                own[(1 + index) * stride] = given[index]
+            for a in range(size):
+                own[0] += np.log(whitener[a, a]) - _LOG_ROOT_TWO_PI
+                for b in range(size):
+                    own[(1 + slopes + a * size + b) * stride] = whitener[a, b]
+                    covariances[group, state, a, b] = given[slopes + a * size + b]
+    return Gaussians(measured.memory, measured.kind, measured.partial, measured.design, terms, covariances)
+
+
+@inlined
+def _term(group: _Group, step: int, term: int) -> float:
+    return group.design[step * group.design_apart + term] if group.design_apart else 1.0
+
+
 @helper
-def _factor_by_seen(emitter: Gaussians, stride: int, state: int, value: Pointer) -> tuple[np.ndarray, ...]:
-    """Put the seen dimensions first. Return that order, its Cholesky factor, and the seen values whitened by it."""
-    size = emitter.covariances.shape[1]
+def _factor_by_seen(covariances: np.ndarray, group: _Group, state: int, step: int) -> tuple[np.ndarray, ...]:
+    """Put the seen dimensions first. Return that order, its Cholesky factor, and the seen residuals whitened by it."""
+    size, value = group.size, at(group.values, step * group.values_apart)
     order, covariance, whitened = np.zeros(size, np.int64), np.zeros((size, size)), np.zeros(size)
     seen, last = 0, size
     for a in range(size):
@@ -153,10 +212,14 @@ def _factor_by_seen(emitter: Gaussians, stride: int, state: int, value: Pointer)
             order[last - 1], last = a, last - 1
     for a in range(size):
         for b in range(size):
-            covariance[a, b] = emitter.covariances[state, order[a], order[b]]
+            covariance[a, b] = covariances[state, order[a], order[b]]
     lower = cholesky(covariance)
     for a in range(seen):
-        rest = value[order[a]] - emitter.terms[(1 + order[a]) * stride + state]
+        rest = value[order[a]]
+        for term in range(group.terms):
+            rest -= group.parameters[(1 + order[a] * group.terms + term) * group.stride + state] * _term(
+                group, step, term
+            )
         for b in range(a):
             rest -= lower[a, b] * whitened[b]
         whitened[a] = rest / lower[a, a]
@@ -165,57 +228,52 @@ def _factor_by_seen(emitter: Gaussians, stride: int, state: int, value: Pointer)
 
 @helper
 def _score_partial_steps(
-    partial: bool | None, emitter: Gaussians, stride: int, values: Pointer, count: int, out: Pointer
+    partial: bool | None, covariances: np.ndarray, group: _Group, count: int, out: Pointer
 ) -> None:
     if partial is None:
         return
-    size = emitter.covariances.shape[1]
     for step in range(count):
-        value = at(values, step * size)
-        seen = _seen(value, size)
-        for state in range(len(emitter.covariances) if 0 < seen < size else 0):
-            _, lower, whitened = _factor_by_seen(emitter, stride, state, value)
+        seen = _seen(group, step)
+        for state in range(len(covariances) if 0 < seen < group.size else 0):
+            _, lower, whitened = _factor_by_seen(covariances, group, state, step)
             for a in range(seen):
-                out[step * stride + state] -= 0.5 * whitened[a] ** 2 + np.log(lower[a, a]) + _LOG_ROOT_TWO_PI
+                out[step * group.stride + state] -= 0.5 * whitened[a] ** 2 + np.log(lower[a, a]) + _LOG_ROOT_TWO_PI
 
 
 @helper
 def _tally_partial_steps(
-    partial: bool | None,
-    emitter: Gaussians,
-    stride: int,
-    values: Pointer,
-    count: int,
-    probs: Pointer,
-    out: Pointer,
-    key: Key,
-    start: int,
+    partial: bool | None, covariances: np.ndarray, group: _Group, count: int, probs: Pointer, out: Pointer, key: Key
 ) -> None:
     """Fill in the unseen values given the seen: by a draw, or by their mean with their covariance added."""
     if partial is None:
         return
-    size = emitter.covariances.shape[1]
+    size, terms, stride = group.size, group.terms, group.stride
+    squares, gram = 1 + size * terms, 1 + size * terms + size * size
     for step in range(count):
-        value = at(values, step * size)
-        seen = _seen(value, size)
-        for state in range(len(emitter.covariances) if 0 < seen < size else 0):
+        seen = _seen(group, step)
+        for state in range(len(covariances) if 0 < seen < size else 0):
             weight, sums = probs[step * stride + state], at(out, state)
             if weight == 0:
                 continue
-            order, lower, whitened = _factor_by_seen(emitter, stride, state, value)
-            known, distance = seen, np.zeros(size)
+            order, lower, whitened = _factor_by_seen(covariances, group, state, step)
+            known, residual = seen, np.zeros(size)
             if key is not None:
                 for a in range(seen, size):
-                    whitened[a] = normal(subkey(key, start + step), a)
+                    whitened[a] = normal(subkey(key, group.start + step), group.number * size + a)
                 known = size
             sums[0] += weight
             for a in range(size):
                 for b in range(a + 1):
-                    distance[a] += lower[a, b] * whitened[b]
-                sums[(1 + order[a]) * stride] += weight * distance[a]
+                    residual[a] += lower[a, b] * whitened[b]
+                for term in range(terms):
+                    sums[(1 + order[a] * terms + term) * stride] += weight * residual[a] * _term(group, step, term)
                 for b in range(a + 1):
-                    moment = distance[a] * distance[b]
+                    moment = residual[a] * residual[b]
                     for k in range(known, b + 1):
                         moment += lower[a, k] * lower[b, k]
                     place = max(order[a], order[b]) * size + min(order[a], order[b])
-                    sums[(1 + size + place) * stride] += weight * moment
+                    sums[(squares + place) * stride] += weight * moment
+            for term in range(terms if group.design_apart else 0):
+                for other in range(term + 1):
+                    product = _term(group, step, term) * _term(group, step, other)
+                    sums[(gram + term * terms + other) * stride] += weight * product

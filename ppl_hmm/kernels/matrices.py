@@ -2,7 +2,24 @@
 
 import numpy as np
 
-from ppl_hmm.kernels.jit import small
+from ppl_hmm.kernels.jit import Pointer, small
+from ppl_hmm.kernels.simd import at
+
+
+@small
+def matrix_at(source: Pointer, rows: int, columns: int, apart: int) -> np.ndarray:
+    """A copy of the matrix whose rows begin `apart` from each other."""
+    matrix = np.empty((rows, columns))
+    for i in range(rows):
+        for j in range(columns):
+            matrix[i, j] = source[i * apart + j]
+    return matrix
+
+
+@small
+def add_to(target: np.ndarray, source: np.ndarray) -> None:
+    for index in range(target.size):
+        at(target, index)[0] += at(source, index)[0]
 
 
 @small
@@ -48,3 +65,23 @@ def cross(left: np.ndarray, right: np.ndarray) -> np.ndarray:
             for j in range(right.shape[1]):
                 result[i, j] += left[k, i] * right[k, j]
     return result
+
+
+@small
+def solve(matrix: np.ndarray, vector: np.ndarray) -> None:
+    """Overwrite `vector` with the solution, by Gauss-Jordan elimination, which spoils the matrix."""
+    size = len(vector)
+    for j in range(size):
+        pivot = j
+        for i in range(j, size):
+            pivot = i if abs(matrix[i, j]) > abs(matrix[pivot, j]) else pivot
+        vector[j], vector[pivot] = vector[pivot], vector[j]
+        for k in range(size):
+            matrix[j, k], matrix[pivot, k] = matrix[pivot, k], matrix[j, k]
+        for i in range(size):
+            factor = matrix[i, j] / matrix[j, j] * (i != j)
+            vector[i] -= factor * vector[j]
+            for k in range(j, size):
+                matrix[i, k] -= factor * matrix[j, k]
+    for i in range(size):
+        vector[i] /= matrix[i, i]

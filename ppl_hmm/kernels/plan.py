@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_hmm.kernels.moves import Moves, stride_for
+from ppl_hmm.kernels.transitions import Transitions, stride_for
 
 ROWS = 4
 
@@ -36,9 +36,9 @@ class Plan(NamedTuple):
     heaviest: int  # the largest weight of a cut piece
 
 
-def rows_for(moves: Moves) -> int:
+def rows_for(transitions: Transitions) -> int:
     """Where A changes from step to step, pieces cannot share it, and so cannot run side by side."""
-    return 1 if len(moves.which) else ROWS
+    return 1 if len(transitions.which) else ROWS
 
 
 def make_plan(

@@ -11,11 +11,11 @@ import numpy as np
 
 from ppl_hmm.kernels.emitters import shift_down
 from ppl_hmm.kernels.jit import Pointer, compile_methods, either_way, inlined, kernel
-from ppl_hmm.kernels.moves import Moves, stride_of
 from ppl_hmm.kernels.plan import ROWS, Plan
 from ppl_hmm.kernels.simd import at
 from ppl_hmm.kernels.sweeps import Chain, Piece, Tables, make_tables, rows_of
 from ppl_hmm.kernels.threads import for_each_share
+from ppl_hmm.kernels.transitions import Transitions, stride_of
 
 _AGREE_WITHIN = 1e-11  # in logs, so relative; the recursion never widens such a difference
 
@@ -36,10 +36,10 @@ compile_methods(Walker)
 
 
 @inlined
-def leave(moves: Moves, piece: Piece, logs: Pointer, seams: Seams) -> float:
+def leave(transitions: Transitions, piece: Piece, logs: Pointer, seams: Seams) -> float:
     """Record a cut piece's exit, shifted so that its largest is zero. Return the shift."""
-    shift = shift_down(moves.lanes, stride_of(moves), logs)
-    for state in range(moves.states):
+    shift = shift_down(transitions.lanes, stride_of(transitions), logs)
+    for state in range(transitions.states):
         seams.exits[piece.number, state] = logs[state]
     return shift
 
@@ -61,7 +61,7 @@ def _hand_over(seams: Seams, feeder: int, number: int) -> None:
 @kernel
 def walk_share(share: int, walker: Walker, chain: Chain, plan: Plan, seams: Seams, groups: int) -> None:
     """Run a share's first `groups` groups. Share -1 is the check of the seams."""
-    tables, cut = make_tables(chain.moves, plan.longest), len(plan.cut)
+    tables, cut = make_tables(chain.transitions, plan.longest), len(plan.cut)
     for turn in range(groups if share >= 0 else cut):
         if share >= 0:
             index = groups - 1 - turn if seams.backward else turn
@@ -95,7 +95,7 @@ _walk_shares = for_each_share(walk_share)
 @either_way
 def walk(walker: Walker, chain: Chain, plan: Plan, backward: bool, only_cut: bool) -> Seams:
     """Run the plan's pieces, or `only_cut` ones, until every seam is right."""
-    return walk_with_seams(walker, chain, plan, backward, only_cut, chain.moves.pi.shape[1])
+    return walk_with_seams(walker, chain, plan, backward, only_cut, chain.transitions.pi.shape[1])
 
 
 @either_way

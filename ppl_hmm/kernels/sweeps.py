@@ -11,11 +11,13 @@ import numpy as np
 
 from ppl_hmm.kernels.emitters import Emitter, peak_of, shift_down
 from ppl_hmm.kernels.jit import Pointer, Vector, helper, inlined, inner
-from ppl_hmm.kernels.moves import (
+from ppl_hmm.kernels.plan import ROWS
+from ppl_hmm.kernels.simd import aligned, any_lane, at, exp, lane_sum, load, log, splat, store, where
+from ppl_hmm.kernels.transitions import (
     FLOOR,
     TRUSTED,
     Lanes,
-    Moves,
+    Transitions,
     floored_exp,
     four_products,
     four_zeros,
@@ -29,8 +31,6 @@ from ppl_hmm.kernels.moves import (
     stride_of,
     terms,
 )
-from ppl_hmm.kernels.plan import ROWS
-from ppl_hmm.kernels.simd import aligned, any_lane, at, exp, lane_sum, load, log, splat, store, where
 
 Piece = Any  # a record of plan.PIECE
 
@@ -40,7 +40,7 @@ _FULL = (0,) * 8
 
 
 class Chain(NamedTuple):
-    moves: Moves
+    transitions: Transitions
     emitter: Emitter
     labels: np.ndarray  # the known state at each step, or -1; empty where there are none
 
@@ -59,8 +59,8 @@ class Tables(NamedTuple):
 
 
 @helper
-def make_tables(moves: Moves, longest: int) -> Tables:
-    stride = stride_of(moves)
+def make_tables(transitions: Transitions, longest: int) -> Tables:
+    stride = stride_of(transitions)
     pitch = (longest * stride + 71) // 64 * 64 + 8  # rows a power of two apart would evict each other from cache
     size = ROWS * pitch
     memory = aligned(4 * size + 8 + 2 * stride + longest)
@@ -93,22 +93,22 @@ def sum_of(lanes: Lanes, stride: int, row: Pointer) -> float:
 @inlined
 def score(chain: Chain, piece: Piece, out: Pointer) -> None:
     """Write a piece's log scores, with -inf for the states that a label rules out."""
-    moves = chain.moves
-    chain.emitter.score(moves.lanes, moves.states, piece.start, piece.steps, out)
+    transitions = chain.transitions
+    chain.emitter.score(transitions.lanes, transitions.states, piece.start, piece.steps, out)
     for step in range(piece.steps if len(chain.labels) else 0):
         label = chain.labels[piece.start + step]
         if label >= 0:
-            row = at(out, step * stride_of(moves))
-            kept = row[min(label, moves.states - 1)]
-            for j in range(0, stride_of(moves), len(moves.lanes)):
-                store(row, j, splat(moves.lanes, -np.inf))
-            row[min(label, moves.states - 1)] = kept
+            row = at(out, step * stride_of(transitions))
+            kept = row[min(label, transitions.states - 1)]
+            for j in range(0, stride_of(transitions), len(transitions.lanes)):
+                store(row, j, splat(transitions.lanes, -np.inf))
+            row[min(label, transitions.states - 1)] = kept
 
 
 @inlined
 def fill(chain: Chain, group: np.ndarray, tables: Tables) -> None:
     """Write the group's likelihoods, and start each row's log scale at what they were divided by."""
-    lanes, states, stride = chain.moves.lanes, chain.moves.states, stride_of(chain.moves)
+    lanes, states, stride = chain.transitions.lanes, chain.transitions.states, stride_of(chain.transitions)
     for row in range(rows_of(group)):
         piece, out, shift = group[row], at(tables.likelihoods, row * tables.pitch), np.nan
         if len(chain.labels) == 0:
@@ -126,20 +126,22 @@ def fill(chain: Chain, group: np.ndarray, tables: Tables) -> None:
 
 
 @inlined
-def log_entry(moves: Moves, piece: Piece, entries: np.ndarray, backward: bool, out: Pointer) -> None:
+def log_entry(transitions: Transitions, piece: Piece, entries: np.ndarray, backward: bool, out: Pointer) -> None:
     """Write the logs of the vector that arrives at a piece's first step, or going backward at its last."""
-    for state in range(stride_of(moves)):
-        if state >= moves.states:
+    for state in range(stride_of(transitions)):
+        if state >= transitions.states:
             out[state] = -np.inf
         elif backward:
             out[state] = 0.0 if piece.owned == piece.steps else entries[piece.number, state]
         else:
-            out[state] = moves.log_pi[pi_row(moves, piece), state] if piece.opens else entries[piece.number, state]
+            out[state] = (
+                transitions.log_pi[pi_row(transitions, piece), state] if piece.opens else entries[piece.number, state]
+            )
 
 
 @inlined
-def pi_row(moves: Moves, piece: Piece) -> int:
-    return piece.sequence if len(moves.pi) > 1 else 0
+def pi_row(transitions: Transitions, piece: Piece) -> int:
+    return piece.sequence if len(transitions.pi) > 1 else 0
 
 
 @inlined
@@ -151,15 +153,17 @@ def _arrive(lanes: Lanes, vector: Vector, place: int, tables: Tables, emitted: P
 
 @inlined
 def _advance(
-    moves: Moves, panels: Pointer, rows: int, place: int, behind: int, tables: Tables, emitted: Pointer
+    transitions: Transitions, panels: Pointer, rows: int, place: int, behind: int, tables: Tables, emitted: Pointer
 ) -> Any:
     """Move the first `rows` rows on by a step. Return which lanes have grown faint in any of them."""
-    lanes, pitch, zeros = moves.lanes, tables.pitch, four_zeros(moves.lanes)
+    lanes, pitch, zeros = transitions.lanes, tables.pitch, four_zeros(transitions.lanes)
     faint = splat(lanes, 0.0) > 0.0
-    if rows == ROWS and not is_sparse(moves):
-        for j in range(0, stride_of(moves), len(lanes)):
-            panel = at(panels, j * stride_of(moves))
-            a, b, c, d = four_products(lanes, terms(moves), at(emitted, behind), 1, pitch, panel, len(lanes), zeros)
+    if rows == ROWS and not is_sparse(transitions):
+        for j in range(0, stride_of(transitions), len(lanes)):
+            panel = at(panels, j * stride_of(transitions))
+            a, b, c, d = four_products(
+                lanes, terms(transitions), at(emitted, behind), 1, pitch, panel, len(lanes), zeros
+            )
             faint = faint | _arrive(lanes, a, place + j, tables, emitted)
             faint = faint | _arrive(lanes, b, place + j + pitch, tables, emitted)
             faint = faint | _arrive(lanes, c, place + j + 2 * pitch, tables, emitted)
@@ -167,16 +171,16 @@ def _advance(
         return faint
     for row in range(rows):
         first = place + row * pitch
-        multiply(moves, at(emitted, behind + row * pitch), panels, behind > place, at(tables.arrived, first))
-        for j in range(0, stride_of(moves), len(lanes)):
+        multiply(transitions, at(emitted, behind + row * pitch), panels, behind > place, at(tables.arrived, first))
+        for j in range(0, stride_of(transitions), len(lanes)):
             faint = faint | _arrive(lanes, load(lanes, tables.arrived, first + j), first + j, tables, emitted)
     return faint
 
 
 @inlined
-def _rescale(moves: Moves, tables: Tables, emitted: Pointer, row: int, place: int, behind: int) -> bool:
+def _rescale(transitions: Transitions, tables: Tables, emitted: Pointer, row: int, place: int, behind: int) -> bool:
     """Bring a row's largest entry back to one. Return whether the floors may have changed any entry."""
-    lanes, stride = moves.lanes, stride_of(moves)
+    lanes, stride = transitions.lanes, stride_of(transitions)
     peak, inexact = peak_of(lanes, stride, at(tables.arrived, place)), False
     if peak > 0:
         tables.log_scales[row] += np.log(peak)
@@ -189,9 +193,9 @@ def _rescale(moves: Moves, tables: Tables, emitted: Pointer, row: int, place: in
 
 
 @inlined
-def sweep(moves: Moves, group: np.ndarray, entries: np.ndarray, tables: Tables, backward: bool) -> int:
+def sweep(transitions: Transitions, group: np.ndarray, entries: np.ndarray, tables: Tables, backward: bool) -> int:
     """Run the recursion over filled tables. Return a bit for each row whose result cannot be trusted."""
-    lanes, stride, pitch = moves.lanes, stride_of(moves), tables.pitch
+    lanes, stride, pitch = transitions.lanes, stride_of(transitions), tables.pitch
     emitted, inexact = tables.ahead if backward else tables.alpha, 0
     for row in range(rows_of(group)):
         piece = group[row]
@@ -201,7 +205,11 @@ def sweep(moves: Moves, group: np.ndarray, entries: np.ndarray, tables: Tables, 
             if not at_an_end:
                 vector = floored_exp(load(lanes, entries, piece.number * stride + j))
             else:
-                vector = splat(lanes, 1.0) if backward else load(lanes, moves.pi, pi_row(moves, piece) * stride + j)
+                vector = (
+                    splat(lanes, 1.0)
+                    if backward
+                    else load(lanes, transitions.pi, pi_row(transitions, piece) * stride + j)
+                )
             _arrive(lanes, vector, place + j, tables, emitted)
 
     start, longest, second, third, fourth = (
@@ -217,7 +225,7 @@ def sweep(moves: Moves, group: np.ndarray, entries: np.ndarray, tables: Tables, 
         place = (later - backward) * stride
         behind = place + stride if backward else place - stride
         live = 1 + (second > later) + (third > later) + (fourth > later)
-        panels = panels_into(moves, start + later, backward)
+        panels = panels_into(transitions, start + later, backward)
         if live == 1 and len(lanes) <= 8 and stride == len(lanes):
             # A lone short vector is quicker kept in a register than read back from the table.
             vector = product(lanes, len(lanes), carried, panels)
@@ -228,10 +236,10 @@ def sweep(moves: Moves, group: np.ndarray, entries: np.ndarray, tables: Tables, 
             if not any_lane(faint):
                 continue
         else:
-            faint = _advance(moves, panels, live, place, behind, tables, emitted)
+            faint = _advance(transitions, panels, live, place, behind, tables, emitted)
         if any_lane(faint):
             for row in range(live):
-                inexact |= _rescale(moves, tables, emitted, row, place + row * pitch, behind + row * pitch) << row
+                inexact |= _rescale(transitions, tables, emitted, row, place + row * pitch, behind + row * pitch) << row
         carried = load(lanes, emitted, place)
 
     for row in range(0 if backward else rows_of(group)):
@@ -248,48 +256,54 @@ def unless_floored(lanes: Lanes, likelihoods: Pointer, place: int, probabilities
 
 
 @inner
-def _log_column(moves: Moves, step: int, state: int, logs: Pointer, backward: bool) -> float:
+def _log_column(transitions: Transitions, step: int, state: int, logs: Pointer, backward: bool) -> float:
     """One entry of the product with A, summed in log space."""
-    chances, peak, total = at(moves.A, matrix_into(moves, step) * moves.states**2), -np.inf, 0.0
-    first, apart = (state * moves.states, 1) if backward else (state, moves.states)
-    for link in links_of(moves, state, backward):
-        other = linked(moves, link)
-        peak = max(peak, logs[other]) if chances[first + other * apart] > 0 else peak
-    for link in links_of(moves, state, backward):
-        other = linked(moves, link)
-        if chances[first + other * apart] > 0 and logs[other] > peak - 800:
-            total += chances[first + other * apart] * np.exp(logs[other] - peak + 100)  # so a tiny chance stays normal
+    probs, peak, total = at(transitions.A, matrix_into(transitions, step) * transitions.states**2), -np.inf, 0.0
+    first, apart = (state * transitions.states, 1) if backward else (state, transitions.states)
+    for link in links_of(transitions, state, backward):
+        other = linked(transitions, link)
+        peak = max(peak, logs[other]) if probs[first + other * apart] > 0 else peak
+    for link in links_of(transitions, state, backward):
+        other = linked(transitions, link)
+        if probs[first + other * apart] > 0 and logs[other] > peak - 800:
+            total += probs[first + other * apart] * np.exp(logs[other] - peak + 100)  # so a tiny chance stays normal
     return peak + (np.log(total) - 100)
 
 
 @inner
 def log_sweep(
-    moves: Moves, piece: Piece, entries: np.ndarray, scores: Pointer, arrived: Pointer, spare: Pointer, backward: bool
+    transitions: Transitions,
+    piece: Piece,
+    entries: np.ndarray,
+    log_probs: Pointer,
+    arrived: Pointer,
+    spare: Pointer,
+    backward: bool,
 ) -> Pointer:
     """Run the recursion on one piece in logs, which is exact at any magnitude.
 
     To keep precision, each step's emitted vector is shifted before it moves on. Return those shifts.
     """
-    lanes, stride = moves.lanes, stride_of(moves)
+    lanes, stride = transitions.lanes, stride_of(transitions)
     logs, scaled, shifts = spare, at(spare, stride), at(spare, 2 * stride)
-    log_entry(moves, piece, entries, backward, at(arrived, backward * (piece.steps - 1) * stride))
+    log_entry(transitions, piece, entries, backward, at(arrived, backward * (piece.steps - 1) * stride))
     for move in range(1, piece.steps):
         later = piece.steps - move if backward else move
         step, behind = later - backward, later - 1 + backward
         for j in range(0, stride, len(lanes)):
-            store(logs, j, load(lanes, arrived, behind * stride + j) + load(lanes, scores, behind * stride + j))
+            store(logs, j, load(lanes, arrived, behind * stride + j) + load(lanes, log_probs, behind * stride + j))
         shifts[behind] = shift_down(lanes, stride, logs)
         for j in range(0, stride, len(lanes)):
             store(scaled, j, floored_exp(load(lanes, logs, j)))
-        panels, row = panels_into(moves, piece.start + later, backward), at(arrived, step * stride)
-        multiply(moves, scaled, panels, backward, row)
+        panels, row = panels_into(transitions, piece.start + later, backward), at(arrived, step * stride)
+        multiply(transitions, scaled, panels, backward, row)
         for j in range(0, stride, len(lanes)):
             vector = load(lanes, row, j)
             store(scaled, j, vector)
             store(row, j, log(vector))
             for state in range(j, j + len(lanes) if any_lane((vector > 0.0) & (vector < TRUSTED)) else j):
                 if 0 < scaled[state] < TRUSTED:
-                    row[state] = _log_column(moves, piece.start + later, state, logs, backward)
+                    row[state] = _log_column(transitions, piece.start + later, state, logs, backward)
     return shifts
 
 

@@ -2,11 +2,13 @@
 
 import html
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from ppl_hmm.model.structure import Structure
 
 
 def entry_names(
@@ -30,7 +32,26 @@ def as_html(*parts: str | pd.DataFrame) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{text}</div>'
 
 
-def model_as_html(model: Any) -> str:
+def model_as_text(model: Structure) -> str:
+    def lines_of(names: Iterable[str], indent: str) -> Iterator[str]:
+        for link in (model.links[name] for name in names):
+            yield from [f"{indent}{link.argument}"] if link.argument.formula else []
+            yield from (
+                f"{indent}{model.parameters[site]}{', shared' * bool(link.argument.shared)}" for site in link.sites()
+            )
+
+    lines = [f"HMM with states {model.states}", *["pi = stationary"] * model.initial.is_stationary]
+    lines += lines_of([*model.initial.arguments(), "A"], "")
+    for role, family in model.families().items():
+        lines += [
+            f"{family.title()} {role}",
+            *lines_of(model.emitted if role == "emission" else [*model.moved][1:], "  "),
+        ]
+    named = {dim: names for dim, names in model.dimensions.items() if not dim.endswith(("state", "other_feature"))}
+    return "\n  ".join(lines + [f"  {dim}s = {names!r:.200}" for dim, names in named.items()])
+
+
+def model_as_html(model: Structure) -> str:
     """What it prints, and below that a table with a row for each state, of the values that it fixes."""
     states = pd.Index(list(map(str, model.states)), name="state")
     columns: dict[str, np.ndarray] = {}
@@ -38,10 +59,6 @@ def model_as_html(model: Any) -> str:
     for name, parameter in fixed.items():
         values = np.asarray(parameter.values)
         if values.ndim == len(parameter.dims) and len(values) == len(states) and values[0].size <= 20:
-            try:
-                coords = model.coords()
-            except ValueError:  # its symbols are still to come from the data
-                coords = {"to_state": list(model.states)}
-            names = entry_names(name, values.shape[1:], parameter.dims[1:], coords)
+            names = entry_names(name, values.shape[1:], parameter.dims[1:], model.dimensions)
             columns |= dict(zip(names, values.reshape(len(states), -1).T))
-    return as_html(repr(model), *([pd.DataFrame(columns, states)] if columns else []))
+    return as_html(model_as_text(model), *([pd.DataFrame(columns, states)] if columns else []))

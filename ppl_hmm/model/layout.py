@@ -1,140 +1,104 @@
-"""A structured HMM's data, laid out once for all the parameter values that will be tried."""
+"""An HMM's data, laid out once for all the parameter values that will be tried."""
 
 import warnings
 from collections.abc import Iterable
-from copy import copy
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ppl_hmm.data.covariates import Covariates, distinct_rows
+from ppl_hmm.data.scans import extremes_of
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.data.terms import Coding, Design, design_of
-from ppl_hmm.kernels.moves import SAME_MATRIX
+from ppl_hmm.data.terms import Design
+from ppl_hmm.kernels.emitters import codes_of, read_only
+from ppl_hmm.kernels.sweeps import NO_LABELS
+from ppl_hmm.kernels.transitions import SAME_MATRIX
+from ppl_hmm.model.links import Designs
+from ppl_hmm.model.observations import Observations, Rows
+from ppl_hmm.model.structure import Structure
+from ppl_hmm.process import cached_property
 
-if TYPE_CHECKING:
-    from ppl_hmm.model.structured import StructuredHMM
+Model = TypeVar("Model", bound=Structure)
 
-Designs = dict[str, list[Design]]  # by argument, one for each block of its formula
+_FEW_STEPS = 256  # which are scored sooner than their repeats are found
+_BLOCK = 2**18  # steps that are decoded at a time
 
 
 def taken(designs: Designs, rows: Any) -> Designs:
-    return {
-        name: [
-            Design(d.matrix[rows], d.exists[rows], d.groups if d.groups is None else d.groups[rows], d.coding)
-            for d in each
-        ]
-        for name, each in designs.items()
-    }
+    def of(design: Design) -> Design:
+        groups = None if design.groups is None else design.groups[rows]
+        return Design(design.matrix[rows], design.exists[rows], groups, design.coding)
+
+    return {name: list(map(of, each)) for name, each in designs.items()}
 
 
-def designs_at(model: "StructuredHMM", names: Any, covariates: Covariates, rows: np.ndarray) -> Designs:
-    """For those of these arguments that have a formula."""
-    return {
-        name: [
-            design_of(name, block, covariates, rows, model.codings[name][number] if name in model.codings else None)
-            for number, block in enumerate(model.formulas[name])
-        ]
-        for name in names
-        if name in model.formulas
-    }
+def designs_at(model: Structure, names: Iterable[str], covariates: Covariates, rows: np.ndarray) -> Designs:
+    """For those of these arguments that change by step."""
+    return {name: model.links[name].designs(covariates, rows) for name in names if model.links[name].varies}
 
 
-def reads_of(model: Any, names: Iterable[str] | None = None, *, groups: bool = True) -> list[tuple[str, int]]:
-    """The columns that an HMM's formulas read, or those of some arguments, each with its lag."""
-    formulas = getattr(model, "formulas", {})
-    blocks = [block for name in (formulas if names is None else names) for block in formulas.get(name, ())]
-    grouping = [(block.group, 0) for block in blocks if groups and block.group]
-    return [*(read for block in blocks for read in block.reads.values()), *grouping]
+def covariates_of(model: Structure, steps: Steps) -> Covariates:
+    return Covariates(steps, model.emission.columns_in(steps))
 
 
-def own_lag(model: "StructuredHMM", steps: Steps, names: Iterable[str] | None = None) -> int:
-    """How far back the model, or only these arguments, read its own observations."""
-    return longest_lag(model, Covariates(steps, model.emission.columns_in(steps)), names)
+def own_reads(model: Structure, covariates: Any, names: Iterable[str] | None = None) -> frozenset[tuple[str, int]]:
+    """The columns and lags at which the model, or only these arguments, read its own observations."""
+    return frozenset(read for read in model.reads(names) if covariates.observation_named(*read) is not None)
 
 
-def longest_lag(model: "StructuredHMM", covariates: Covariates, names: Iterable[str] | None = None) -> int:
-    reads = reads_of(model, names)
-    return max((lag for name, lag in reads if covariates.observation_named(name, lag) is not None), default=0)
+def own_lag(model: Structure, covariates: Any, names: Iterable[str] | None = None) -> int:
+    """How far back that is."""
+    return max((lag for _, lag in own_reads(model, covariates, names)), default=0)
 
 
+class Excerpt(NamedTuple):
+    """Some steps, copied out."""
+
+    numbers: np.ndarray
+    labels: np.ndarray  # -1 where there is none
+    designs: Designs  # of the emission and the transitions
+
+
+@dataclass(eq=False)
 class Layout:
-    """Covariates are read only where they act, so they may be missing elsewhere. Equal steps are scored once.
+    """The observations as numbers, the labels, and the design of each argument that changes by step.
 
-    `covariates` are given in place of observations that are still to be drawn.
+    Covariates are read only where they act, so they may be missing elsewhere.
     """
 
-    def __init__(self, model: "StructuredHMM", steps: Steps, covariates: Covariates | None = None) -> None:
-        self.steps, count = steps, len(steps.values)
-        self.labels = None if steps.labels is None else model.states.states_in(steps.labels, "labels", steps.where)
-        self.numbers = model.emission.read(steps) if covariates is None else np.zeros(count)
-        self._has_durations = model.durations is not None
-        is_missing = np.isnan(self.numbers)
-        if is_missing.ndim > 1:
-            is_missing = is_missing.all(1) if np.count_nonzero(is_missing) else is_missing[:, 0]
-        self.is_seen: np.ndarray = ~is_missing
-        self._has_values = np.count_nonzero(is_missing) < count
-        self.starting: Designs = {}
-        self.moving: Designs = {}
-        self.emitting: Designs = {}
-        self.covariates: Any = covariates
-        if not model.formulas:
-            return
-        covariates = self.covariates = covariates or Covariates(steps, model.emission.columns_in(steps))
-        self.emitting = self._read(model, model.emitted, covariates, self.is_seen)
-        if model.moves_by_step:
-            self.moving = self._read(model, model.moved, covariates, (covariates.position > 0) | model.is_stationary)
-        if self.moving and model.is_stationary:
-            self.starting = taken(self.moving, self.firsts)
-        elif "pi" in model.formulas:
-            self.starting = designs_at(model, ["pi"], covariates, self.firsts)
-        if np.count_nonzero(self.is_seen) < count:
-            self.numbers = np.where(self.is_seen.reshape(-1, *[1] * (self.numbers.ndim - 1)), self.numbers, np.nan)
+    steps: Steps
+    observations: Observations  # a step whose lag does not exist is conditioned on, and so counts as missing
+    labels: np.ndarray = field(default_factory=lambda: NO_LABELS)
+    emitting: Designs = field(default_factory=dict)  # with a row for each step
+    moving: Designs = field(default_factory=dict)
+    starting: Designs = field(default_factory=dict)  # with a row for each sequence
+    covariates: Any = None  # unless nothing reads them
+    is_starved: bool = False  # whether there are observations, but none has its lags
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        return self.observations.numbers()
 
     @property
-    def firsts(self) -> np.ndarray:
-        return np.minimum(self.steps.offsets[:-1], len(self.numbers) - 1)
-
-    def _read(self, model: "StructuredHMM", names: list[str], covariates: Covariates, acts: Any) -> Designs:
-        """Designs with a row for each step. A step whose lag does not exist is conditioned on: it emits nothing."""
-        acting = acts.nonzero()[0]
-        rows = acting if len(acting) else np.zeros(1, np.int64)
-        designs = designs_at(model, names, covariates, rows)
-        for design in (design for each in designs.values() for design in each):
-            lacking = rows[~design.exists]
-            self.is_seen[lacking if names is model.emitted else lacking[covariates.position[lacking] > 0]] = False
-        if len(acting) == len(acts) or not designs:
-            return designs
-        return taken(designs, np.minimum(np.searchsorted(rows, np.arange(len(acts))), len(rows) - 1))
+    def designs(self) -> Designs:
+        return self.starting | self.moving | self.emitting
 
     def check_scored(self, *, only_warn: bool = False) -> None:
-        if self._has_values and not self.is_seen.any():
+        if self.is_starved:
             message = (
                 "data: no observed step has the earlier values that the model's lags read, so nothing is scored. "
                 "Give longer runs of consecutive observations, or use shorter lags."
             )
             if not only_warn:
                 raise ValueError(message)
-            warnings.warn(message, stacklevel=3)
-
-    def with_labels(self, labels: np.ndarray) -> "Layout":
-        other = copy(self)
-        other.labels = labels
-        vars(other).pop("scored", None)
-        return other
-
-    @property
-    def designs(self) -> Designs:
-        return self.starting | self.moving | self.emitting
-
-    @property
-    def codings(self) -> dict[str, list[Coding]]:
-        return {name: [design.coding for design in each] for name, each in self.designs.items()}
+            warnings.warn(message, stacklevel=4)
 
     def _distinct(self, designs: Designs, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        columns = [a for each in designs.values() for d in each for a in (d.matrix, d.groups) if a is not None]
-        return distinct_rows([*others, *columns], len(self.numbers))
+        columns = [
+            a for each in designs.values() for d in each for a in (d.matrix, d.groups) if a is not None and a.size
+        ]
+        return distinct_rows([*others, *columns], len(self.steps.values))
 
     @cached_property
     def matrices(self) -> tuple[Designs, np.ndarray]:
@@ -145,14 +109,86 @@ class Layout:
         return taken(self.moving, rows), which if len(rows) > 1 else SAME_MATRIX
 
     @cached_property
-    def scored(self) -> tuple[Any, Designs, np.ndarray | None]:
-        """The steps that are scored, their designs, and each step's row among them; or None if that is its own."""
+    def distinct(self) -> tuple[Observations, Designs]:
+        """The observations with their designs, as rows that are each scored once."""
+        if self.observations.codes is not None and not self.emitting:
+            return self.observations, {}
         firsts = self.numbers.reshape(len(self.numbers), -1)[:1024, 0]
         # Too few or too varied to repay a search.
-        if len(firsts) <= 64 or len(distinct_rows([firsts], len(firsts))[0]) > 0.97 * len(firsts):
-            return slice(None), self.emitting, None
-        labels = [self.labels] if self._has_durations and self.labels is not None else []
-        rows, codes = self._distinct(self.emitting, self.numbers, *labels)
-        if 2 * len(rows) > len(codes):
-            return slice(None), self.emitting, None
-        return rows, taken(self.emitting, rows), codes
+        if len(firsts) > _FEW_STEPS and len(distinct_rows([firsts], len(firsts))[0]) < 0.97 * len(firsts):
+            rows, codes = self._distinct(self.emitting, self.numbers)
+            if 2 * len(rows) <= len(codes):
+                return Observations(self.numbers[rows], codes_of(codes, len(rows) - 1)), taken(self.emitting, rows)
+        return Observations(self.numbers), self.emitting
+
+    def excerpt(self, rows: np.ndarray) -> Excerpt:
+        labels = self.labels[rows] if len(self.labels) else np.full(len(rows), -1, NO_LABELS.dtype)
+        return Excerpt(self.observations.numbers(rows), labels, taken(self.moving | self.emitting, rows))
+
+    def extremes(self) -> np.ndarray:
+        """The least and greatest of each column (2, ...), or NaN where it has no value."""
+        rows = self.observations.rows
+        return extremes_of(read_only(np.ascontiguousarray(rows).reshape(len(rows), -1))).reshape(2, *rows.shape[1:])
+
+    def is_seen(self, steps: Rows) -> np.ndarray:
+        rows, codes = self.observations
+        rows = rows if codes else rows[steps]
+        is_seen = (rows == rows).reshape(len(rows), -1)
+        is_seen = is_seen.any(1) if is_seen.shape[1] > 1 and not is_seen.all() else is_seen[:, 0]
+        return is_seen.take(codes.at(steps)) if codes else is_seen
+
+    def count_seen(self) -> float:
+        """How many steps have a value or a label, each counted by its sequence's weight."""
+        blocks = [slice(first, first + _BLOCK) for first in range(0, len(self.steps.values), _BLOCK)]
+        return sum(count_seen(self.is_seen(rows), self.labels[rows], self.steps, rows.start) for rows in blocks)
+
+
+def count_seen(is_seen: np.ndarray, labels: np.ndarray | None, steps: Steps, first: int = 0) -> float:
+    """Of the steps from `first` on."""
+    is_seen = is_seen | (labels >= 0) if labels is not None and len(labels) else is_seen
+    if steps.weights is None:
+        return float(np.count_nonzero(is_seen))
+    return float(steps.weights[np.searchsorted(steps.offsets, first + np.flatnonzero(is_seen), "right") - 1].sum())
+
+
+def lay_out(model: Model, steps: Steps, covariates: Covariates | None = None) -> tuple[Model, Layout]:
+    """The layout, and the model with the codings that it lacks. It must have its symbols already.
+
+    `covariates` are given in place of observations that are still to be drawn.
+    """
+    labels = NO_LABELS if steps.labels is None else model.states.states_in(steps.labels, "labels", steps.where)
+    count = len(steps.values)
+    observations = model.emission.observe(steps) if covariates is None else Observations(np.zeros(count))
+    layout = Layout(steps, observations, labels, covariates=covariates)
+    if not model.varying:
+        return model, layout
+    layout.covariates = read = covariates or covariates_of(model, steps)
+    was_seen, is_moved_into = layout.is_seen(slice(None)), read.position > 0
+    layout.emitting, unlagged = _designs_where(model, model.emitted, read, was_seen)
+    layout.moving, unmoved = _designs_where(model, model.moved, read, is_moved_into | model.initial.is_stationary)
+    firsts, names = np.minimum(steps.offsets[:-1], count - 1), model.initial.reads(model.transitions)
+    layout.starting = taken({name: layout.moving[name] for name in names if name in layout.moving}, firsts)
+    layout.starting |= designs_at(model, model.initial.arguments(), read, firsts)
+    is_seen = was_seen & ~unlagged & ~(unmoved & is_moved_into)
+    if layout.emitting or not np.array_equal(is_seen, was_seen):
+        numbers = observations.numbers()
+        observations = Observations(np.where(is_seen.reshape(-1, *[1] * (numbers.ndim - 1)), numbers, np.nan))
+        layout = replace(layout, observations=observations, is_starved=bool(was_seen.any() and not is_seen.any()))
+    if covariates is None:
+        model.emission.check(observations, layout.emitting, steps)
+    codings = {name: [design.coding for design in layout.designs[name]] for name in model.formulas}
+    return model if codings == model.codings else model._with(codings=codings)._checked(), layout
+
+
+def _designs_where(
+    model: Structure, names: Iterable[str], covariates: Covariates, acts: np.ndarray
+) -> tuple[Designs, np.ndarray]:
+    """Designs with a row for each step, read only where they act; and the steps at which a lag does not exist."""
+    acting, is_lacking = acts.nonzero()[0], np.zeros(len(acts), bool)
+    rows = acting if len(acting) else np.zeros(1, np.int64)
+    designs = designs_at(model, names, covariates, rows)
+    for design in (design for each in designs.values() for design in each):
+        is_lacking[rows[~design.exists]] = True
+    if len(acting) < len(acts) and designs:
+        designs = taken(designs, np.minimum(np.searchsorted(rows, np.arange(len(acts))), len(rows) - 1))
+    return designs, is_lacking

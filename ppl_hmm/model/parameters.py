@@ -1,8 +1,8 @@
 """A parameter of an HMM: fixed, unknown, or some of each."""
 
 import math
-from dataclasses import dataclass, fields
-from functools import cache, cached_property
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent
 
 from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.model.arrays import Coords
 from ppl_hmm.model.priors import describe, is_exactly
 from ppl_hmm.model.values import Axes, Support, brief, read_parameter
+from ppl_hmm.process import cached_property
 
 MOST_UNKNOWNS = 2**25  # entries of one parameter
 
@@ -33,41 +35,58 @@ class Shared(NamedTuple):
 
 
 @cache
-def _field_names(kind: type) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind))
+def _worked_out(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if type(getattr(kind, name)) is cached_property)
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
 class Immutable:
+    """What a model is made of. It is sealed by `_set`, and after that a change makes a copy."""
+
     def _set(self, **values: Any) -> Self:
-        vars(self).update(values)
+        vars(self).update(values, _is_sealed=True)
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_is_sealed" in vars(self):
+            raise AttributeError(f"{name}: a {type(self).__name__} cannot be changed. Make a new one.")
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what it has worked out, which a copy works out again."""
-        kind = type(self)
-        return {name: held for name, held in vars(self).items() if type(getattr(kind, name, 0)) is not cached_property}
+        skipped = _worked_out(self.__class__)  # type: ignore[arg-type]
+        return {name: held for name, held in vars(self).items() if name not in skipped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickling and copying hand back arrays that can be written to.
-        for held in (*state.values(), *state.get("parameters", {}).values(), *state.get("settled", {}).values()):
+        for held in (*state.values(), *state.get("parameters", {}).values(), *state.get("coefficients", {}).values()):
             if isinstance(held, Parameter) and held.values is not None:
                 held.values.flags.writeable = False
         self._set(**state)
 
     def _with(self, **changes: Any) -> Self:
-        copy, state = object.__new__(type(self)), vars(self)
-        vars(copy).update({name: state[name] for name in _field_names(self.__class__)}, **changes)  # type: ignore[arg-type]
+        copy = object.__new__(type(self))
+        vars(copy).update(self.__getstate__(), **changes)
         return copy
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
 class Form(Immutable):
-    """A parameter given as a function of others: a Formula."""
+    """A parameter that is given as a function of the data's columns."""
+
+    def link(self, argument: "Parameter", coords: Coords, codings: Any) -> Any:
+        """The `Link` that works it out."""
+        raise NotImplementedError
+
+
+class Alias(NamedTuple):
+    """Another name under which a parameter may be given: it is the parameter to this `power`."""
+
+    name: str
+    power: float
+    is_reported: bool = False  # whether results hold it too
 
 
 class Parameter(NamedTuple):
-    """Its first dimension is the state."""
+    """A named array of a model, with its fixed entries and its prior. Its first dimension is as a rule the state."""
 
     name: str
     support: Support
@@ -77,14 +96,14 @@ class Parameter(NamedTuple):
     is_fixed: bool = False
     axes: Axes = ()
     shared: int = 0  # along how many of its first dimensions
-    formula: Any = None
+    formula: Any = None  # a Form
+    alias: Alias | None = None
 
     def given(self, given: Any) -> "Parameter":
         """With what the user passed: values, a prior, a Partial, Shared, a Formula or None."""
         if type(given) is np.ndarray and given.dtype.kind == "f":  # the commonest case, and one with no free entry
-            return Parameter(
-                self.name, self.support, self.dims, read_parameter(self.name, self.support, given)[0], None, True
-            )
+            checked = read_parameter(self.name, self.support, given)[0]
+            return Parameter(self.name, self.support, self.dims, checked, None, True, (), 0, None, self.alias)
         if isinstance(given, Shared):
             return self.given(given.prior)._replace(shared=1)
         if isinstance(given, Distribution | Form):
@@ -95,11 +114,21 @@ class Parameter(NamedTuple):
         values, axes = (None, ()) if values is None else read_parameter(self.name, self.support, values)
         is_fixed = values is not None and not np.count_nonzero(np.isnan(values))
         formula, prior = (prior, None) if isinstance(prior, Form) else (None, None if is_fixed else prior)
-        return Parameter(self.name, self.support, self.dims, values, prior, is_fixed, axes, 0, formula)
+        return Parameter(self.name, self.support, self.dims, values, prior, is_fixed, axes, 0, formula, self.alias)
 
-    @property
-    def is_plain(self) -> bool:
-        return not self.shared and self.formula is None
+    def as_given(self) -> Any:
+        """Its formula or its values, else its prior, else None."""
+        return self.formula or (self.prior if self.values is None else self.values)
+
+    def holding(self, site: "Parameter") -> "Parameter":
+        """With the values and the prior of the site that stands behind it."""
+        return self._replace(values=site.values, prior=site.prior, is_fixed=site.is_fixed, axes=site.axes, formula=None)
+
+    def under(self, prefix: str, lead: int) -> "Parameter":
+        """With a prefix on its names, and on its dimensions after the `lead` ones."""
+        dims = (*self.dims[:lead], *[f"{prefix}_{dim}" for dim in self.dims[lead:]])
+        alias = self.alias and self.alias._replace(name=f"{prefix}_{self.alias.name}")
+        return self._replace(name=f"{prefix}_{self.name}", dims=dims, alias=alias)
 
     def over(self, lead: tuple[str, ...]) -> "Parameter":
         """With these dimensions in place of the state."""
@@ -108,10 +137,14 @@ class Parameter(NamedTuple):
         return self._replace(dims=(*lead, *self.dims[1:]), shared=self.shared * len(lead))
 
     @property
+    def given_shape(self) -> tuple[int, ...]:
+        return () if self.values is None else self.values.shape
+
+    @property
     def column_names(self) -> list[Any] | None:
         return self.axes[1] if len(self.axes) == 2 else None
 
-    def in_order_of(self, coords: dict[str, list[Any]]) -> "Parameter":
+    def in_order_of(self, coords: Mapping[str, Sequence[Any]]) -> "Parameter":
         """With values that came under names, from pandas or a dict, put in the order of the model's names."""
         if self.values is None or len(self.axes) != len(self.dims):
             return self
@@ -182,6 +215,12 @@ class Parameter(NamedTuple):
             return int(free.sum() - free.any(-1).sum())
         return int((np.tril(free) if self.support == "covariance" else free).sum())
 
+    def ordinary(self, shape: tuple[int, ...]) -> np.ndarray:
+        """A value inside its support, to start from where nothing suggests a better."""
+        if self.support == "covariance":
+            return np.eye(shape[-1])
+        return np.full(shape, 0.0 if self.support in ("real", "angle") else 0.5)
+
     def keep_fixed(self, guess: np.ndarray) -> np.ndarray:
         """A guess with the fixed entries put in. Probabilities need not be normalised."""
         if self.values is None:
@@ -195,14 +234,14 @@ class Parameter(NamedTuple):
         guess, left = guess * free, 1 - known.sum(-1, keepdims=True)
         return known + guess * (left / np.maximum(guess.sum(-1, keepdims=True), 1e-300)) * free
 
-    def sample(self, shape: tuple[int, ...]) -> Tensor:
-        """Its value in a run of the model as a Pyro program."""
+    def sample(self, shape: tuple[int, ...], **hints: Any) -> Tensor:
+        """Its value in a run of the model as a Pyro program. The `hints` are for inference."""
         if self.is_fixed:
             return torch.tensor(self.values)
         assert self.prior is not None
         prior = self.prior.expand(shape[: len(shape) - len(self.prior.event_shape)])
         if self.values is None:
-            return pyro.sample(self.name, dist.Independent(prior, len(prior.batch_shape))).double()
+            return pyro.sample(self.name, dist.Independent(prior, len(prior.batch_shape)), infer=hints).double()
         values, free = torch.tensor(self.values).nan_to_num(), torch.tensor(self.free(shape))
         if self.support == "simplex":
             if not is_exactly(prior, "Dirichlet"):
@@ -220,26 +259,38 @@ class Parameter(NamedTuple):
         drawn = pyro.sample(f"{self.name}_free", dist.Independent(prior, len(prior.batch_shape)), infer={"used": free})
         return pyro.deterministic(self.name, torch.where(free, drawn.double(), values))
 
+    def as_sampled(self, value: np.ndarray) -> dict[str, np.ndarray]:
+        """A value under the names of the Pyro sites that `sample` declares. NaN marks an entry that is ignored."""
+        if self.values is None or self.is_fixed:
+            return {} if self.is_fixed else {self.name: value}
+        if self.support != "simplex":
+            return {f"{self.name}_free": np.where(np.isnan(self.values), value, np.nan)}
+        rows, are_free = (each.reshape(-1, each.shape[-1]) for each in (value, np.isnan(self.values)))
+        shares = {number: row[free] + 1e-15 for number, (row, free) in enumerate(zip(rows, are_free)) if free.any()}
+        return {f"{self.name}_{number}": share / share.sum() for number, share in shares.items()}
+
     def __str__(self) -> str:
         if self.formula is not None:
             return f"{self.name} = {self.formula!r}"
-        return self.summary(_DEFAULTS) + ", shared" * bool(self.shared)
-
-    def summary(self, defaults: dict[str, str] | None = None) -> str:
         parts = [] if self.values is None else [f"= {brief(self.values).replace('nan', 'free')}"]
         if self.prior is not None:
             arguments = describe(self.prior)
             name = arguments.pop("distribution")
             parts.append(f"~ {name}({', '.join(f'{key}={brief(value)}' for key, value in arguments.items())})")
         elif not self.is_fixed:
-            parts.append(f"~ {(defaults or {}).get(self.support, 'a default prior, scaled to the data')}")
-        return f"{self.name} {', '.join(parts)}"
+            parts.append("~ a default prior, scaled to the data")
+        return f"{self.name} {', '.join(parts)}" + ", shared" * bool(self.shared)
 
 
-_DEFAULTS = {
-    "simplex": "Dirichlet(concentration=min(0.5, 10 / symbols))",
-    "real": "Normal(loc=middle of the data, scale=their range)",
-    "nonnegative": "Gamma(concentration=0.5, rate=0.5 / largest count)",
-    "positive": "RootInverseGamma(concentration=1, rate=spread of the data squared)",
-    "covariance": "InverseWishart(df=dimensions + 1, scale=twice each column's spread squared)",
-}
+class Params(dict[str, Any]):
+    """Values by name, which remember the symbols, columns and terms that their entries stand for."""
+
+    def __init__(self, values: Mapping[str, Any] = {}, coords: Coords | None = None) -> None:
+        super().__init__(values)
+        self.coords = coords or {}
+
+    def copy(self) -> "Params":
+        return Params(self, self.coords)
+
+    def __or__(self, changes: Mapping[str, Any]) -> "Params":  # type: ignore[override]
+        return Params({**self, **changes}, self.coords)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ppl_hmm.chain.declaration import as_numpy, as_tensor
-from ppl_hmm.kernels.conjugate import FIXED
+from ppl_hmm.kernels.dirichlet import FIXED
 
 # What a prior is wanted for. It adds nothing for "mle", and its mode and its draws differ in what it adds.
 Use = Literal["mle", "map", "draw"]
@@ -114,18 +114,13 @@ class FlatInLogs(dist.TorchDistribution):
         return -(ratio + 1 / ratio) / self.reach - value.log() - log_constant
 
 
-class NotConjugate(ValueError):
-    """A prior for which EM and Gibbs have no closed-form update."""
-
-    def __init__(self, name: str, prior: Distribution, expected: str) -> None:
-        super().__init__(f"{name}: EM and Gibbs need a conjugate prior, {expected}, got {type(prior).__name__}.")
+def is_exactly(prior: Distribution | None, name: str) -> bool:
+    return is_class(type(prior), name) and "log_prob" not in vars(prior)
 
 
-def is_exactly(prior: Distribution, name: str) -> bool:
+def is_class(kind: type, name: str) -> bool:
     """Whether this is torch's or Pyro's distribution of that name. A subclass may have any density."""
-    return type(prior) in (getattr(dist, name), getattr(torch.distributions, name, None)) and "log_prob" not in vars(
-        prior
-    )
+    return kind in (getattr(dist, name), getattr(torch.distributions, name, None))
 
 
 def argument(prior: Distribution, name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -134,37 +129,19 @@ def argument(prior: Distribution, name: str, shape: tuple[int, ...]) -> np.ndarr
     return array
 
 
-class Added(NamedTuple):
-    """A prior as the kernels take it, and the constant that completes their log density."""
+class PseudoCounts(NamedTuple):
+    """What a prior adds to the counts, or FIXED; and the constant that completes the kernels' log density."""
 
-    counts: Any
+    added: np.ndarray
     log_constant: float
 
 
-def _default_concentration(width: int) -> float:
-    return min(0.5, 10 / width)  # at most 10 over a row, so that a large vocabulary is not drowned by its prior
-
-
-def default_dirichlet(width: int) -> Distribution:
-    return dist.Dirichlet(torch.full((width,), _default_concentration(width), dtype=torch.float64), validate_args=False)
-
-
-def dirichlet_counts(
-    name: str, prior: Distribution | None, free: np.ndarray, use: Use, values: np.ndarray | None = None
-) -> Added:
-    """The prior, or else the default, is on the shares that a row's free entries take of what its `values` leave."""
-    if use == "mle" or (values is not None and not free.any()):
-        return Added(np.zeros(free.shape) if values is None else np.where(free, 0.0, FIXED), 0.0)
-    if prior is None:
-        default, width = _default_concentration(free.shape[-1]), free.shape[-1]
-        concentration = np.full(free.shape, default)
-        if values is None:  # the commonest case, where all that follows comes to this
-            return Added(concentration, free.size * (math.lgamma(width * default) / width - math.lgamma(default)))
-    elif is_exactly(prior, "Dirichlet"):
-        concentration = argument(prior, "concentration", free.shape)
-    else:
-        raise NotConjugate(name, prior, "Dirichlet")
-    concentration[~free] = 1.0
+def dirichlet_counts(concentration: np.ndarray | None, values: np.ndarray | None, shape: Any, use: Use) -> PseudoCounts:
+    """Of a Dirichlet on the shares that a row's free entries take of what its fixed `values` leave; or of no prior."""
+    if concentration is None:
+        return PseudoCounts(np.zeros(shape) if values is None else np.where(np.isnan(values), 0.0, FIXED), 0.0)
+    free = np.ones(shape, bool) if values is None else np.isnan(values)
+    concentration = np.where(free, concentration, 1.0)
     totals = (concentration * free).sum(-1)
     log_constant = float(gammaln(totals[totals > 0]).sum() - gammaln(concentration).sum())
     if use == "map":
@@ -173,7 +150,7 @@ def dirichlet_counts(
     if values is not None:  # the kernels take the density of the entries themselves, not of their shares
         left = np.where(free.any(-1), 1 - np.nansum(values, -1), 1.0)
         log_constant -= float((((concentration - (use == "draw")) * free).sum(-1) * np.log(left)).sum())
-    return Added(np.where(free, concentration, FIXED), log_constant)
+    return PseudoCounts(np.where(free, concentration, FIXED), log_constant)
 
 
 def describe(prior: Distribution) -> dict[str, Any]:

@@ -1,163 +1,156 @@
-"""A structured HMM's chain at given parameter values, as differentiable tables."""
+"""An HMM's chain at given values of its sites: as tables, of arrays or tensors, and as the kernels run it."""
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ppl_hmm.chain.declaration import as_numpy
+from ppl_hmm.chain.summed import checked_table
+from ppl_hmm.data.covariates import distinct_rows
+from ppl_hmm.kernels.emitters import Codes, codes_of
 from ppl_hmm.kernels.forward import forward
-from ppl_hmm.kernels.moves import MOST_STATES
 from ppl_hmm.kernels.plan import rows_for
-from ppl_hmm.model.composite import under
-from ppl_hmm.model.layout import Designs, Layout
-from ppl_hmm.model.part import Tensors, Values, as_tensors, library_of
-from ppl_hmm.model.transitions import Ages, stationary, stay_chances
+from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
+from ppl_hmm.kernels.threads import in_parallel
+from ppl_hmm.kernels.transitions import Transitions, lanes_for, make_transitions
+from ppl_hmm.model.arrays import Array, Arrays, Values, library_of, like, packed
+from ppl_hmm.model.layout import Layout, taken
+from ppl_hmm.model.links import Designs
+from ppl_hmm.model.observations import EVERY, Rows
+from ppl_hmm.model.structure import Structure
+from ppl_hmm.model.transitions.markov import TRUNCATION_ERROR, LogLikelihoods, StateSpace
 
-if TYPE_CHECKING:
-    from ppl_hmm.model.point import Point
-    from ppl_hmm.model.structured import StructuredHMM
-
-TRUNCATION_ERROR = 1e-9  # in the log-likelihood, from following stays only so far
-FIRST_LEFT = 1e-3  # the share of stays beyond the ages at which the search for enough begins
-_MOST_ENTRIES = 2**27
-
-
-class Tables(NamedTuple):
-    """With durations, K counts the pairs of state and age, and labels are part of the scores."""
-
-    pi: Tensor  # (1 or sequences, K)
-    A: Tensor  # (matrices, K, K)
-    which: np.ndarray  # the matrix that leads into each step, if there are several
-    scores: Tensor  # (rows, K)
-    codes: np.ndarray | None  # each step's row, unless each has its own
-    owners: np.ndarray | None  # with durations, the state of each pair
+FIRST_LEFT = 1e-3  # the share of stays beyond the reach at which the search for enough begins
+_BLOCK = 2**16  # entries
 
 
-def emission_values(model: "StructuredHMM", sites: Tensors, designs: Designs) -> Tensors:
-    return model.values_of(model.emitted, sites, designs)
+class LogProbs(NamedTuple):
+    logs: Array  # (draws, rows, size)
+    codes: Codes | None  # each step's row, unless each has its own
+    labels: np.ndarray  # those that the logs do not hold already
+    sources: Rows = EVERY  # for each row, that of the layout's distinct observations
 
 
-def _ages(model: "StructuredHMM", ages: int) -> Ages:
-    return Ages(len(model.states), ages, model.is_stationary)
+def _by_block(table_for: Callable[[slice], Array], values: Arrays, rows: int, width: int) -> Array:
+    """A long table (1, rows, ...) of arrays, in blocks that go to all the cores and stay in the caches."""
+    size = max(_BLOCK // width, 256)
+    if rows <= size or not all(isinstance(value, np.ndarray) and len(value) == 1 for value in values.values()):
+        return table_for(EVERY)
+    first = table_for(slice(size))
+    table = np.empty((1, rows, *first.shape[2:]))
+    table[:, :size] = first
+
+    def fill(block: int) -> None:
+        table[:, (block + 1) * size : (block + 2) * size] = table_for(slice((block + 1) * size, (block + 2) * size))
+
+    in_parallel(fill, (rows - 1) // size)
+    return table
 
 
-def start_at(model: "StructuredHMM", sites: Tensors | Values, designs: Designs, ages: int) -> Any:
-    """Like `moves_at`, it gives an array from arrays, which only a model without durations may pass."""
-    if not model.is_stationary:
-        pi = model.values_of(["pi"], sites, designs)["pi"]
-    else:
-        values = model.values_of(model.moved, sites, designs)
-        pi = stationary(values.pop("A"), model.recurrent)
-        if model.durations is not None:
-            time = pi * (1 + model.durations.mean(under("durations", values), 1))
-            pi = time / time.sum(-1, keepdim=True)
-    return pi if model.durations is None else _ages(model, ages).start(pi)
+def initial_at(model: Structure, values: Arrays, designs: Designs, space: StateSpace, draws: Array = None) -> Array:
+    """(draws, 1 or the designs' rows, size)."""
+    arguments = model.arguments_at(model.initial.reads(model.transitions), values, designs, draws)
+    return space.initial(model.initial.probabilities(arguments, model.transitions))
 
 
-def moves_at(model: "StructuredHMM", sites: Tensors | Values, designs: Designs, ages: int) -> Any:
-    values = model.values_of(model.moved, sites, designs)
-    A = values.pop("A")
-    if model.durations is None:
-        return A
-    expanded, rows = _ages(model, ages), max(map(len, [A, *values.values()]))
-    if len(expanded.owners) > MOST_STATES or rows * len(expanded.owners) ** 2 > _MOST_ENTRIES:
-        raise ValueError(
-            f"durations: stays must be followed for {ages} steps, which takes {rows} matrices of "
-            f"{len(expanded.owners)} states, past the limit of {MOST_STATES} states or {_MOST_ENTRIES:,} entries. "
-            f"Use coarser steps{', or covariates with fewer distinct values' * (rows > 1)}."
+def matrices_at(model: Structure, values: Arrays, designs: Designs, space: StateSpace) -> Array:
+    """(draws, 1 or the designs' rows, size, size)."""
+
+    def matrices(rows: slice) -> Array:
+        return space.matrices(model.arguments_at(model.moved, values, taken(designs, rows)))
+
+    count = max((len(each[0].exists) for each in designs.values()), default=1)
+    return _by_block(matrices, values, count if space.owners is None else 1, space.size**2)
+
+
+def log_probs_at(model: Structure, values: Arrays, layout: Layout, space: StateSpace) -> LogProbs:
+    (numbers, codes), designs = layout.distinct
+
+    def log_probs(rows: slice) -> Array:
+        return model.emission.log_probs(
+            model.arguments_at(model.emitted, values, taken(designs, rows)), numbers[rows], 1
         )
-    return expanded.moves(A, model.durations, under("durations", values))
+
+    return expanded(
+        LogProbs(_by_block(log_probs, values, len(numbers), len(model.states)), codes, layout.labels), space
+    )
 
 
-class Stepper:
-    """The moves out of a few of the chain's states at a time. With durations, a whole matrix is nearly all zeros."""
-
-    def __init__(self, model: "StructuredHMM", sites: Values, designs: Designs, ages: int) -> None:
-        values = model.values_of(model.moved, sites, designs)
-        self._A, self._ages = values.pop("A"), _ages(model, ages) if ages else None
-        if self._ages and model.durations:
-            stays = as_tensors(under("durations", values))
-            self._stay, self._leave = map(as_numpy, self._ages.chances(model.durations, stays))
-
-    def chances(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """(rows, K): of the model's states, a step after the chain's own `places`."""
-        if self._ages is None:
-            return self._A[rows % len(self._A), places]
-        states, own = self._ages.owners[places], (rows % len(self._stay), places)
-        chances = self._leave[own][:, None] * self._A[rows % len(self._A), states]
-        chances[np.arange(len(rows)), states] = self._stay[own]
-        return chances
-
-    def after(self, places: np.ndarray, states: np.ndarray) -> np.ndarray:
-        return states if self._ages is None else self._ages.after(places, states)
+def expanded(log_probs: LogProbs, space: StateSpace) -> LogProbs:
+    """Scores by the model's states, as scores by the chain's. A label allows several of those, so it goes into them."""
+    if space.owners is None:
+        return log_probs
+    logs, codes, labels, sources = log_probs
+    if len(labels):
+        rows = codes.at(EVERY) if codes else np.arange(len(labels))
+        steps, places = distinct_rows([rows, labels], len(labels))
+        is_allowed, sources = (labels[steps, None] < 0) | (labels[steps, None] == np.arange(space.states)), rows[steps]
+        logs = library_of(logs).where(like(logs, is_allowed), logs[:, like(logs, sources)], -np.inf)
+        codes = codes_of(places, len(steps) - 1)
+    return LogProbs(logs[..., like(logs, space.owners)], codes, NO_LABELS, sources)
 
 
-def owners_of(model: "StructuredHMM", ages: int) -> np.ndarray | None:
-    return None if model.durations is None else _ages(model, ages).owners
+def transitions_at(
+    model: Structure, values: Values, layout: Layout, space: StateSpace, as_logs: bool = False
+) -> Transitions:
+    """At one draw."""
+    designs, which = layout.matrices
+    pi, A = initial_at(model, values, layout.starting, space), matrices_at(model, values, designs, space)
+    return make_transitions(lanes_for(space.size), packed(pi[0]), packed(A[0]), which, as_logs)
 
 
-def tables_at(model: "StructuredHMM", sites: Tensors, layout: Layout, ages: int, *, scored: bool = True) -> Tables:
-    (designs, which), owners = layout.matrices, owners_of(model, ages)
-    pi, A = start_at(model, sites, layout.starting, ages), moves_at(model, sites, designs, ages)
-    if not scored:
-        return Tables(pi, A, which, torch.zeros(0), None, owners)
-    rows, designs, codes = layout.scored
-    numbers = layout.numbers[rows]
-    scores = model.emission.scores(emission_values(model, sites, designs), numbers, 1)
-    return Tables(pi, A, which, by_pair(scores.expand(len(numbers), len(model.states)), layout, owners), codes, owners)
+def chain_at(model: Structure, values: Values, layout: Layout, space: StateSpace, as_logs: bool = False) -> Chain:
+    """At one draw. Where the emission has a kernel of its own, no table of steps by states is made."""
+    transitions = transitions_at(model, values, layout, space, as_logs)
+    if space.owners is None and not layout.emitting:
+        emitter = model.emission.emitter(model.arguments_at(model.emitted, values, {}), layout.observations)
+        if emitter is not None:
+            return Chain(transitions, emitter, layout.labels)
+    logs, codes, labels, _ = log_probs_at(model, values, layout, space)
+    return Chain(transitions, checked_table(transitions.lanes, logs[0], codes, layout.steps), labels)
 
 
-def by_pair(scores: Any, layout: Layout, owners: np.ndarray | None) -> Any:
-    """Scores (..., rows, K) as the chain takes them: with durations, by state and age and with the labels in them."""
-    if owners is None:
-        return scores
-    xp, convert = library_of(scores)
-    if layout.labels is not None:
-        labels = layout.labels[layout.scored[0], None]
-        scores = xp.where(convert((labels < 0) | (labels == np.arange(scores.shape[-1]))), scores, -np.inf)
-    return scores.take(owners, -1) if xp is np else scores[..., convert(owners)]
+def least_reach(model: Structure, values: Values, layout: Layout, left: float, longest: int | None = None) -> int:
+    """How far stays must be followed to leave at most this share of them, at every draw."""
+    if model.transitions.has_counts:
+        return 0
+    longest, designs, count = longest or int(layout.steps.lengths.max()), layout.matrices[0], count_draws(values)
+    rows = max((len(each[0].exists) for each in designs.values()), default=1)
+    size = max(1, 2**22 // (rows * len(model.states) * min(longest, 4096)))
+    each = (
+        model.arguments_at(model.moved, draws_at(values, slice(n, n + size)), designs) for n in range(0, count, size)
+    )
+    return max(model.transitions.reach_for(arguments, longest, left) for arguments in each)
 
 
-def least_ages(
-    model: "StructuredHMM", sites: Tensors, layout: Layout, longest: int, left: float, error: float
-) -> Tensor:
-    """Ages that leave this share of the stays, and pass every gap in their chances."""
-    assert model.durations is not None
-    values = under("durations", model.values_of(model.moved[1:], sites, layout.matrices[0]))
-    chances = stay_chances(model.durations, values, min(longest, MOST_STATES))
-    places = torch.arange(chances.shape[-1])
-    # Over a gap, more ages would change nothing, and the search would stop short of what lies beyond.
-    in_gaps = (chances <= error) & (places < (places * (chances > error)).amax(-1, keepdim=True))
-    reach = (1 - chances.cumsum(-1).amin((0, 1)) > left).sum()
-    return (2 + reach.maximum((places * in_gaps).max())).clamp(max=longest)
-
-
-def enough_ages(ages: int, longest: int, log_likelihoods: Callable[[int], np.ndarray], error: float) -> int:
-    """From `ages` on, the first at which half as many again move no row of (..., sequences) by `error` in all."""
-    before = log_likelihoods(ages).clip(-1e300) if ages < longest else None
-    while before is not None and (further := min(longest, math.ceil(1.5 * ages))) > ages:
-        after = log_likelihoods(further).clip(-1e300)
+def enough_reach(model: Structure, reach: int, longest: int, log_likelihoods: LogLikelihoods, error: float) -> int:
+    """From `reach` on, the first at which half as far again moves no draw's log-likelihoods by `error` in all."""
+    before = log_likelihoods(model.state_space(reach)).clip(-1e300) if 0 < reach < longest else None
+    while before is not None and (further := min(longest, math.ceil(1.5 * reach))) > reach:
+        after = log_likelihoods(model.state_space(further)).clip(-1e300)
         if (np.abs(after - before).sum(-1) < error + 1e-14 * np.abs(after).sum(-1, where=after > -1e300)).all():
             break
-        ages, before = further, after
-    return ages
+        reach, before = further, after
+    return reach
 
 
-def ages_for(point: "Point", layout: Layout, error: float = TRUNCATION_ERROR, *, observed: bool = True) -> int:
-    """How far stays must be followed: to the end of the longest sequence, which is exact, or until following them half
-    as far again moves the log-likelihood by less than `error`. Without observations, until `error` of them are left."""
-    if point.model.durations is None:
-        return 0
+def space_at(model: Structure, values: Values, layout: Layout, error: float = TRUNCATION_ERROR) -> StateSpace:
+    """At one draw, a state space that is exact or has its log-likelihood within `error`."""
 
-    def log_likelihoods(ages: int) -> np.ndarray:
-        chain = point.chain(layout, ages)
-        plan = layout.steps.plan(chain.moves.states, rows=rows_for(chain.moves))
+    def log_likelihoods(space: StateSpace) -> np.ndarray:
+        chain = chain_at(model, values, layout, space)
+        plan = layout.steps.plan(space.size, rows=rows_for(chain.transitions))
         return np.bincount(plan.sequences, forward(chain, plan))
 
-    longest = int(layout.steps.lengths.max())
-    ages = int(least_ages(point.model, point.sites, layout, longest, FIRST_LEFT if observed else error, error))
-    return enough_ages(ages, longest, log_likelihoods, error) if observed else ages
+    if reach := least_reach(model, values, layout, FIRST_LEFT):
+        reach = enough_reach(model, reach, int(layout.steps.lengths.max()), log_likelihoods, error)
+    return model.state_space(reach)
+
+
+def count_draws(values: Values) -> int:
+    return max(map(len, values.values()))
+
+
+def draws_at(values: Values, draws: slice | np.ndarray) -> Values:
+    return {name: value[draws] if len(value) > 1 else value for name, value in values.items()}

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.containers import as_array
-from ppl_hmm.data.numbers import SUM_TOLERANCE, as_chances
+from ppl_hmm.data.numbers import SUM_TOLERANCE, as_probabilities
 from ppl_hmm.data.scans import any_outside
 
 Support = Literal["simplex", "real", "nonnegative", "positive", "covariance", "unit", "angle", "whole"]
@@ -25,7 +25,7 @@ def read_parameter(name: str, support: Support, given: Any) -> tuple[np.ndarray,
     if values.size == 0 or values.ndim < least:
         raise ValueError(f"{name}: expected numbers in at least {least} dimension(s), got shape {values.shape}.")
     if support == "simplex":
-        values = _partial_chances(name, values, free) if is_partial else as_chances(name, values)
+        values = _partial_probs(name, values, free) if is_partial else as_probabilities(name, values)
     else:
         _check_range(name, support, values)
     if support == "covariance":
@@ -84,14 +84,14 @@ def brief(values: Any) -> str:
     return " ".join(text.split())
 
 
-def _partial_chances(name: str, values: np.ndarray, free: np.ndarray) -> np.ndarray:
+def _partial_probs(name: str, values: np.ndarray, free: np.ndarray) -> np.ndarray:
     known = np.where(free, 0.0, values)
     left, count = 1 - known.sum(-1, keepdims=True), free.sum(-1, keepdims=True)
     for row in np.argwhere((left < -SUM_TOLERANCE) & (count > 0)):
         raise ValueError(
             f"{name}{row[:-1].tolist() or ''}: the fixed entries sum to {1 - left[tuple(row)]:.9g}, past 1. Lower them."
         )
-    whole = as_chances(name, np.where(free, np.maximum(left, 0) / np.maximum(count, 1), values))
+    whole = as_probabilities(name, np.where(free, np.maximum(left, 0) / np.maximum(count, 1), values))
     # A lone free entry, or any where nothing is left to share, has only one possible value.
     return np.where(free & (count > 1) & (left > 1e-12), np.nan, whole)
 

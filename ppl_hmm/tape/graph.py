@@ -139,8 +139,8 @@ def _shortcuts(op: Op, operands: Sequence[Cells]) -> list[tuple[NDArray[np.bool_
     known = ~is_variable(np.maximum(operands[0], operands[-1]))
     if known.any():
         fold = _IRREGULAR_FOLDS.get(op) or getattr(torch, op.name.lower())
-        folded = fold(*(torch.from_numpy(operand[known].view(np.float64)) for operand in operands))
-        found.append((known, constant(folded.numpy())))
+        marginal = fold(*(torch.from_numpy(operand[known].view(np.float64)) for operand in operands))
+        found.append((known, constant(marginal.numpy())))
     return found
 
 

@@ -8,7 +8,7 @@ and a write through one view is seen by all the others, as it is in torch.
 import inspect
 import math
 from collections.abc import Callable, Collection
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ppl_hmm import _compat
+from ppl_hmm.process import cached_property
 from ppl_hmm.tape import elementwise, linalg, reductions
 from ppl_hmm.tape.foreign import Foreign
 from ppl_hmm.tape.graph import Cells, Graph, constant, is_variable
@@ -24,7 +25,7 @@ from ppl_hmm.tape.symbolic import Symbolic, where
 
 _RULES = elementwise.RULES | reductions.RULES | linalg.RULES
 # These only move elements, so torch itself runs them on cells. Their indices must be constant.
-_MOVES = {
+_TRANSITIONS = {
     *("cat", "stack", "clone", "constant_pad_nd", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "block_diag"),
     *("index", "index_select", "gather", "take", "masked_select", "embedding", "index_put", "index_copy", "index_fill"),
     *("scatter", "masked_scatter", "select_scatter", "slice_scatter", "diagonal_scatter", "diagonal_copy"),
@@ -217,7 +218,7 @@ def _translate(func: Any, name: str, args: tuple, options: dict, results: list[t
     if name == "index_add":
         x, dim, index, source = args
         return _accumulate(x, _numbered(x).index_select(dim, index.as_index()), source * options.get("alpha", 1))
-    if name in _MOVES and "reduce" not in options:
+    if name in _TRANSITIONS and "reduce" not in options:
         return _move(func, name, args, options)
     try:
         _signature(name).bind(*args, **options)

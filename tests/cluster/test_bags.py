@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ppl_hmm as ph
 from ppl_hmm.data.bags import Partitions
-from ppl_hmm.inference.bags import BagPasses
+from ppl_hmm.inference.bag_problem import BagPasses
 
 dask = pytest.importorskip("dask")
 db = pytest.importorskip("dask.bag")
@@ -116,7 +116,7 @@ def test_columns_labels_and_blanks_are_read_alike_in_every_partition(client):
 def test_a_fit_keeps_no_data_on_the_workers_and_a_result_declares_its_size(client):
     truth, model, items = case("measurements")
     fit = ph.fit(model, bag_of(items, [3]), restarts=1, seed=0)
-    assert not hasattr(fit._subject.conjugate(), "parts")
+    assert not hasattr(fit._problem.source, "parts") and "blocks" not in vars(fit._problem)
     result = ph.smooth(truth, bag_of(items, []))
     assert client.nbytes([result._results.held[0].key], summary=False).popitem()[1] > 3 * 8 * sum(LENGTHS)
 
@@ -154,7 +154,10 @@ def test_only_a_bounded_sample_and_statistics_leave_the_workers(client, monkeypa
 @pytest.mark.parametrize("method", ["expected", "drawn"])
 def test_a_worker_that_dies_in_mid_fit_changes_nothing(client, monkeypatch, method):
     truth, model, items = case("measurements")
-    init, options = truth.unpack(truth.theta), {"draws": 5, "warmup": 0, "chains": 1, "thin": 1, "seed": 0}
+    init, options = (
+        {name: site.values for name, site in truth.parameters.items()},
+        {"draws": 5, "warmup": 0, "chains": 1, "thin": 1, "seed": 0},
+    )
 
     def run(data):
         if method == "drawn":
@@ -195,7 +198,7 @@ def test_what_needs_all_the_data_at_once_is_refused(client):
     for job in (
         lambda: ph.sample_posterior(model, bag, method="nuts"),
         lambda: ph.fit(ph.HMM(2, emission=ph.Normal(scale=dist.HalfNormal(1.0))), bag),
-        lambda: ph.fit(ph.HMM(2, emission=ph.Mixture(ph.Normal(), 2)), bag),
+        lambda: ph.fit(ph.HMM(2, emission=ph.Normal(), durations=ph.Poisson()), bag),
         lambda: ph.sample_paths(truth, bag),
         lambda: ph.Sequences(bag),
         lambda: ph.compare({"one": model}, bag),

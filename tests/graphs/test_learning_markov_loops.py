@@ -11,7 +11,7 @@ from pyro import poutine
 
 import ppl_hmm as ph
 from ppl_hmm.graphs.adapter import WithChain
-from ppl_hmm.inference.general.density import Density
+from ppl_hmm.inference.density import Density
 from tests.graphs import markov_programs as programs
 from tests.graphs.markov_programs import PARALLEL, tensor
 

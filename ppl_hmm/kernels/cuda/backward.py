@@ -11,8 +11,17 @@ from torch import Tensor
 
 from .arithmetic import reciprocal
 from .forward import Forward, Sweep, passes
-from .moves import columns, finite, load_cells, load_matrix, matrix_cells, matrix_number, predict, predict_by_blocks
 from .tiles import LOG, NEVER, PER_STEP, SCALED, SHARED, choose_tile, claim, extent, kernel, launch
+from .transitions import (
+    columns,
+    finite,
+    load_cells,
+    load_matrix,
+    matrix_cells,
+    matrix_number,
+    predict,
+    predict_by_blocks,
+)
 
 
 def backward(

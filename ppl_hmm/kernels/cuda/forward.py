@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .arithmetic import exp, high_word, rough_max
 from .chain import Chain, Problem
-from .moves import (
+from .tiles import BEST, LOG, NEVER, PER_STEP, SCALED, choose_tile, claim, extent, kernel, launch
+from .transitions import (
     TRUSTED_EXPONENT,
     finite,
     floored,
@@ -19,7 +20,6 @@ from .moves import (
     predict,
     predict_by_blocks,
 )
-from .tiles import BEST, LOG, NEVER, PER_STEP, SCALED, choose_tile, claim, extent, kernel, launch
 
 
 class Sweep(NamedTuple):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .chain import Chain, Problem
 from .lanes import Lanes
-from .moves import matrix_number
 from .tiles import BEST, NEVER, SHARED, choose_tile, claim, extent, kernel, launch
+from .transitions import matrix_number
 
 
 class Guide(NamedTuple):

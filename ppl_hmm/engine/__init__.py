@@ -1,0 +1,1 @@
+"""A model bound to its data and its parameters, as every verb sees it."""

@@ -1,0 +1,237 @@
+"""A Pyro program as a `BoundModel`."""
+
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ppl_hmm.chain.capture import Program, Run, Simulation
+from ppl_hmm.chain.declaration import Declaration, as_numpy
+from ppl_hmm.chain.running import base_of, isolated, support_of
+from ppl_hmm.chain.summed import InvalidChain
+from ppl_hmm.data.sequences import Data
+from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.engine.batch import Batch
+from ppl_hmm.engine.bound import Ahead, Blocks, BoundModel, shares_of_matrices
+from ppl_hmm.engine.bound_chain import BoundChain
+from ppl_hmm.engine.future import none_empty
+from ppl_hmm.engine.margins import declared_log_densities, holds_angles
+from ppl_hmm.engine.params import Draws, count_of, first_of, foreign
+from ppl_hmm.engine.prior_paths import paths_from
+from ppl_hmm.engine.programs.block_runs import batches_by_block
+from ppl_hmm.engine.programs.declared import bind_declared, changes_by_step
+from ppl_hmm.engine.programs.drawing import emitted_at, observations_from
+from ppl_hmm.engine.programs.lags import is_lagged, observes_residuals
+from ppl_hmm.engine.programs.lengthening import joined
+from ppl_hmm.engine.programs.loops import kinds_observed, loop_of
+from ppl_hmm.engine.results import Simulated
+from ppl_hmm.graphs.adapter import WithChain
+from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.families.family import Measure
+from ppl_hmm.model.observations import Column
+from ppl_hmm.model.parameters import Params
+from ppl_hmm.process import cached_property
+
+_MOST_CELLS = 2**14  # steps times states
+
+
+class BoundProgram(BoundModel):
+    """Without a `name`, it stands for all that the program observes: with `any_chain`, even several chains."""
+
+    def __init__(
+        self, program: Program, data: Data, params: Params | Draws, name: str | None, any_chain: bool = False
+    ) -> None:
+        self.source, self.data, self.params, self.name, self._any_chain = program, data, params, name, any_chain
+        self.program, self.count = WithChain(program, first_of(params), any_chain and name is None), count_of(params)
+        self.drawn = params.values if isinstance(params, Draws) else {}
+
+    @classmethod
+    def of(
+        cls, program: Program, data: Data, params: Params | Draws, name: str | None, any_chain: bool = False
+    ) -> Self:
+        return cls(program, data, params, name, any_chain)
+
+    @staticmethod
+    def simulate(
+        program: Program,
+        data: Data,
+        length: int | None,
+        params: Params | Draws,
+        name: str | None,
+        rng: np.random.Generator,
+    ) -> Simulated:
+        values = params.one(int(rng.integers(params.count))) if isinstance(params, Draws) else params
+        run = Simulation(values, length).of(program, data, int(rng.integers(2**63)))
+        (observations, path), declaration = run.draws[name := run.chosen(name)], run.chains[name]
+        drawn = Params({site: value.detach().cpu().numpy() for site, value in run.values.items()})
+        states = Alphabet(range(declaration.states))
+        return Simulated(declaration.observed.steps, states, path, observations.cpu().numpy(), drawn)
+
+    @classmethod
+    def from_prior(
+        cls, program: Program, data: Data, count: int, name: str | None, rng: np.random.Generator
+    ) -> tuple[Values, np.ndarray]:
+        """Draws of the sites, and of the data."""
+        runs = [cls.simulate(program, data, None, Params(), name, rng) for _ in range(count)]
+        return {site: np.stack([run.params[site] for run in runs]) for site in runs[0].params}, np.stack(
+            [run.observations for run in runs]
+        )
+
+    def chosen(self, run: Run) -> str:
+        return next(iter(run.chains)) if self._any_chain and self.name is None else run.chosen(self.name)
+
+    def _run(self, draw: int) -> Run:
+        params = self.params
+        values, sampled = (params.one(draw), params.sampled) if isinstance(params, Draws) else (params, set())
+        run = Run(values).of(self.program, self.data)
+        if strays := sampled - run.values.keys():
+            raise foreign(f"it learned {min(strays)!r}, which this program lacks")
+        if not values.coords and (strays := values.keys() - run.values.keys()):
+            raise ValueError(
+                f"params: the program has the unknowns {list(run.values)}, but not {min(strays)!r}. "
+                "Known states go in Sequences(labels=...)."
+            )
+        return run
+
+    @cached_property
+    def _first_run(self) -> Run:
+        return self._run(0)
+
+    def declaration(self, draw: int = 0) -> Declaration:
+        run = self._run(draw) if draw else self._first_run
+        return run.chains[self.chosen(run)]
+
+    def chain(self, draw: int = 0, as_logs: bool = False) -> BoundChain:
+        name = self.chosen(run := self._run(draw) if draw else self._first_run)
+        chain, others = bind_declared(run, name, as_logs), [other for other in run.chains if other != name]
+        if self.name is None and (others or run.other_evidence):
+            chain.rest = lambda: (
+                run.other_evidence + sum(bind_declared(run, o, False).log_likelihoods().sum() for o in others)
+            )
+        return chain
+
+    def _blocks(self) -> Blocks:
+        return batches_by_block(self)
+
+    def has_one_matrix(self) -> bool:
+        """A loop has a table of them even then."""
+        if loop_of(self.declaration()) is None:
+            return super().has_one_matrix()
+        is_move = self.steps.positions()[1] > 0
+        tables = (batch.transitions()[1][:, self.first.chain.transitions.which[is_move]] for batch in self.batches())
+        return bool(is_move.any()) and all(np.allclose(A, A[:, :1], 1e-12, 0) for A in tables)
+
+    def between_states(self) -> tuple[np.ndarray, np.ndarray]:
+        transitions = self.first.chain.transitions
+        shares = shares_of_matrices(self.steps, transitions.which, len(transitions.A))
+        A = np.concatenate([np.tensordot(batch.transitions()[1], shares, (1, 0)) for batch in self.batches()])
+        return A, np.ones(A.shape[:2])
+
+    @cached_property
+    def numbers(self) -> np.ndarray:  # type: ignore[override]
+        return as_numpy(self.declaration().observed.values)
+
+    @cached_property
+    def columns(self) -> list[Column]:  # type: ignore[override]
+        emission = self.declaration().emission
+        has_zero_mass = isinstance(base_of(emission), dist.ZeroInflatedDistribution)
+        return [
+            Column(None, None, support_of(emission).is_discrete, holds_angles(emission), has_zero_mass)
+        ] * self.numbers[0].size
+
+    def atoms(self) -> tuple[np.ndarray, np.ndarray]:
+        if (loop := loop_of(self.declaration())) is None:
+            return super().atoms()
+        are_discrete = np.tile(
+            kinds_observed(loop, self.source, self.data, first_of(self.params)), (len(self.numbers), 1)
+        )
+        return are_discrete, ~are_discrete
+
+    def is_lagged(self) -> bool:
+        return is_lagged(
+            BoundProgram(self.source, self.data, first_of(self.params), self.name) if self.count > 1 else self
+        )
+
+    def require_distributions(self, verb: str) -> None:
+        if loop_of(self.declaration()) is not None:
+            raise ValueError(
+                f"model: {verb} needs the chain's moves and emission as distributions, and a pyro.markov loop gives "
+                "only their scores on the data. Replace the loop by ph.hidden_chain(name, pi, A, emission, obs=data)."
+            )
+
+    def measured(self, draw: int, measure: Measure, values: Tensor) -> np.ndarray:
+        declaration = self.declaration(draw)
+        found = measure(declaration.emission, declaration.observed.pad(values, values[0]).unsqueeze(-values.dim()))
+        return np.stack([as_numpy(declaration.observed.flatten(each, values.dim())) for each in found])
+
+    def log_densities(self, draw: int, column: int, grid: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return as_numpy(declared_log_densities(self.declaration(draw), column, grid))[:, rows]
+
+    def replicates(self, rng: np.random.Generator) -> np.ndarray:
+        # One of several chains may read what another draws. And a block draws for every state, which is slow.
+        if self.name or len(self.numbers) * len(self.states) > _MOST_CELLS:
+            each = self.params.each() if isinstance(self.params, Draws) else [self.params]
+            return np.stack(
+                [self.simulate(self.source, self.data, None, own, self.name, rng).observations for own in each]
+            )
+        which, lengths = self.first.chain.transitions.which, self.steps.lengths
+        paths = [
+            paths_from(*batch.transitions(), which, lengths, np.arange(len(batch.numbers)), rng)
+            for batch in self.batches()
+        ]
+        return self.emitted_on(np.concatenate(paths), rng)
+
+    def emitted_on(self, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return observations_from(self, Declaration.picked_on, paths, range(self.count), np.ones(self.count, int), rng)
+
+    @classmethod
+    def ahead(
+        cls, program: Program, data: Data, params: Params | Draws, name: str | None, steps: int, future: Any
+    ) -> Ahead:
+        past = none_empty((bound := cls(program, data, params, name)).steps)
+        bound.require_distributions("forecast")
+        if observes_residuals(bound):
+            raise ValueError(
+                "model: what its chain observes depends on the parameters, as residuals do, so the data cannot be "
+                "forecast. Pass the data themselves as obs=, and move the rest into the emission."
+            )
+        changes = changes_by_step(bound.declaration())
+        if steps > 1 and changes and bound.is_lagged():
+            raise ValueError(
+                f"steps: this program reads its own earlier observations, so it can be forecast 1 step ahead, not "
+                f"{steps}. An HMM with Formula('lag(y)') has no such limit."
+            )
+        if future is None and past.lengths.max() > 2 and not changes:
+            return Ahead(past, bound, True)
+        longer = cls(program, joined(data, future, steps), params, name)
+        longer._check_continues(past.lengths, steps)
+        return Ahead(past, longer, False)
+
+    def _check_continues(self, lengths: np.ndarray, steps: int) -> None:
+        advice = (
+            "This program's moves or emissions change by step, so it is run on the data followed by future=, which "
+            f"must give every covariate for {steps} steps."
+        )
+        try:
+            later = self.steps.offsets[1:, None] - np.arange(1, steps + 1)
+            with isolated(0), torch.no_grad():
+                tried = emitted_at(later, self.declaration(), torch.zeros((1, later.size), dtype=torch.int64))
+            if np.isnan(self.first.chain.transitions.A).any() or tried.isnan().any():
+                raise InvalidChain("its moves or emissions hold NaN.")
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise ValueError(f"future: {advice} The program failed with: {error!s:.200}") from error
+        if not np.array_equal(self.steps.lengths, lengths + steps):
+            raise ValueError(f"future: the chain should have grown by {steps} steps, but did not. {advice}")
+        if self.is_seen[later].any():
+            raise ValueError("future: it holds observations, which are what is to be forecast. Put None or NaN there.")
+
+    def continued(
+        self, batch: Batch, first: np.ndarray, rows: np.ndarray, copies: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        which, lengths = batch.first.chain.transitions.which, np.full(len(rows), rows.shape[1])
+        which, draws = which[rows.reshape(-1)] if len(which) else which, np.arange(len(copies)).repeat(copies)
+        paths = paths_from(first, batch.transitions()[1], which, lengths, draws, rng)
+        return paths, observations_from(self, partial(emitted_at, rows), paths, batch.numbers, copies, rng)

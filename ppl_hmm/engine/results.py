@@ -1,0 +1,116 @@
+"""What the exact verbs return. Several sequences lie end to end, and `result[i]` is sequence i's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.process import cached_property
+
+
+def checked_sequence(number: Any, count: int) -> int:
+    if not isinstance(number, int | np.integer):
+        raise TypeError(
+            f"Expected a sequence's number, got {number!r}. Steps are in the result's arrays and in to_frame()."
+        )
+    if not -count <= number < count:
+        raise IndexError(f"There are {count} sequence(s), so none numbered {number}. Steps are in the result's arrays.")
+    return int(number % count)
+
+
+@dataclass(frozen=True, eq=False)
+class _BySequence:
+    _steps: Steps = field(repr=False)
+    _names: Alphabet = field(repr=False)
+
+    def __len__(self) -> int:
+        return self._steps.count
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[number] for number in range(len(self)))
+
+    def __getitem__(self, number: int) -> Self:
+        number = checked_sequence(number, len(self))
+        rows, index = slice(*self._steps.offsets[number : number + 2]), self._steps.index
+        steps = Steps(
+            self._steps.values[rows],
+            np.array([0, rows.stop - rows.start]),
+            False,
+            index=None if index is None else index[rows],
+            columns=self._steps.columns,
+        )
+        return replace(self, _steps=steps, **self._part(number, rows))
+
+    def _part(self, number: int, rows: slice) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._steps.lengths
+
+
+@dataclass(frozen=True, eq=False)
+class Probabilities(_BySequence):
+    probs: np.ndarray  # (steps, K)
+
+    def _part(self, number: int, rows: slice) -> dict[str, Any]:
+        return {"probs": self.probs[rows]}
+
+    def to_frame(self) -> pd.DataFrame:
+        """A column for each state, under the data's own index."""
+        return pd.DataFrame(
+            self.probs, self._steps.frame_index(), pd.Index(list(self._names), name="state", tupleize_cols=False)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _States(_BySequence):
+    path: np.ndarray  # the states' numbers
+
+    @cached_property
+    def states(self) -> np.ndarray:
+        """The states' names."""
+        return self._names.array[self.path]
+
+    def to_frame(self) -> pd.DataFrame:
+        """The state at each step, under the data's own index."""
+        return pd.DataFrame({"state": self.states}, self._steps.frame_index())
+
+
+@dataclass(frozen=True, eq=False)
+class Path(_States):
+    log_prob: float  # of the path and the data together
+    _log_probs: np.ndarray = field(repr=False)
+
+    def _part(self, number: int, rows: slice) -> dict[str, Any]:
+        return {
+            "path": self.path[rows],
+            "log_prob": float(self._log_probs[number]),
+            "_log_probs": self._log_probs[number : number + 1],
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Simulated(_States):
+    observations: np.ndarray
+    params: dict[str, Any]  # given or drawn
+
+    def _part(self, number: int, rows: slice) -> dict[str, Any]:
+        return {"path": self.path[rows], "observations": self.observations[rows]}
+
+    def to_frame(self) -> pd.DataFrame:
+        """The state and the observation at each step."""
+        columns = self.observations.reshape(len(self.path), -1).T
+        names = (
+            ["observation"]
+            if self.observations.ndim == 1
+            else self._steps.columns or [f"observation_{d}" for d in range(len(columns))]
+        )
+        frame = super().to_frame()
+        for name, column in zip(names, columns):
+            frame[name] = column
+        return frame

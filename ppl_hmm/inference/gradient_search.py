@@ -1,0 +1,136 @@
+"""L-BFGS on a problem's density, as an optimiser for the multistart; and Laplace's approximation at its modes."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+from torch.distributions import Categorical
+
+from ppl_hmm.chain.declaration import Declaration, as_numpy
+from ppl_hmm.engine.bound_program import BoundProgram
+from ppl_hmm.inference.density import Density
+from ppl_hmm.inference.executors import Copies
+from ppl_hmm.inference.initialize import Points, guess_labels
+from ppl_hmm.inference.lbfgs import LBFGS, Evaluator
+from ppl_hmm.inference.mixture_starts import chain_of_mixtures, regrouped
+from ppl_hmm.inference.multistart import RACE_TOL, best_optima
+from ppl_hmm.model.parameters import Params
+
+# `starts(count, rng)` gives up to `count` dicts of values by site name. Sites may be left out.
+Starts = Callable[[int, np.random.Generator], list[Mapping[str, Any]]]
+
+MOST_DENSE = 2000  # unknowns for which a covariance matrix is worth its cost
+FIT_ERROR = 1e-6  # in the log-likelihood, from a state space that is cut short
+_EVALUATIONS_A_START = 150
+
+
+class GradientSearch:
+    """Without `starts`, it makes its own by fitting the density to guesses at the states."""
+
+    rounds = ((20, 1 / 2), (50, 1 / 4), (400, 1 / 4))
+
+    def __init__(self, density: Density, starts: Starts | None, max_iter: int, executor: Executor | None) -> None:
+        self._density, self._given, self._max_iter = density, starts, max_iter
+        self._evaluate, self._copies = density.new_evaluator(), Copies(self, executor)
+        self._is_prob, self._is_positive = density.of_kind("simplex", "bounded"), density.of_kind("positive")
+        self._mixed, self._has_revived = chain_of_mixtures(density), False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GradientSearch, (self._density, None, self._max_iter, None)
+
+    def optima(self, restarts: int | None, rng: np.random.Generator, seconds: float) -> list[LBFGS]:
+        """The distinct optima, best first. By default there are as many starts as `seconds` of work allow."""
+        cost = (_EVALUATIONS_A_START + 3 * min(self._density.dimension, 300)) * self._density.seconds
+        return best_optima(self, restarts or int(np.clip(seconds / cost, 6, 32)), rng)
+
+    def starts(self, count: int, rng: np.random.Generator) -> list[LBFGS]:
+        if self._given:
+            located = map(self._density.locate, self._given(count, rng))
+            tasks = [(scattered(*place, rng), place[1] != 0) for place in located]
+            return list(map(self.run_from, self._copies.each(GradientSearch.completed, tasks)))
+        seen = {name: (_points_of(chain), chain.states) for name, chain in self._density.survey.chains.items()}
+        guesses = [self._guess(seen, number, rng) for number in range(count)]
+        return list(map(self.run_from, self._copies.each(GradientSearch._guided_start, guesses)))
+
+    def near(self, best: LBFGS, count: int, rng: np.random.Generator) -> list[LBFGS]:
+        is_stuck = not self._has_revived and np.abs(best.x[self._is_prob]).max(initial=0) > 8
+        self._has_revived = True
+        return [self.run_from(self._revived(best.x))] if is_stuck else []
+
+    def advanced(self, runs: list[LBFGS], updates: int) -> list[LBFGS]:
+        tasks = [(run, min(updates, self._max_iter), RACE_TOL) for run in runs]
+        return self._copies.each(GradientSearch.climbed, tasks)
+
+    def climbed(self, run: LBFGS, updates: int, tol: float) -> LBFGS:
+        """It notes the site of any scale that is falling to zero, where the density has no bound."""
+        run.using(self._evaluate).climb(updates, tol)
+        # A rate that tends to zero gains ever less. A collapsing scale does not.
+        fallen = self._is_positive & (run.x - run.start < -7) & (np.abs(run.slope) > 0.1)
+        can_tell = not run.converged and not self._max_iter < len(run.history) < 50
+        run.collapsed = next(
+            (n for n, unknown in self._density.unknowns.items() if can_tell and fallen[unknown.place].any()), ""
+        )
+        return run
+
+    def run_from(self, x: np.ndarray, evaluate: Evaluator | None = None) -> LBFGS:
+        is_cheap = len(x) <= 300 and len(x) * self._density.seconds < 0.2
+        return LBFGS(evaluate or self._evaluate, x, measures_curvature=is_cheap)
+
+    def completed(self, point: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """A start with its `free` coordinates fitted to the others."""
+
+        def holding(x: np.ndarray) -> tuple[float, np.ndarray]:
+            point[free] = x
+            value, slope = self._evaluate(point)
+            return value, slope[free]
+
+        if free.any() and not free.all():
+            point[free] = self.run_from(point[free], holding).climb(30, 1e-6).x
+        return np.where(free, self._revived(point), point)
+
+    def _revived(self, x: np.ndarray) -> np.ndarray:
+        """A probability near zero has almost no gradient, and would never come back."""
+        return np.where(self._is_prob, np.clip(x, -4, 4), x)
+
+    def _guess(self, chains: dict[str, tuple[Points, int]], number: int, rng: np.random.Generator) -> tuple[Any, ...]:
+        """A point; as a rule a guess at each chain's states; and for mixtures, noise to part their components."""
+        point = scattered(self._density.survey.centre, self._density.survey.spread, rng)
+        states = {name: guess_labels(*chain, number, rng) for name, chain in chains.items() if number % 8 < 7}
+        return point, states, rng.normal(size=len(point)) if self._mixed and number % 5 != 4 else None
+
+    def _guided_start(self, point: np.ndarray, states: dict[str, np.ndarray], noise: np.ndarray | None) -> np.ndarray:
+        """Fit the program as if its states were known. That brings each to the data, wherever its prior lies."""
+        if not states:
+            return point
+        with self._density.guided(states):
+            run = self.climbed(self.run_from(point), 100, 0.5)
+            if self._mixed and noise is not None and run.value > -np.inf:
+                run = self.climbed(
+                    self.run_from(regrouped(self._density, self._mixed, self._evaluate, run.x, noise)), 100, 0.05
+                )
+        if run.value == -np.inf or run.collapsed:  # the guess breaks the model's zeros, or isolates a value
+            return point
+        return self._revived(run.x)
+
+
+def scattered(centre: np.ndarray, spread: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return centre + np.nan_to_num(spread) * rng.normal(0, 0.5, len(centre))
+
+
+def _points_of(chain: Declaration) -> Points:
+    numbers, labels, steps = as_numpy(chain.filled[0]), chain.observed.labels, chain.observed.steps
+    labels, are_symbols = (
+        np.full(len(numbers), -1) if labels is None else labels,
+        isinstance(chain.emission, Categorical),
+    )
+    return Points.of(numbers, None, labels, np.arange(len(numbers)), steps, are_symbols=are_symbols)
+
+
+def refuse_impossible(density: Density, point: np.ndarray) -> None:
+    for name in density.survey.chains:
+        BoundProgram(density.program, density.data, Params(density.values(point)), name).check_possible()
+    raise ValueError(
+        "model: its log density or gradient is not finite at any start that was tried. Check its priors, factors and "
+        "other observed sites, and that no covariate is NaN."
+    )

@@ -1,0 +1,312 @@
+"""An HMM with its data, as a `Problem`."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from ppl_hmm.data.angles import nearest_to
+from ppl_hmm.data.covariates import distinct_rows
+from ppl_hmm.data.steps import Steps, offsets_of
+from ppl_hmm.engine.bound_hmm import BoundHMM
+from ppl_hmm.inference.blocks import Blocks
+from ppl_hmm.inference.density import Density
+from ppl_hmm.inference.initialize import Points, guess_states
+from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, layout_of
+from ppl_hmm.inference.problem import Occupancy
+from ppl_hmm.inference.relabel_hmm import Relabeller
+from ppl_hmm.kernels.emitters import codes_of
+from ppl_hmm.kernels.sweeps import NO_LABELS
+from ppl_hmm.model.arrays import Coords, Values
+from ppl_hmm.model.as_program import Program, as_sampled
+from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.layout import Excerpt, Layout, own_reads
+from ppl_hmm.model.observations import Observations
+from ppl_hmm.model.outline import Outline, guessed_arguments, with_default_priors
+from ppl_hmm.model.parameters import Params
+from ppl_hmm.model.priors import Use
+from ppl_hmm.model.scales import Basis
+from ppl_hmm.model.tables import draws_at, space_at
+from ppl_hmm.model.transitions.markov import StateSpace
+from ppl_hmm.process import cached_property
+
+_FIRST_REACH = 24  # steps for which stays are followed, until an estimate tells how long they are
+_MOST_SMOOTHED = 2**24  # steps times states
+
+
+class HMMProblem:
+    """`source` is all that reads the data. For data on a cluster, bag_problem.py replaces it."""
+
+    has_data = True
+
+    def __init__(self, model: HMM, layout: Layout, use: Use) -> None:
+        layout.check_scored()
+        self.model, self.layout, self.use = model, layout, use
+        self.source: Any = layout
+        self.space: StateSpace = model.state_space(
+            min(_FIRST_REACH, int(layout.steps.lengths.max())) if model.durations else 0
+        )
+        for name, designs in layout.designs.items() if use == "mle" else ():
+            if len(designs) > 1:
+                raise ValueError(
+                    f'method: "mle" drops the priors, and so the random effects of {name} too. '
+                    "Use ph.sample_posterior, or write C(column) for an effect of each group's own."
+                )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy works out again what is large or compiled."""
+        return {name: value for name, value in vars(self).items() if name not in ("density", "blocks", "_points")}
+
+    def for_use(self, use: Use) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(self.__getstate__(), use=use, resolved=self.resolved)
+        return other
+
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline.of(self.source)
+
+    @cached_property
+    def resolved(self) -> HMM:
+        if not any(site.lacks_prior for site in self.model.parameters.values()):
+            return self.model
+        return with_default_priors(self.model, self.outline, self.own_reads())
+
+    @property
+    def has_random_effects(self) -> bool:
+        return any(len(designs) > 1 for designs in self.layout.designs.values())
+
+    def own_reads(self) -> frozenset[tuple[str, int]]:
+        return own_reads(self.model, self.layout.covariates)
+
+    def release(self) -> None:
+        vars(self).pop("blocks", None)
+
+    @property
+    def _learned(self) -> HMM:
+        """With the priors that count."""
+        return self.model if self.use == "mle" else self.resolved
+
+    # For EM and Gibbs.
+
+    def as_hmm(self) -> Self:
+        return self
+
+    def to_hmm(self, init: Params) -> Params:
+        return init
+
+    def from_hmm(self, values: Values) -> Values:
+        return self.model.reported(values)
+
+    def _blocks_on(self, layout: Layout) -> Blocks:
+        return Blocks(self._learned, layout, self.use, lambda: self.outline.sample, self.space, lambda: self.density)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self._blocks_on(self.layout)
+
+    def track(self, most: int, rng: np.random.Generator) -> tuple[Blocks, bool]:
+        """What to race on: all the data, or about `most` steps from all over long data; and whether it is a sample."""
+        steps, pi = self.source.steps, self.model.parameters.get("pi")
+        weights, lengths = steps.copies, steps.lengths * (steps.copies > 0)
+        # A stretch from mid-sequence does not start from pi, which matters if the model rules some starts out.
+        span = lengths.max() if lengths.sum() <= 2 * most or (pi and np.any(pi.values == 0)) else 2000
+        if (is_whole := lengths.sum() <= 2 * most) and self.has_data:
+            return self.blocks, False
+        if (span > most and not is_whole) or self.source.starting:
+            return self.blocks, False
+        counts = -(-lengths // span)
+        sequence = np.repeat(np.arange(steps.count), counts)
+        skipped = (np.arange(len(sequence)) - np.repeat(counts.cumsum() - counts, counts)) * span
+        sizes, kept = np.minimum(lengths[sequence] - skipped, span), np.arange(len(sequence))
+        if not is_whole:
+            order = rng.permutation(len(sequence))
+            kept = np.sort(order[: np.searchsorted(sizes[order].cumsum(), most) + 1])
+        starts, offsets = (steps.offsets[sequence] + skipped)[kept], offsets_of(sizes[kept])
+        excerpt = self.source.excerpt(np.repeat(starts - offsets[:-1], sizes[kept]) + np.arange(offsets[-1]))
+        return self._blocks_on(self._layout_of(excerpt, offsets, weights[sequence[kept]])), not is_whole
+
+    def _layout_of(self, excerpt: Excerpt, offsets: np.ndarray, weights: np.ndarray | None = None) -> Layout:
+        (numbers, labels, designs), emitted = excerpt, self.model.emitted
+        emitting, observations = {name: own for name, own in designs.items() if name in emitted}, Observations(numbers)
+        if self.model.emission.is_discrete and numbers[0].size == 1 and not emitting:
+            rows, codes = distinct_rows([numbers], len(numbers))
+            observations = Observations(numbers[rows], codes_of(codes, len(rows) - 1))
+        moving = {name: own for name, own in designs.items() if name not in emitted}
+        steps = Steps(numbers, offsets, True, weights=weights)
+        return Layout(steps, observations, labels if labels.max() >= 0 else NO_LABELS, emitting, moving)
+
+    @property
+    def labelled(self) -> np.ndarray:
+        """The labels in use, with -1 if some step has none."""
+        return np.unique(self.layout.labels) if len(self.layout.labels) else np.array([-1])
+
+    @cached_property
+    def _points(self) -> Points:
+        (numbers, labels, _), sample = self.outline.excerpt, self.outline.sample
+        designs = [
+            design
+            for name, design in sample.designs.items()
+            if name in self.model.formulas and name in self.model.emitted
+        ]
+        design = Basis.of(joined := np.concatenate(designs[:8], 1)).orthonormal(joined) if designs else None
+        kinds = self.model.emission.column_kinds()
+        are_symbols = len(kinds) == 1 and kinds[0].symbols is not None
+        return Points.of(numbers, design, labels, self.outline.rows, self.source.steps, are_symbols=are_symbols)
+
+    def guesses(self, count: int, rng: np.random.Generator) -> Values:
+        """Starting values (count, ...) of every site. Each state is fitted to some steps, chosen in varied ways."""
+        model, outline, states = self.model, self.outline, len(self.model.states)
+        rows, size = (
+            np.arange(len(outline.rows)),
+            max(512, 8 * states, 4 * states * max([0, *(d.shape[1] for d in outline.sample.designs.values())])),
+        )
+        rows = rows if len(rows) <= size else np.sort(rng.choice(rows, size, replace=False))
+        points = self._points.take(rows)
+        weights, stays = map(np.array, zip(*[guess_states(points, states, number, rng) for number in range(count)]))
+        weights = weights + 1e-9 * points.is_ordinary + 1e-300
+        arguments = guessed_arguments(model, outline.sample.take(rows), weights, stays, outline.longest, rng)
+        values: Values = {}
+        for name, link in model.links.items():
+            if (name in arguments or f"{name}_coef" in arguments) and not all(
+                model.parameters[s].is_fixed for s in link.sites()
+            ):
+                values |= link.start(arguments, outline.designs.get(name, []))
+        return self.completed(values, count)
+
+    def completed(self, values: Values, count: int) -> Values:
+        """With ordinary values for the sites that are lacking, such as random effects."""
+        sites, shapes = self.model.parameters, self.model.shapes
+        lacking = {name: sites[name].ordinary(shapes[name])[None] for name in sites if name not in values}
+        return self.with_fixed({name: value.repeat(count, 0) for name, value in lacking.items()} | values)
+
+    def with_fixed(self, values: Values) -> Values:
+        """With the fixed entries put in, and probabilities normalised."""
+        sites = self.model.parameters
+        return {
+            name: sites[name].keep_fixed(v) for name, v in values.items() if not sites[name].is_fixed
+        } | self.model.fixed_values
+
+    def checked(self, given: Params) -> Values:
+        """The values that a user gave, as one draw."""
+        fixed = self.model.fixed_at(dict(given))
+        return {name: fixed.fixed_values[name] for name in fixed.by_site(given) if name in fixed.fixed_values}
+
+    def refuse_impossible(self, values: Values) -> None:
+        """Name the first impossible step, if there is one."""
+        BoundHMM(self.model, self.layout, values).check_possible()
+
+    @cached_property
+    def relabeller(self) -> Relabeller:
+        return Relabeller(self._learned, self.outline, self.labelled, with_priors=self.use != "mle")
+
+    # For the methods that follow gradients.
+
+    @cached_property
+    def density(self) -> Density:
+        model = self.resolved._with(resolutions=()) if self.use == "mle" else self.resolved
+        return Density(Program(model, self.layout, self.space), None, self.use)
+
+    def sites_of(self, values: Values, draw: int) -> dict[str, np.ndarray]:
+        return as_sampled(self.model, {name: value[draw % len(value)] for name, value in values.items()})
+
+    def to_sites(self, params: Params) -> Mapping[str, Any]:
+        return self.sites_of(self.checked(params), 0)
+
+    def values_at(self, points: np.ndarray) -> Values:
+        values, sites = self.density.values(points), self.model.parameters
+        return self.model.reported(
+            {n: nearest_to(0, v) if sites[n].support == "angle" else v for n, v in values.items() if n in sites}
+        )
+
+    def relabelled(self, points: np.ndarray, pivot: int, align: bool) -> tuple[Values, StateAxes]:
+        values = self.values_at(points)
+        return self.model.reported(self.relabeller.in_order(values, pivot)) if align else values, {}
+
+    def enlarge(self, values: Values, error: float) -> bool:
+        if not 0 < (reach := self.space.reach) < (longest := int(self.layout.steps.lengths.max())):
+            return False
+        count = max(map(len, values.values()))
+        each = (draws_at(values, slice(draw, draw + 1)) for draw in range(0, count, count // 8 + 1))
+        if (needed := max(space_at(self.model, own, self.layout, error).reach for own in each)) <= reach:
+            return False
+        self.space = self.model.state_space(min(longest, max(needed * 5 // 4 + 2, reach * 3 // 2)))
+        vars(self).pop("density", None), vars(self).pop("blocks", None)
+        return True
+
+    # For the results.
+
+    def fixed_at(self, params: Params) -> HMM:
+        return self.model.fixed_at(params)
+
+    def free_parameters(self) -> int:
+        model = self.model
+        return sum(p.degrees_of_freedom(model.shapes[name]) for name, p in model.parameters.items() if not p.is_fixed)
+
+    def observations(self) -> float:
+        return self.source.count_seen()
+
+    def steps(self) -> int:
+        return len(self.source.steps.values)
+
+    def check_columns(self) -> None:
+        model, kinds = self.model, self.model.emission.column_kinds()
+        is_empty = np.isnan(self.outline.extremes[0]) if len(kinds) > 1 else [not self.outline.sample.is_seen.any()]
+        sites = [site for name in model.emitted for site in model.links[name].sites()]
+        for place in np.flatnonzero(is_empty):
+            name = kinds[place].name if kinds[place].name is not None else place if len(kinds) > 1 else model.column
+            # All the emission's sites, unless they are named after the columns. The longest name that fits owns one.
+            owners = {
+                s: max((str(k.name) for k in kinds if s.startswith(f"{k.name}_")), key=len, default=None) for s in sites
+            }
+            own = [model.parameters[site] for site in [site for site in sites if owners[site] == name] or sites]
+            if any(not p.is_fixed if self.use == "mle" else p.lacks_prior and p.support != "simplex" for p in own):
+                column = "" if name is None else f", column {name!r}"
+                raise ValueError(
+                    f"data{column}: every value is missing, so there is nothing to learn its parameters from. "
+                    "Check the column, leave it out, or give them values or priors."
+                )
+
+    def occupancy(self, params: Params) -> Occupancy | None:
+        model, steps = self.model, self.source.steps
+        if all(model.parameters[site].is_fixed for name in model.emitted for site in model.links[name].sites()):
+            return None
+        values = {name: np.asarray(params[name])[None] for name in model.parameters}
+        if self.has_data and len(steps.values) * self.space.size <= _MOST_SMOOTHED:
+            probs = BoundHMM(model, self.layout, values, self.space).probabilities(smooths=True)
+            return Occupancy(model.states, np.repeat(steps.copies, steps.lengths) @ probs, steps, probs)
+        return (
+            Occupancy(model.states, self.blocks.visits(self.blocks.pack(values)[0]), steps, None)
+            if self.blocks.is_compiled
+            else None
+        )
+
+    def params(self, values: Values) -> Params:
+        return Params({name: np.array(value[0]) for name, value in values.items()}, self.model.coords())
+
+    def variables(self, values: Values, chains: int, axes: StateAxes) -> tuple[Variables, Coords]:
+        """Fixed parameters are left out, as ArviZ cannot diagnose a constant."""
+        free = {name: values[name] for name, site in self.model.parameters.items() if not site.is_fixed}
+        found = {name: (self.model.parameters[name].dims, value) for name, value in free.items()} | self.model.derived(
+            free
+        )
+        by_chain = {
+            name: (("chain", "draw", *dims), np.ascontiguousarray(v).reshape(chains, -1, *v.shape[1:]))
+            for name, (dims, v) in found.items()
+        }
+        return by_chain, self.model.coords()
+
+    def observed_data(self) -> Variables:
+        emission = self.model.emission
+        numbers = emission.recorded(self.layout.numbers)
+        dims = ("step", "feature" if "feature" in emission.dimensions() else "column")[: numbers.ndim]
+        streams = {"column": (("column",), np.array([kind.name for kind in emission.column_kinds()]))}
+        return {
+            "z_obs": (dims, numbers),
+            **(streams if "column" in dims else {}),
+            **layout_of(self.layout.steps, self.layout.labels),
+        }
+
+    def record(self) -> dict[str, str]:
+        priors = describe_priors({name: p.prior for name, p in self.resolved.parameters.items() if p.prior is not None})
+        return {"priors": priors} | {role: family.title() for role, family in self.model.families().items()}

@@ -1,0 +1,227 @@
+"""pi and A as the kernels read them, and the matrix products that every recursion is made of."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_hmm.kernels.jit import WIDEST, Pointer, Vector, inlined, kernel, small
+from ppl_hmm.kernels.simd import (
+    aligned,
+    at,
+    exp_in_range,
+    load,
+    log,
+    maximum,
+    multiply_add,
+    splat,
+    store,
+    where,
+)
+
+Lanes = tuple[int, ...]
+Four = tuple[Vector, Vector, Vector, Vector]
+
+# Scaled probabilities never underflow here: every factor that is not truly zero is raised to FLOOR, and a product
+# of three such factors is still a normal float. So a zero is always a true zero, and the price is an absolute error
+# of at most K * FLOOR. Results of at least TRUSTED are therefore exact; a smaller one sends its piece to log space.
+FLOOR = 2.0**-340
+TRUSTED = 2.0**-270
+
+MOST_STATES = 4096
+_FOUR = (0,) * 4
+SAME_MATRIX = np.zeros(0, np.int64)
+
+
+class Transitions(NamedTuple):
+    """Vectors over the K states are padded to `stride` entries: a whole number of vectors of width `len(lanes)`."""
+
+    lanes: Lanes
+    states: int
+    log_pi: np.ndarray  # (1 or sequences, K)
+    pi: np.ndarray  # (1 or sequences, stride), floored
+    A: np.ndarray  # (matrices, K, K), as given
+    panels: np.ndarray  # flat: (forward or backward, matrices, stride / width, stride, width), floored or as logs
+    which: np.ndarray  # the matrix that leads into each step; empty where there is one matrix
+    firsts: np.ndarray  # where each state's links begin, forward and then backward; empty unless A is sparse
+    others: np.ndarray  # the state at each link's other end
+
+
+def lanes_for(states: int) -> Lanes:
+    return (0,) * min(WIDEST, max(2, 1 << (states - 1).bit_length()))
+
+
+def _padded(lanes: Lanes, states: int) -> int:
+    width = len(lanes)
+    return width if width < WIDEST else (states + width - 1) // width * width
+
+
+padded = inlined(_padded)
+
+
+def stride_for(states: int) -> int:
+    return _padded(lanes_for(states), states)
+
+
+@inlined
+def stride_of(transitions: Transitions) -> int:
+    """A constant, where one vector holds all the states, so that loops over vectors compile away."""
+    return padded(transitions.lanes, transitions.states)
+
+
+@inlined
+def _floored(probability: float) -> float:
+    return max(probability, FLOOR) if probability > 0 else 0.0
+
+
+@inlined
+def floored_exp(logs: Vector) -> Vector:
+    """exp of logs that are at most zero."""
+    return where(logs > -np.inf, where(logs > np.log(FLOOR), exp_in_range(maximum(logs, -700.0)), FLOOR), 0.0)
+
+
+@kernel
+def make_transitions(lanes: Lanes, pi: np.ndarray, A: np.ndarray, which: np.ndarray, as_logs: bool) -> Transitions:
+    """Lay out pi (rows, K) and A (matrices, K, K). Viterbi wants the panels `as_logs`."""
+    states, width = pi.shape[1], len(lanes)
+    stride = padded(lanes, states)
+    log_pi, floored_pi = np.empty(pi.shape), np.zeros((len(pi), stride))
+    for row in range(len(pi)):
+        for i in range(states):
+            log_pi[row, i], floored_pi[row, i] = np.log(pi[row, i]), _floored(pi[row, i])
+    firsts, others = _find_links(lanes, A)
+    size = len(others) // 2 if len(firsts) else stride * stride
+    half, panels = len(A) * size, aligned(2 * len(A) * size)
+    for index in range(2 * half):
+        panels[index] = 0.0
+    for matrix in range(len(A)):
+        for i in range(states):
+            if len(firsts):
+                for link in range(firsts[i], firsts[i + 1]):
+                    panels[matrix * size + link] = A[matrix, others[link], i]
+                for link in range(firsts[states + i], firsts[states + i + 1]):
+                    panels[half + (matrix - 1) * size + link] = A[matrix, i, others[link]]
+                continue
+            for first in range(0, stride, width):
+                row = at(panels, matrix * size + first * stride + i * width)
+                for lane in range(width):  # a constant count, which matters when every step has its own matrix
+                    if first + lane < states:
+                        row[lane], row[half + lane] = A[matrix, i, first + lane], A[matrix, first + lane, i]
+    # In whole vectors. That may overrun, by less than the room that `aligned` leaves.
+    for index in range(0, half if as_logs else 2 * half, 4):
+        probs = load(_FOUR, panels, index)
+        store(panels, index, log(probs) if as_logs else where(probs > 0.0, maximum(probs, FLOOR), 0.0))
+    return Transitions(lanes, states, log_pi, floored_pi, A, panels, which, firsts, others)
+
+
+@small
+def _find_links(lanes: Lanes, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The transitions that any of the matrices allows, if they are so few that going link by link is quicker."""
+    states, links, none = A.shape[1], 0, np.zeros(0, np.int64)
+    if len(lanes) < WIDEST or states <= 32:
+        return none, none
+    allowed = np.zeros((states, states), np.bool_)
+    for matrix in range(len(A)):
+        for i in range(states):
+            for j in range(states):
+                links += A[matrix, i, j] > 0 and not allowed[i, j]
+                allowed[i, j] |= A[matrix, i, j] > 0
+            if links > states * states // 16:
+                return none, none
+    firsts, others, link = np.zeros(2 * states + 1, np.int64), np.zeros(2 * links, np.int64), 0
+    for backward in range(2):
+        for state in range(states):
+            for other in range(states):
+                if allowed[state, other] if backward else allowed[other, state]:
+                    others[link], link = other, link + 1
+            firsts[backward * states + state + 1] = link
+    return firsts, others
+
+
+@inlined
+def is_sparse(transitions: Transitions) -> bool:
+    return len(transitions.lanes) == WIDEST and len(transitions.firsts) > 0
+
+
+@inlined
+def links_of(transitions: Transitions, state: int, backward: bool) -> range:
+    """The transitions into a state, or going backward out of it. `linked` gives the state at each one's other end."""
+    place = backward * transitions.states + state
+    return (
+        range(transitions.firsts[place], transitions.firsts[place + 1])
+        if is_sparse(transitions)
+        else range(transitions.states)
+    )
+
+
+@inlined
+def linked(transitions: Transitions, link: int) -> int:
+    return at(transitions.others, link)[0] if is_sparse(transitions) else link
+
+
+@inlined
+def matrix_into(transitions: Transitions, step: int) -> int:
+    return at(transitions.which, step)[0] if len(transitions.which) else 0
+
+
+@inlined
+def panels_into(transitions: Transitions, step: int, backward: bool) -> Pointer:
+    """The matrix that leads into `step`, or its transpose. The columns from `j` on begin at offset `j * stride`."""
+    matrix = backward * len(transitions.A) + matrix_into(transitions, step)
+    if is_sparse(transitions):  # indexed by link instead
+        return at(transitions.panels, (matrix - backward) * (len(transitions.others) // 2))
+    return at(transitions.panels, matrix * stride_of(transitions) ** 2)
+
+
+@inlined
+def terms(transitions: Transitions) -> int:
+    """How many states to sum over. With few, a constant count that takes in the padding is quicker."""
+    return len(transitions.lanes) if len(transitions.lanes) <= 4 else transitions.states
+
+
+@inlined
+def product(lanes: Lanes, count: int, left: Pointer | Vector, right: Pointer) -> Vector:
+    """The sum over i of `left[i]` times vector i of `right`."""
+    width = len(lanes)
+    even, odd = load(lanes, right, 0) * left[0], splat(lanes, 0.0)
+    for pair in range(1, (count + 1) // 2):
+        odd = multiply_add(load(lanes, right, (2 * pair - 1) * width), left[2 * pair - 1], odd)
+        even = multiply_add(load(lanes, right, 2 * pair * width), left[2 * pair], even)
+    if count % 2 == 0:
+        odd = multiply_add(load(lanes, right, (count - 1) * width), left[count - 1], odd)
+    return even + odd
+
+
+@inlined
+def multiply(transitions: Transitions, left: Pointer, panels: Pointer, backward: bool, out: Pointer) -> None:
+    """Write the product of one row with a matrix."""
+    lanes, stride = transitions.lanes, stride_of(transitions)
+    if not is_sparse(transitions):
+        for j in range(0, stride, len(lanes)):
+            store(out, j, product(lanes, terms(transitions), left, at(panels, j * stride)))
+        return
+    for state in range(stride):
+        total = 0.0
+        for link in links_of(transitions, state, backward) if state < transitions.states else range(0):
+            total += left[linked(transitions, link)] * panels[link]
+        out[state] = total
+
+
+@inlined
+def four_zeros(lanes: Lanes) -> Four:
+    zero = splat(lanes, 0.0)
+    return zero, zero, zero, zero
+
+
+@inlined
+def four_products(
+    lanes: Lanes, count: int, left: Pointer, left_step: int, apart: int, right: Pointer, right_step: int, sums: Four
+) -> Four:
+    """Add to `sums` the `product` of four rows of `left` that lie `apart`. `right` is read once for them all."""
+    a, b, c, d = sums
+    for i in range(count):
+        vector, column = load(lanes, right, i * right_step), at(left, i * left_step)
+        a = multiply_add(vector, column[0], a)
+        b = multiply_add(vector, column[apart], b)
+        c = multiply_add(vector, column[2 * apart], c)
+        d = multiply_add(vector, column[3 * apart], d)
+    return a, b, c, d

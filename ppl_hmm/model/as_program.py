@@ -1,0 +1,112 @@
+"""An HMM with its data as a Pyro program: its sites, and then its chain."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+
+from ppl_hmm.chain.observed import from_steps
+from ppl_hmm.chain.running import untraced
+from ppl_hmm.chain.tabled import Emits, declare_tables
+from ppl_hmm.chain.transforms import Linear
+from ppl_hmm.model.arrays import Arrays
+from ppl_hmm.model.layout import Layout, covariates_of, designs_at
+from ppl_hmm.model.observations import EVERY, evenly_spaced
+from ppl_hmm.model.resolution import Ceiling
+from ppl_hmm.model.scales import Basis
+from ppl_hmm.model.structure import Structure
+from ppl_hmm.model.tables import LogProbs, initial_at, least_reach, log_probs_at, matrices_at, space_at
+from ppl_hmm.model.transitions.markov import TRUNCATION_ERROR, StateSpace
+from ppl_hmm.process import cached_property
+
+
+def sample_sites(model: Structure, hints: dict[str, dict[str, Any]] | None = None) -> Arrays:
+    """Declare each unknown to Pyro, and return every site as one draw."""
+    if lacking := [name for name, parameter in model.parameters.items() if parameter.lacks_prior]:
+        raise ValueError(
+            f"{', '.join(lacking)}: the default prior depends on data, and there are none. "
+            "Give a value or a prior, or use model.resolve(data)."
+        )
+    hints = hints or {}
+    return {name: p.sample(model.shapes[name], **hints.get(name, {}))[None] for name, p in model.parameters.items()}
+
+
+class Program:
+    """Without a `space`, each run finds one that suits its own values."""
+
+    def __init__(
+        self, model: Structure, layout: Layout, space: StateSpace | None = None, *, is_observed: bool = True
+    ) -> None:
+        self._model, self._layout, self._space, self._is_observed = model, layout, space, is_observed
+        is_learned = any(
+            not model.parameters[site].is_fixed for name in model.emitted for site in model.links[name].sites()
+        )
+        self._ceiling = Ceiling(model, layout) if is_observed and is_learned and any(model.resolutions) else None
+
+    @cached_property
+    def _hints(self) -> dict[str, dict[str, Any]]:
+        """Gradient methods work on the coefficients of an orthonormal design."""
+        designs = {name: self._layout.designs[name][0] for name in self._model.formulas}
+        bases = {
+            name: Basis.of(design.matrix[evenly_spaced(np.arange(len(design.matrix)), 20_000)])
+            for name, design in designs.items()
+        }
+        return {f"{name}_coef": {"transform": Linear(basis.root, basis.inverse)} for name, basis in bases.items()}
+
+    def __call__(self, data: Any = None) -> Tensor:
+        """The chain "z". With durations, its states are the pairs of state and age."""
+        model, layout = self._model, self._layout
+        with untraced():
+            hints, (designs, which) = self._hints, layout.matrices
+        values = sample_sites(model, hints)
+        if self._ceiling:
+            pyro.factor("resolution", self._ceiling.log_factor(values))
+        space = self._space or self._space_at(values)
+        pi, A = initial_at(model, values, layout.starting, space)[0], matrices_at(model, values, designs, space)[0]
+        unseen = LogProbs(torch.zeros(1), None, layout.labels)
+        logs, codes, labels, _ = log_probs_at(model, values, layout, space) if self._is_observed else unseen
+        observed = from_steps(torch.tensor(layout.numbers) if self._is_observed else None, layout.steps, None)
+        observed = replace(observed, labels=labels if len(labels) else None)
+        return declare_tables(
+            "z", pi, A, which, logs[0], codes and codes.at(EVERY), self._emits(values, space), observed
+        )
+
+    def _space_at(self, values: Arrays) -> StateSpace:
+        model = self._model
+        if model.transitions.has_counts:
+            return model.state_space()
+        arrays = {name: value.numpy(force=True) for name, value in values.items()}
+        if self._is_observed:
+            return space_at(model, arrays, self._layout)
+        return model.state_space(least_reach(model, arrays, self._layout, TRUNCATION_ERROR))
+
+    def _emits(self, values: Arrays, space: StateSpace) -> Emits:
+        model, layout, owners = self._model, self._layout, EVERY if space.owners is None else space.owners
+
+        def draw(rows: int) -> Tensor:
+            arrays = {name: value.numpy(force=True) for name, value in values.items()}
+            designs = designs_at(model, model.emitted, layout.covariates, np.arange(rows))
+            kept = model.emission.kept_from((layout.covariates or covariates_of(model, layout.steps)).observed.values())
+            pick = (0, *np.indices((rows, space.states)).reshape(2, -1))
+            rng = np.random.default_rng(int(torch.randint(2**62, ())))
+            drawn = model.emission.sample(model.arguments_at(model.emitted, arrays, designs) | kept, pick, rng)
+            return torch.tensor(drawn.reshape(rows, space.states, *drawn.shape[1:])[:, owners], dtype=torch.float64)
+
+        def score(numbers: Tensor) -> Tensor:
+            if layout.emitting:
+                raise ValueError("An emission with a Formula scores only the model's own data. Pass them as data.")
+            arguments = model.arguments_at(model.emitted, values, {})
+            return model.emission.log_probs(arguments, numbers.detach().double().numpy(), 1)[0][:, owners]
+
+        return Emits(space.size, (len(model.emission.column_kinds()),)[: model.emission.event_dim], score, draw)
+
+
+def as_sampled(model: Structure, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """One value of some sites, under the names by which they are declared to Pyro."""
+    return {
+        key: part for name, value in values.items() for key, part in model.parameters[name].as_sampled(value).items()
+    }

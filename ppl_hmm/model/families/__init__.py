@@ -1,0 +1,1 @@
+"""Emission families, a file each."""

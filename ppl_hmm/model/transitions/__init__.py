@@ -1,0 +1,1 @@
+"""How the hidden chain starts and moves on, a component a file."""

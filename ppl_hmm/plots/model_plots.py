@@ -1,0 +1,217 @@
+"""Plots of a model and its data. Each takes axes, or makes them, and returns them."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from scipy.special import expit, logit, ndtri
+
+from ppl_hmm.chain.running import isolated, unvalidated
+from ppl_hmm.chain.serial import serial_torch
+from ppl_hmm.data.sequences import Data
+from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.data.times import times_of
+from ppl_hmm.engine.binding import Model, bind, kind_of
+from ppl_hmm.engine.bound import BoundModel
+from ppl_hmm.engine.bound_hmm import fixed_at_first
+from ppl_hmm.engine.params import Draws
+from ppl_hmm.graphs.picture import write
+from ppl_hmm.inference.fit import Fit
+from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.parameters import Form, Params
+from ppl_hmm.plots.axes import INK, axes_for, colours_for, label, legend, name_ticks, place_of, say_which, time_axis
+from ppl_hmm.verbs.exact import smooth
+from ppl_hmm.verbs.groups import thinned
+from ppl_hmm.verbs.intervals import interval_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_DRAWN = 4000  # points of a filled area, past which steps are averaged
+_MOST_WRITTEN = 8  # states for which the cells of a matrix hold text
+
+
+def _column(bound: BoundModel, column: Any) -> tuple[int, Any, np.ndarray, Any]:
+    """One observed column's place, name, numbers and symbols."""
+    numbers = bound.numbers.reshape(len(bound.steps.values), -1)
+    names = list(bound.column_names or (["observation"] if numbers.shape[1] == 1 else range(numbers.shape[1])))
+    place = place_of("column", column, names)
+    return place, names[place], numbers[:, place], bound.columns[place].symbols
+
+
+def plot_states(
+    model: Model,
+    data: Data,
+    params: Any = None,
+    *,
+    sequence: Any = None,
+    column: Any = None,
+    chain: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """One sequence over a background of its states, each of which fills the height by its smoothed probability."""
+    bound = bind(model, data, thinned(params, 1), chain)
+    steps, (_, name, numbers, symbols) = bound.steps, _column(bound, column)
+    names = list(range(steps.count) if steps.names is None else steps.names)
+    number = place_of("sequence", sequence, names)
+    rows, times = slice(*steps.offsets[number : number + 2]), times_of(steps)
+    probs = smooth(model, data, params, chain=chain).probs[rows]
+    ax = axes_for(ax, (9, 3.4))
+    x = time_axis(ax, None if times is None else times[rows], len(probs))
+    starts = np.arange(0, len(x), len(x) // _MOST_DRAWN + 1)
+    tops = (np.add.reduceat(probs, starts) / np.diff(starts, append=len(x))[:, None]).cumsum(1).T
+    style: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "step": "mid", "alpha": 0.4, "linewidth": 0}
+    bands = [
+        ax.fill_between(x[starts], low, high, color=colour, **style)
+        for low, high, colour in zip([0, *tops], tops, colours_for(len(tops)))
+    ]
+    line: Any = (
+        {"linestyle": "", "marker": "|"} if symbols else {"linewidth": 0.9, "marker": "." if len(x) < 60 else ""}
+    )
+    ax.plot(x, numbers[rows], color=INK, **line)
+    if symbols:
+        name_ticks(ax.yaxis, symbols)
+    ax.margins(x=0)
+    shares = ax.secondary_yaxis("right", (lambda y: _share(ax, y), lambda p: _height(ax, p)))
+    shares.set_ylabel("probability, stacked")
+    label(ax.yaxis, name)
+    legend(ax, bands, bound.states)
+    say_which(ax, sequence=(names[number], len(names)))
+    return ax
+
+
+def _share(ax: "Axes", y: Any) -> Any:
+    low, high = ax.get_ylim()
+    return (y - low) / (high - low)
+
+
+def _height(ax: "Axes", share: Any) -> Any:
+    low, high = ax.get_ylim()
+    return low + share * (high - low)
+
+
+def _densities(bound: BoundModel, column: int, grid: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    """One column's density (grid, K) in each state, times the state's share of the steps, as `probs` give it."""
+    rows = np.flatnonzero(probs.any(1))
+    rows = rows[:: -(-len(rows) // 100)]  # that stand for all, where the emission changes from step to step
+    weights = (probs[rows] + 1e-300) / (probs[rows] + 1e-300).sum(0)
+    with serial_torch(), isolated(), torch.no_grad(), unvalidated():
+        each = (np.exp(bound.log_densities(draw, column, grid, rows)) for draw in range(bound.count))
+        total = sum((np.nan_to_num(densities, posinf=0) * weights).sum(1) for densities in each)
+    return total / bound.count * probs.sum(0) / probs.sum()
+
+
+def plot_emissions(
+    model: Model,
+    data: Data,
+    params: Any = None,
+    *,
+    column: Any = None,
+    chain: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The data's histogram, under each state's density times its share of the steps, and their sum.
+
+    Densities are averaged over the data's covariates, and over 100 draws of a posterior.
+    """
+    bound = bind(model, data, thinned(params, 100), chain)
+    bound.require_distributions("plot_emissions")
+    place, name, numbers, symbols = _column(bound, column)
+    steps, is_seen = bound.steps, ~np.isnan(numbers)
+    if not is_seen.any():
+        raise ValueError(f"data: every value of {name!r} is missing, so there is nothing to draw.")
+    weights = is_seen * (1.0 if steps.weights is None else steps.weights.repeat(steps.lengths))
+    probs, seen = bound.probabilities(smooths=True) * weights[:, None], numbers[is_seen]
+    low, high = (0, len(symbols) - 1) if symbols else (seen.min(), seen.max())
+    is_counted = bound.columns[place].is_discrete
+    if is_counted:
+        grid, width = np.unique(np.linspace(low, high, 200).round()), 1 if symbols else (high - low) // 60 + 1
+        edges = np.arange(low - 0.5, high + width, width)
+    else:
+        edges = np.histogram_bin_edges(seen, int(np.clip(2 * len(seen) ** 0.5, 8, 60)))
+        grid = np.linspace(edges[0], edges[-1], 202)[1:-1]  # the ends may be those of the support
+    curves = _densities(bound, place, grid, probs)
+
+    ax = axes_for(ax, (6, 3.6))
+    ax.hist(
+        seen, list(edges), weights=weights[is_seen], density=True, color="#d9d9d9", edgecolor="white", linewidth=0.4
+    )
+    is_dotted = is_counted and len(grid) < 80
+    style: Any = {"marker": "o", "markersize": 4, "linewidth": 0 if symbols else 1} if is_dotted else {}
+    lines = [ax.plot(grid, curve, color=c, **style)[0] for curve, c in zip(curves.T, colours_for(curves.shape[1]))]
+    lines += ax.plot(grid, curves.sum(1), color=INK, **{"linestyle": "--", "linewidth": 1} | style)
+    if symbols:
+        name_ticks(ax.xaxis, symbols)
+    label(ax.xaxis, name)
+    label(ax.yaxis, "probability" if is_counted else "density")
+    legend(ax, lines, [*bound.states, "all"])
+    return ax
+
+
+def plot_transitions(
+    model: Model | Fit,
+    data: Data = None,
+    params: Any = None,
+    *,
+    prob: float = 0.9,
+    chain: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The transition matrix, with a posterior's intervals, or those of a Fit's standard errors on the logit scale.
+
+    Only a program, or a matrix that changes, needs `data`. Such a matrix is averaged over their steps.
+    """
+    if isinstance(model, Fit):
+        model, params = model.resolved, model
+    kind_of(model, chain)
+    if data is None:
+        (states, matrices), is_mean = _constant_transitions(model, thinned(params, 1000)), False
+    else:
+        bound = bind(model, data, thinned(params, 1000), chain)
+        states, matrices, is_mean = bound.states, bound.between_states()[0], not bound.has_one_matrix()
+    mean, (lower, upper) = matrices.mean(0), interval_of(matrices, prob)
+    if isinstance(params, Fit) and isinstance(model, HMM) and (error := params.quick_errors().get("A")) is not None:
+        with np.errstate(all="ignore"):
+            reach = ndtri((1 + prob) / 2) * error / (mean * (1 - mean))
+            lower, upper = expit(logit(mean) - reach), expit(logit(mean) + reach)
+    size = len(mean)
+    ax = axes_for(ax, (2 + 1.05 * min(size, _MOST_WRITTEN), 1.2 + 0.9 * min(size, _MOST_WRITTEN)))
+    image = ax.imshow(mean, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for (i, j), entry in np.ndenumerate(mean) if size <= _MOST_WRITTEN else ():
+        text = f"{entry:.3f}" + f"\n{lower[i, j]:.3f} to {upper[i, j]:.3f}" * bool(lower[i, j] < upper[i, j])
+        write(ax, (j, i), text, color="white" if entry > 0.6 else INK, fontsize=8.5)
+    if size > _MOST_WRITTEN:
+        ax.figure.colorbar(image, ax=ax)
+    for axis, name in ((ax.xaxis, "to"), (ax.yaxis, "from")):
+        name_ticks(axis, states)
+        label(axis, name)
+    notes = ["when a stay ends"] * (getattr(model, "durations", None) is not None)
+    notes += ["mean over the steps"] * is_mean
+    notes += [f"{100 * prob:g}% intervals"] * bool((lower < upper).any() and size <= _MOST_WRITTEN)
+    ax.set_title(", ".join(["Moves", *notes]), fontsize=10)
+    return ax
+
+
+def _constant_transitions(model: Model, values: Params | Draws) -> tuple[Alphabet, np.ndarray]:
+    """An HMM's states, and its one matrix (draws, K, K)."""
+    A = fixed_at_first(model, values).A if isinstance(model, HMM) else Form()
+    if not isinstance(model, HMM) or isinstance(A, Form) or np.ndim(A) > 2:
+        raise ValueError("data: this model's moves can be found only by running it. Pass the data.")
+    if not isinstance(A, np.ndarray) or np.isnan(A).any():
+        raise ValueError("params: A is unknown. Pass params= as a dict of values, a Fit or a posterior.")
+    drawn, size = values.values.get("A", A[None]) if isinstance(values, Draws) else A[None], len(model.states)
+    return model.states, np.broadcast_to(drawn.reshape(len(drawn), -1, size), (len(drawn), size, size))
+
+
+def plot_history(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
+    """The objective at the start of the winning run, and after each of its updates."""
+    from matplotlib.ticker import MaxNLocator
+
+    if not isinstance(fit, Fit):
+        raise TypeError(f"fit: expected a result of ph.fit, got {type(fit).__name__}.")
+    ax = axes_for(ax, (6, 3.4))
+    ax.plot(fit.history, color=colours_for(1)[0], marker="." if len(fit.history) < 80 else "")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="update", ylabel="log-likelihood" if fit.method == "mle" else "log posterior density")
+    ax.set_title(f"{'Converged' if fit.converged else 'Not converged'} at {fit.history[-1]:.6g}", fontsize=10)
+    return ax

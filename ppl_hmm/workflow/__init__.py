@@ -1,1 +1,0 @@
-"""Pictures, checks and what else follows an answer."""

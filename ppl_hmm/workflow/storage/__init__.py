@@ -1,5 +1,0 @@
-"""Models and fits as versioned JSON. docs/saving.md describes the format, which later releases must go on reading."""
-
-from ppl_hmm.workflow.storage.files import load, save
-
-__all__ = ["load", "save"]
