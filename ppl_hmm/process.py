@@ -1,13 +1,12 @@
 """Sharing the process: forks, warning filters and progress bars, with no harm to other threads or libraries."""
 
-import functools
 import os
 import re
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -17,17 +16,6 @@ at_fork = getattr(os, "register_at_fork", lambda **_: None)  # Windows does not 
 
 # A fork copies OpenMP's record of its threads but not the threads, so a child that asked for them would wait for ever.
 at_fork(after_in_child=lambda: torch.set_num_threads(1))
-
-
-if TYPE_CHECKING:
-    from functools import cached_property
-else:
-
-    class cached_property(functools.cached_property):
-        """Without the lock that Python 3.11 shares among all instances, which stalls threads and hangs a fork."""
-
-        def __get__(self, instance: Any, owner: Any = None) -> Any:
-            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 def fork_safe(lock: Any) -> Any:

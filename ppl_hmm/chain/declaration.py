@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,6 @@ from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.data.numbers import SUM_TOLERANCE, as_probabilities
 from ppl_hmm.kernels.paths import draw_from_prior
 from ppl_hmm.kernels.transitions import MOST_STATES, SAME_MATRIX, Transitions, lanes_for, make_transitions
-from ppl_hmm.process import cached_property
 
 _MOST_DRAWN = 2**20  # entries at a time
 

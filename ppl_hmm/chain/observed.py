@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.sequences import Sequences, read
 from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.symbols import Alphabet
-from ppl_hmm.process import cached_property
 
 
 @dataclass(frozen=True, eq=False)

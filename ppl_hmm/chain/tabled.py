@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +14,6 @@ from torch.distributions import constraints
 from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.chain.observed import Observed
 from ppl_hmm.chain.sites import _declare, _to_draw
-from ppl_hmm.process import cached_property
 
 
 class Emits(TorchDistribution):

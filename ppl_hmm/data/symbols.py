@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sized
+from functools import cached_property
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -12,7 +13,6 @@ import pandas as pd
 
 from ppl_hmm.data.numbers import Where
 from ppl_hmm.data.scans import codes_used, own_codes
-from ppl_hmm.process import cached_property
 
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d+)?")  # not "007", which is a code
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from ppl_hmm.engine.bound_chain import BoundChain
 from ppl_hmm.engine.gpu import Gpu
 from ppl_hmm.model.families.family import Measure
 from ppl_hmm.model.observations import Column
-from ppl_hmm.process import cached_property, progress_bar
+from ppl_hmm.process import progress_bar
 
 _STEPS_A_CALL = 2**22  # Ctrl-C is heard between calls
 _MOST_A_CALL = 256  # draws, for each share

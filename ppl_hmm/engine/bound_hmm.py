@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -46,7 +46,6 @@ from ppl_hmm.model.tables import (
 )
 from ppl_hmm.model.transitions.markov import TRUNCATION_ERROR, StateSpace
 from ppl_hmm.model.values import read_parameter
-from ppl_hmm.process import cached_property
 
 _SCOUTS = 16  # draws that do most of the search for a state space
 

@@ -1,6 +1,6 @@
 """A Pyro program as a `BoundModel`."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -33,7 +33,6 @@ from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.families.family import Measure
 from ppl_hmm.model.observations import Column
 from ppl_hmm.model.parameters import Params
-from ppl_hmm.process import cached_property
 
 _MOST_CELLS = 2**14  # steps times states
 

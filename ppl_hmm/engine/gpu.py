@@ -1,7 +1,7 @@
 """`device="cuda"`: a bound chain run by the Triton kernels. Reading and checking the data is shared with the CPU."""
 
 import re
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from ppl_hmm.chain.on_gpu import kernels_for, lay_out
 from ppl_hmm.engine.bound_chain import BoundChain
 from ppl_hmm.kernels.emitters import Codes, Table
 
-Device: TypeAlias = str | torch.device | None
+type Device = str | torch.device | None
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

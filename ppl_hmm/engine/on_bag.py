@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from ppl_hmm.engine.results import Path, Probabilities, checked_sequence
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.links import is_by_step
 from ppl_hmm.model.parameters import Params
-from ppl_hmm.process import cached_property
 
 
 def sized_by_bag(model: HMM, partitions: Partitions, params: Params | None = None) -> HMM:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +10,6 @@ import pandas as pd
 
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
-from ppl_hmm.process import cached_property
 
 
 def checked_sequence(number: Any, count: int) -> int:

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -16,7 +17,6 @@ from ppl_hmm.graphs.named_tables import Factors, Variables, read_tables, suggest
 from ppl_hmm.graphs.network import Loopy, Network, Propagation, connect, node_scopes, propagate
 from ppl_hmm.graphs.picture import draw
 from ppl_hmm.graphs.program import NO_DATA, read_program
-from ppl_hmm.process import cached_property
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

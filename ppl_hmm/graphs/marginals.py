@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from ppl_hmm.graphs.named_tables import suggest
 from ppl_hmm.graphs.network import Propagation
 from ppl_hmm.graphs.picture import draw
-from ppl_hmm.process import cached_property
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

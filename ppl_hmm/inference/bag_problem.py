@@ -1,7 +1,7 @@
 """EM and Gibbs on a Dask bag. Each worker makes the pass that one process would, and the statistics are added up."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,6 @@ from ppl_hmm.model.layout import Excerpt, Layout, lay_out, own_reads
 from ppl_hmm.model.links import Designs
 from ppl_hmm.model.observations import Sample
 from ppl_hmm.model.priors import Use
-from ppl_hmm.process import cached_property
 
 NEEDS_SUMS = (
     "data: a Dask bag is learned from by EM and Gibbs alone, which need an HMM whose statistics add up: one A, no "

@@ -6,6 +6,7 @@ its row of A, the emission's columns, and then a share of the numerical sites' c
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,6 @@ from ppl_hmm.model.priors import Use, argument, dirichlet_counts, is_exactly
 from ppl_hmm.model.structure import Structure
 from ppl_hmm.model.tables import LogProbs, expanded, initial_at, transitions_at
 from ppl_hmm.model.transitions.markov import StateSpace
-from ppl_hmm.process import cached_property
 
 
 class Blocks:

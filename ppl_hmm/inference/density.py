@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,6 @@ from ppl_hmm.inference.routine import SummedChain
 from ppl_hmm.inference.walk import Survey, Walk
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.priors import Use
-from ppl_hmm.process import cached_property
 from ppl_hmm.tape import CannotCompile, CompiledDensity, compile_density
 
 _MOST_TRACED_PRODUCTS = 10**6  # past this, torch's matrix products beat the tape's

@@ -4,8 +4,8 @@ import pickle
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from functools import partial
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import Any
 
 import cloudpickle
 
@@ -13,10 +13,6 @@ from ppl_hmm.data.bags import is_client
 from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.kernels.threads import in_parallel, one_thread
-from ppl_hmm.process import cached_property
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def executor_for(executor: Any, data: Data) -> Executor | None:
@@ -31,7 +27,9 @@ def executor_for(executor: Any, data: Data) -> Executor | None:
     return executor
 
 
-def each_of(function: Callable[[Item], Result], items: Sequence[Item], executor: Executor | None) -> list[Result]:
+def each_of[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item], executor: Executor | None
+) -> list[Result]:
     """The function may be given copies, so it must return whatever it changes."""
     if executor is not None:
         # In a partial, as Dask would search plain arguments for tasks.
@@ -45,7 +43,7 @@ def each_of(function: Callable[[Item], Result], items: Sequence[Item], executor:
     return results
 
 
-def _on_one_thread(task: Callable[[], Result]) -> Result:
+def _on_one_thread[Result](task: Callable[[], Result]) -> Result:
     with one_thread():
         return task()
 
@@ -62,7 +60,7 @@ class Copies:
     def _pickled(self) -> bytes:
         return cloudpickle.dumps(self._original)  # a program is often local to a function or a notebook
 
-    def each(
+    def each[Result](
         self, method: Callable[..., Result], arguments: Sequence[tuple[Any, ...]], *, threads: bool = False
     ) -> list[Result]:
         """`method(the thing, *own)` for each of `arguments`. Without an executor, they run on the original."""
@@ -73,7 +71,7 @@ class Copies:
         return each_of(partial(Copies._call, self._pickled, method), arguments, self._executor)
 
     @staticmethod
-    def _call(pickled: bytes, method: Callable[..., Result], own: tuple[Any, ...]) -> Result:
+    def _call[Result](pickled: bytes, method: Callable[..., Result], own: tuple[Any, ...]) -> Result:
         last = Copies._last
         if getattr(last, "pickled", None) != pickled:
             last.copy, last.pickled = pickle.loads(pickled), pickled

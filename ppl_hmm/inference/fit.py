@@ -1,7 +1,7 @@
 """Point estimates."""
 
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -20,7 +20,6 @@ from ppl_hmm.inference.trouble import warn_of_light_states, warn_unless_converge
 from ppl_hmm.inference.uncertainty import Uncertainty, uncertainty_of
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.priors import Use
-from ppl_hmm.process import cached_property
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,6 +1,7 @@
 """An HMM with its data, as a `Problem`."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -28,7 +29,6 @@ from ppl_hmm.model.priors import Use
 from ppl_hmm.model.scales import Basis
 from ppl_hmm.model.tables import draws_at, space_at
 from ppl_hmm.model.transitions.markov import StateSpace
-from ppl_hmm.process import cached_property
 
 _FIRST_REACH = 24  # steps for which stays are followed, until an estimate tells how long they are
 _MOST_SMOOTHED = 2**24  # steps times states

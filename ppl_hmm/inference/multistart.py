@@ -1,6 +1,6 @@
 """Finding the best optima: varied starts race in rounds, and starts near the winner then race too."""
 
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,10 +17,7 @@ class Climbing(Protocol):
     collapsed: Any  # true if a scale fell to zero, where the objective has no bound and so says nothing
 
 
-Run = TypeVar("Run", bound=Climbing)
-
-
-class Optimiser(Protocol[Run]):
+class Optimiser[Run: Climbing](Protocol):
     @property
     def rounds(self) -> tuple[tuple[int, float], ...]:
         """The updates that a run has had by the end of each, and the share that go on."""
@@ -39,7 +36,7 @@ def rank(run: Climbing) -> tuple[bool, bool, float]:
     return not run.history[-1] > -np.inf, bool(run.collapsed), -run.history[-1]
 
 
-def best_optima(optimiser: Optimiser[Run], count: int, rng: np.random.Generator) -> list[Run]:
+def best_optima[Run: Climbing](optimiser: Optimiser[Run], count: int, rng: np.random.Generator) -> list[Run]:
     """The distinct optima that it finds, best first, each close to converged."""
     runs = _race(optimiser, optimiser.starts(count, rng))
     # Where the finalists disagree there are many optima, and it pays to be patient.
@@ -54,7 +51,7 @@ def best_optima(optimiser: Optimiser[Run], count: int, rng: np.random.Generator)
     return _distinct(runs)
 
 
-def _race(optimiser: Optimiser[Run], runs: list[Run]) -> list[Run]:
+def _race[Run: Climbing](optimiser: Optimiser[Run], runs: list[Run]) -> list[Run]:
     count = len(runs)
     for updates, share in optimiser.rounds:
         going = optimiser.advanced([run for run in runs if not run.converged], updates)
@@ -64,12 +61,12 @@ def _race(optimiser: Optimiser[Run], runs: list[Run]) -> list[Run]:
     return runs
 
 
-def _distinct(runs: list[Run]) -> list[Run]:
+def _distinct[Run: Climbing](runs: list[Run]) -> list[Run]:
     gaps = np.abs(np.diff([max(run.history[-1], -1e300) for run in runs], prepend=np.inf))
     return [run for run, gap in zip(runs, gaps) if gap > _SAME_OPTIMUM]
 
 
-def rivals(runs: list[Run]) -> list[Run]:
+def rivals[Run: Climbing](runs: list[Run]) -> list[Run]:
     """The best, and those within MODE_GAP of it."""
     return [
         run

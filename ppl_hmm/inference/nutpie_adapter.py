@@ -1,7 +1,6 @@
 """NUTS by nutpie: arrays in, arrays out. `from_pyfunc` is only semi-public, so nothing else touches it."""
 
 import ctypes
-import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -146,8 +145,6 @@ class _Chain:
             [],
             make_initial_point_fn=lambda _: self.start.copy(),
         )
-        renamed = "adaptation" in inspect.signature(nutpie.sample).parameters
-        low_rank: Any = {"adaptation": "low_rank"} if renamed else {"low_rank_modified_mass_matrix": True}
         sampler = nutpie.sample(
             model,
             chains=1,
@@ -156,7 +153,7 @@ class _Chain:
             progress_bar=False,
             return_raw_trace=True,
             blocking=False,
-            **low_rank,
+            adaptation="low_rank",
             **settings,
         )
         while not self.stop.is_set():

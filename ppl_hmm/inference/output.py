@@ -1,4 +1,4 @@
-"""Results as ArviZ objects, under ArviZ 0.x and 1.x alike."""
+"""Results as ArviZ objects."""
 
 import json
 from datetime import UTC, datetime
@@ -12,7 +12,6 @@ import pandas as pd
 from ppl_hmm.data.names import Respelling
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.model.priors import describe
-from ppl_hmm.process import ignoring
 from ppl_hmm.version import __version__
 
 Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]  # each with the names of its dimensions
@@ -82,19 +81,11 @@ def _respelt(variables: Variables, new: Respelling, dims: dict[str, str]) -> Var
     return found
 
 
-@cache
-def arviz() -> Any:
-    with ignoring(FutureWarning):  # 0.23 announces 1.0 on import
-        import arviz
-    return arviz
-
-
 def result_of(groups: dict[str, Any]) -> Any:
-    """The installed ArviZ's own type, from datasets by name."""
+    """ArviZ's `DataTree`, from datasets by name."""
     import xarray as xr
 
-    az = arviz()
-    return az.InferenceData(**groups) if az.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
+    return xr.DataTree.from_dict(groups)
 
 
 def to_arviz(

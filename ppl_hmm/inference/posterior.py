@@ -47,7 +47,7 @@ def sample_posterior(
     progress: bool | None = None,
     executor: Any = None,
 ) -> Any:
-    """Draw from the posterior of the unknown parameters, and return the installed ArviZ's own result type.
+    """Draw from the posterior of the unknown parameters, and return ArviZ's `DataTree`.
 
     - "auto" is Gibbs where every prior is conjugate, else NUTS.
     - Gibbs runs `warmup` sweeps, then `thin` for each draw; by default, as many as the chains need to mix.

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from copy import copy
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,6 @@ from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.layout import count_seen
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.priors import Use
-from ppl_hmm.process import cached_property
 
 _TRIAL_UPDATES = 50
 _LAYOUT = ("step", "sequence", "time", "label", "weight")

@@ -2,11 +2,10 @@
 
 import itertools
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import scipy  # scipy.optimize is slow to import, and loads on first use
-
-from ppl_hmm.process import cached_property
 
 _MOST_LISTED = 6  # up to this many states, every permutation is tried
 

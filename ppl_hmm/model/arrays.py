@@ -5,7 +5,7 @@ It runs on arrays where no gradient is wanted, as their calls cost a fraction of
 
 from collections.abc import Mapping
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ppl_hmm.chain.densities import safe_log
 
-Array: TypeAlias = Any  # an array or a tensor: what goes in is what comes out
+type Array = Any  # an array or a tensor: what goes in is what comes out
 Arrays = dict[str, Array]
 Values = dict[str, np.ndarray]  # by site, with a first dimension of draws, or of one for all of them
 Coords = dict[str, list[Any]]  # the names along each dimension

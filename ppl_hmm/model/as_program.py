@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,6 @@ from ppl_hmm.model.scales import Basis
 from ppl_hmm.model.structure import Structure
 from ppl_hmm.model.tables import LogProbs, initial_at, least_reach, log_probs_at, matrices_at, space_at
 from ppl_hmm.model.transitions.markov import TRUNCATION_ERROR, StateSpace
-from ppl_hmm.process import cached_property
 
 
 def sample_sites(model: Structure, hints: dict[str, dict[str, Any]] | None = None) -> Arrays:

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +18,6 @@ from ppl_hmm.kernels.transitions import SAME_MATRIX
 from ppl_hmm.model.links import Designs
 from ppl_hmm.model.observations import Observations, Rows
 from ppl_hmm.model.structure import Structure
-from ppl_hmm.process import cached_property
-
-Model = TypeVar("Model", bound=Structure)
 
 _FEW_STEPS = 256  # which are scored sooner than their repeats are found
 _BLOCK = 2**18  # steps that are decoded at a time
@@ -151,7 +149,7 @@ def count_seen(is_seen: np.ndarray, labels: np.ndarray | None, steps: Steps, fir
     return float(steps.weights[np.searchsorted(steps.offsets, first + np.flatnonzero(is_seen), "right") - 1].sum())
 
 
-def lay_out(model: Model, steps: Steps, covariates: Covariates | None = None) -> tuple[Model, Layout]:
+def lay_out[Model: Structure](model: Model, steps: Steps, covariates: Covariates | None = None) -> tuple[Model, Layout]:
     """The layout, and the model with the codings that it lacks. It must have its symbols already.
 
     `covariates` are given in place of observations that are still to be drawn.

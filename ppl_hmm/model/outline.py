@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.default_priors import default_dirichlet
-from ppl_hmm.model.layout import Excerpt, Model, taken
+from ppl_hmm.model.layout import Excerpt, taken
 from ppl_hmm.model.links import Designs
 from ppl_hmm.model.observations import Sample, evenly_spaced
 from ppl_hmm.model.structure import Structure
@@ -79,7 +79,7 @@ def guessed_arguments(
     return {name: value.reshape(len(weights), *shapes[name]) for name, value in found.items() if name in shapes}
 
 
-def with_default_priors(
+def with_default_priors[Model: Structure](
     model: Model, outline: Outline | None, observed: frozenset[tuple[str, int]] = frozenset()
 ) -> Model:
     """Fill in the priors that it lacks; without data, only those that do not depend on them.

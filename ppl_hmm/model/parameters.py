@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,7 +16,6 @@ from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.model.arrays import Coords
 from ppl_hmm.model.priors import describe, is_exactly
 from ppl_hmm.model.values import Axes, Support, brief, read_parameter
-from ppl_hmm.process import cached_property
 
 MOST_UNKNOWNS = 2**25  # entries of one parameter
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,6 @@ from ppl_hmm.model.parameters import Immutable, Parameter
 from ppl_hmm.model.transitions.initial import Initial
 from ppl_hmm.model.transitions.markov import Markov, StateSpace
 from ppl_hmm.model.values import read_parameter
-from ppl_hmm.process import cached_property
 
 
 class Structure(Immutable):

@@ -8,7 +8,7 @@ and a write through one view is seen by all the others, as it is in torch.
 import inspect
 import math
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ppl_hmm import _compat
-from ppl_hmm.process import cached_property
 from ppl_hmm.tape import elementwise, linalg, reductions
 from ppl_hmm.tape.foreign import Foreign
 from ppl_hmm.tape.graph import Cells, Graph, constant, is_variable

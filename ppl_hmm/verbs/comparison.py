@@ -15,7 +15,7 @@ from ppl_hmm.engine.bound import BoundModel
 from ppl_hmm.engine.limits import Seed, recordable
 from ppl_hmm.inference.diagnostics import GOOD_PARETO_K, ConvergenceWarning, DegenerateWarning, held_warnings, warn
 from ppl_hmm.inference.fit import Fit, fit
-from ppl_hmm.inference.output import arviz, result_of
+from ppl_hmm.inference.output import result_of
 from ppl_hmm.inference.posterior import sample_posterior
 from ppl_hmm.process import ignoring
 from ppl_hmm.verbs.groups import by_draw, groups_of
@@ -141,16 +141,16 @@ def _summed_by_sequence(found: Pointwise, kept: np.ndarray) -> np.ndarray:
 
 def _left_out(posterior: Any, logs: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
     """A model's row of the table, and its elpd at each point."""
+    import arviz as az  # slow to import
+
     draws = groups_of(posterior)["posterior"]
     # ArviZ cannot smooth equal weights. A point on which the draws agree needs no weighting.
     varies, elpd, shapes = np.ptp(logs, 0) > 1e-10, logs[0].copy(), np.zeros(logs.shape[1])
     if varies.any():
         groups = {"posterior": draws, "log_likelihood": by_draw(draws, "obs", logs[:, varies], ("point",), {})}
-        az = arviz()
-        scale = {"scale": "log"} if az.__version__.startswith("0.") else {}  # or its rcParams would choose
         with ignoring(Warning):  # the table reports the Pareto shapes
-            loo = az.loo(result_of(groups), pointwise=True, **scale)
-        elpd[varies], shapes[varies] = loo.loo_i if hasattr(loo, "loo_i") else loo.elpd_i, loo.pareto_k
+            loo = az.loo(result_of(groups), pointwise=True)
+        elpd[varies], shapes[varies] = loo.elpd_i, loo.pareto_k
     unreliable = int((shapes > GOOD_PARETO_K).sum())
     return {
         "elpd_loo": elpd.sum(),

@@ -1,4 +1,4 @@
-"""Reading and adding the groups of an ArviZ result, under ArviZ 0.x and 1.x alike."""
+"""Reading and adding the groups of an ArviZ result."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def groups_of(result: Any) -> dict[str, Any]:
     """Its datasets by name. A bare dataset is a posterior."""
     if hasattr(result, "children"):
         return {name: node.to_dataset() for name, node in result.children.items()} or {"posterior": result.to_dataset()}
-    return {"posterior": result} if hasattr(result, "data_vars") else {name: result[name] for name in result.groups()}
+    return {"posterior": result}
 
 
 def with_data(groups: dict[str, Any], observed: Any) -> dict[str, Any]:

@@ -96,5 +96,5 @@ def _points(bound: BoundModel, by: By) -> np.ndarray:
         copies = weights[sequence] * seen
     if not copies.any():
         raise ValueError("data: every value is missing, so there is nothing to score.")
-    check_size("The pointwise log-likelihood", (copies.sum(),))
+    check_size("The pointwise log-likelihood", (int(copies.sum()),))
     return np.repeat(np.arange(len(copies)), copies.astype(np.int64))

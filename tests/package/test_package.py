@@ -10,7 +10,6 @@ import zipfile
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.version import Version
 
 import ppl_hmm as ph
 
@@ -36,11 +35,13 @@ def test_every_import_is_declared_and_every_dependency_is_used():
 
 
 def test_each_lower_bound_is_the_oldest_version_tested():
-    pins = re.findall(r"^([\w-]+)==([\d.]+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
-    for wanted in map(Requirement, PROJECT["dependencies"] + EXTRAS["dask"]):
-        tested = [Version(version) for name, version in pins if name == wanted.name]
-        assert [Version(bound.version) for bound in wanted.specifier if bound.operator == ">="] == [min(tested)]
-        assert all(version in wanted.specifier for version in tested)
+    oldest, newest = (
+        dict(re.findall(r"^([\w-]+)==([\d.]+)", (ROOT / name).read_text(), re.MULTILINE))
+        for name in ("constraints-oldest.txt", "constraints.txt")
+    )
+    for wanted in map(Requirement, PROJECT["dependencies"]):
+        assert [bound.version for bound in wanted.specifier if bound.operator == ">="] == [oldest[wanted.name]]
+        assert newest[wanted.name] in wanted.specifier
 
 
 def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):

@@ -71,10 +71,7 @@ def test_arviz_draws_the_predictive_groups(truth):
     after = ph.posterior_predictive(model, values, quick_posterior(model, values), seed=0)
     before = ph.prior_predictive(model, values, draws=20, seed=0)
     for result, group in ((after, "posterior"), (before, "prior")):
-        if az.__version__.startswith("0."):
-            az.plot_ppc(result, group=group, num_pp_samples=5)
-        else:
-            az.plot_ppc_dist(result, group=f"{group}_predictive", num_samples=5)
+        az.plot_ppc_dist(result, group=f"{group}_predictive", num_samples=5)
         assert any(ax.has_data() for ax in plt.gcf().axes)
         plt.close("all")
 
@@ -206,10 +203,6 @@ def test_replicated_streams_are_named_and_count_angles_as_the_data_do():
     found = ph.posterior_predictive(model, frame, as_posterior(model).isel(draw=[0] * 20), seed=0)
     means = found.posterior_predictive["z_obs"].mean(["chain", "draw", "step"]).sel(column=["step", "angle"])
     assert_allclose(means, [50, 2 * np.pi - 1], rtol=0.01)
-    if az.__version__.startswith("0."):
-        assert np.size(az.plot_ppc(found, flatten=["step"])) == 2
-        assert np.size(az.plot_ppc(found, flatten=["step"], coords={"column": ["angle"]})) == 1
-        plt.close("all")
 
 
 @pytest.mark.parametrize("wrap", [lambda family: family, ph.Mixture])

@@ -234,12 +234,11 @@ def test_compare_leaves_a_doubtful_likelihood_blank(trouble, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning")
-@pytest.mark.skipif(not az.__version__.startswith("0."), reason="settings of ArviZ 0.x")
 def test_compare_is_deaf_to_the_settings_of_arviz():
     def table():
         return ph.compare({"one": one_state(ph.Normal()), "two": NORMAL}, simulated(GAUSSIAN, 40), seed=0, draws=50)
 
-    with az.rc_context({"stats.ic_scale": "negative_log", "stats.ic_pointwise": False, "data.index_origin": 1}):
+    with az.rc_context({"stats.ic_pointwise": False, "data.index_origin": 1}):
         found = table()
     pd.testing.assert_frame_equal(found, table())
 

@@ -1,6 +1,7 @@
 """The family of any torch or Pyro distribution's class, whose arguments are its parameters."""
 
 import inspect
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,6 @@ from ppl_hmm.model.families.family import Family, in_torch
 from ppl_hmm.model.families.generic import support_named
 from ppl_hmm.model.observations import Observations, Sample
 from ppl_hmm.model.parameters import Parameter
-from ppl_hmm.process import cached_property
 
 
 class AnyDistribution(Family):

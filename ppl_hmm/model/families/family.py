@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -23,7 +24,6 @@ from ppl_hmm.model.observations import Column, Observations, Sample
 from ppl_hmm.model.parameters import Immutable, Parameter
 from ppl_hmm.model.scales import residuals_of, resolution_of
 from ppl_hmm.model.values import Support
-from ppl_hmm.process import cached_property
 
 # Two expectations at some values, under a distribution or, for None, under a point mass at zero.
 Measure = Callable[[Distribution | None, Tensor], Tensor]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 from operator import add
 from typing import Any, Self
 
@@ -23,7 +23,6 @@ from ppl_hmm.model.families.family import Family, Measure, check_family
 from ppl_hmm.model.links import Designs
 from ppl_hmm.model.observations import Column, Observations, Sample
 from ppl_hmm.model.parameters import Parameter
-from ppl_hmm.process import cached_property
 
 
 class Independent(Family):

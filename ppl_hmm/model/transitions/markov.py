@@ -1,6 +1,7 @@
 """Markov transitions, and what any other kind of transitions provides."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,6 @@ from ppl_hmm.model.arrays import Array, Arrays, Coords, Pick, Values, library_of
 from ppl_hmm.model.default_priors import default_transitions
 from ppl_hmm.model.parameters import Immutable, Parameter
 from ppl_hmm.model.transitions.stationary import recurrent_states, stationary
-from ppl_hmm.process import cached_property
 
 TRUNCATION_ERROR = 1e-9  # in the log-likelihood, from a state space that is cut short
 
