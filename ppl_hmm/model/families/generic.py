@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ppl_hmm.chain.running import bounded_log_prob, support_of
+from ppl_hmm.chain.running import bounded_log_prob, support_of, unvalidated
 from ppl_hmm.data.covariates import distinct_rows
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.model.arrays import Values, row_sums
@@ -129,7 +129,8 @@ class Pooled:
 
     def _fit_to(self, numbers: np.ndarray) -> tuple[WeightedFit, Tensor]:
         def density(values: dict[str, Tensor], seen: Tensor) -> Tensor:
-            return bounded_log_prob(self._distribution(**values), seen)
+            with unvalidated():  # the support may move with the parameters
+                return bounded_log_prob(self._distribution(**values), seen)
 
         fit, weights = WeightedFit(density, self._parameters, self._size, numbers), is_ordinary(numbers)[None]
         return fit, fit.climb(fit.first_guess(self._is_in_logs, weights[0]), weights / weights.sum(), 40)
