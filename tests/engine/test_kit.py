@@ -103,11 +103,14 @@ def test_a_stream_of_single_steps_filters_and_forecasts_as_enumeration_does(name
     stream, has_covariates = ph.Stream(model), any(not lag for _, lag in model.reads())
     for _, row in frame.iterrows():
         bare = row[list(case.columns)].tolist() if len(case.columns) > 1 else row[case.columns[0]]
-        probs = stream.update(row[["x", "site", *case.columns]] if has_covariates else bare)
+        probs = stream.update(row[["x", "site", "trials", *case.columns]] if has_covariates else bare)
     paths, logs = case.enumerated(frame)
     assert stream.log_likelihood == pytest.approx(logsumexp(logs), abs=TOLERANCE)
     assert probs[1] == pytest.approx(softmax(logs) @ paths[:, -1], abs=TOLERANCE)
-    ahead = {"future": frame[["x", "site"]][:2].reset_index(drop=True) if has_covariates else None, "draws": 5}
+    ahead = {
+        "future": frame[["x", "site", "trials"]][:2].reset_index(drop=True) if has_covariates else None,
+        "draws": 5,
+    }
     expected = ph.forecast(model, case.read(frame), steps=2, **ahead).probs
     assert_allclose(stream.forecast(2, **ahead).probs, expected.reshape(2, 2), atol=TOLERANCE)
 

@@ -11,6 +11,7 @@ from scipy import stats
 from scipy.special import expit, logsumexp, softmax
 
 import ppl_hmm as ph
+from tests.support.own_families import Geometric
 
 PI, A = np.array([0.3, 0.7]), np.array([[0.9, 0.1], [0.2, 0.8]])
 STATES = ["low", "high"]
@@ -40,6 +41,7 @@ class Case:
     def simulated(self, lengths, seed):
         rng, ids = np.random.default_rng(seed), np.repeat(np.arange(len(lengths)), lengths)
         frame = pd.DataFrame({"id": ids, "x": rng.normal(size=len(ids)), "site": np.resize(["a", "b"], len(ids))})
+        frame["trials"] = 3 + np.arange(len(ids)) % 7
         frame[list(self.columns)] = np.nan
         drawn = ph.simulate(self.model, self.read(frame), self.values, seed=seed)
         for name, column in zip(self.columns, drawn.observations.reshape(len(frame), -1).T):
@@ -72,12 +74,17 @@ class Case:
         return total
 
 
-def scalar(kind, twin, given=None, **values):
+def of_family(family, twin, **values):
     def density(y, frame, values):
         found = twin(values)
         return found.logpmf(y) if hasattr(found.dist, "logpmf") else found.logpdf(y)
 
-    return Case(ph.Emission(kind, **given or {}), values, density)
+    return Case(family, values, density)
+
+
+def scalar(kind, twin, given=None, **values):
+    """Of a Bernoulli, Binomial or Exponential, this is the built-in family."""
+    return of_family(ph.Emission(kind, **given or {}), twin, **values)
 
 
 def normal(y, frame, values):
@@ -89,12 +96,11 @@ def poisson(y, frame, values):
 
 
 def joint_normal(y, means, covariances):
-    found = np.zeros((len(y), 2))
-    for step, state in itertools.product(range(len(y)), (0, 1)):
-        row, mean = y[step, 0], np.broadcast_to(means, (len(y), 2, 2))[step, state]
-        if (seen := ~np.isnan(row + mean)).any():
+    found, errors = np.zeros((len(y), 2)), y - means
+    for state, seen in itertools.product((0, 1), np.array([[True, True], [True, False], [False, True]])):
+        if (rows := (np.isnan(errors[:, state]) != seen).all(1)).any():
             covariance = np.broadcast_to(covariances, (2, 2, 2))[state][np.ix_(seen, seen)]
-            found[step, state] = stats.multivariate_normal.logpdf(row[seen], mean[seen], covariance)
+            found[rows, state] = stats.multivariate_normal.logpdf(errors[rows, state][:, seen], cov=covariance)
     return found
 
 
@@ -149,6 +155,29 @@ CASES = {
         total_count=[2, 8],
         probs=[0.5, 0.8],
     ),
+    "gamma by mean": of_family(
+        ph.Gamma(),
+        lambda v: stats.gamma((v["mean"] / v["sd"]) ** 2, scale=v["sd"] ** 2 / v["mean"]),
+        mean=[1, 9],
+        sd=[0.7, 3],
+    ),
+    "negative binomial by mean": of_family(
+        ph.NegativeBinomial(),
+        lambda v: stats.nbinom(v["dispersion"], v["dispersion"] / (v["dispersion"] + v["mean"])),
+        mean=[2, 30],
+        dispersion=[2, 8],
+    ),
+    "wrapped cauchy": Case(
+        ph.WrappedCauchy(),
+        {"loc": [-2.5, 0.5], "concentration": [0.6, 0.8]},
+        lambda y, f, v: stats.wrapcauchy.logpdf((y - v["loc"]) % (2 * np.pi), v["concentration"]),
+    ),
+    "trials in a column": Case(
+        ph.Binomial("trials"),
+        {"probs": [0.2, 0.75]},
+        lambda y, f, v: stats.binom.logpmf(y, f[["trials"]].to_numpy(), v["probs"]),
+    ),
+    "the manual's family": of_family(Geometric(), lambda v: stats.geom(v["probs"], -1), probs=[0.75, 0.08]),
     "multinomial": Case(
         ph.Emission(dist.Multinomial, total_count=5),
         {"probs": [[0.1, 0.3, 0.6], [0.6, 0.3, 0.1]]},
