@@ -198,6 +198,11 @@ class _ClassAttribute(_StandIn):
         return self.current()
 
 
+class _Method(_StandIn):
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self.current().__get__(instance, owner)
+
+
 class _Field(_StandIn):
     """An attribute of one object, which `shared` is. It is installed on that object's class."""
 
@@ -278,6 +283,12 @@ def own_validation_default(is_on: bool) -> Iterator[None]:
             ]
             stack.enter_context(_installed(stand_ins))
         yield
+
+
+def own_method(kind: type, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """For this thread, which holds the lock, a method is `wrapper(the method itself, instance, ...)`."""
+    method = vars(kind)[name]
+    return _installed([(kind, name, _Method(lambda *args, **kwargs: wrapper(method, *args, **kwargs), method))])
 
 
 @contextmanager

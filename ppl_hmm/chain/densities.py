@@ -65,6 +65,11 @@ def _stirling(x: Tensor) -> Tensor:
     return where(x > _LARGE, series, (x + 1).lgamma() - x * (log_x - 1))
 
 
+def _rest_of_lgamma(x: Tensor) -> Tensor:
+    """lgamma(x) - (x log x - x)."""
+    return _stirling(x) - x.log()
+
+
 def _log_rising(x: Tensor, steps: Tensor | float) -> Tensor:
     """lgamma(x + steps) - lgamma(x)."""
     end = x + steps
@@ -128,7 +133,7 @@ def _gamma(shape: Tensor, rate: Tensor, value: Tensor) -> Tensor:
     ratio = value * where(is_large, rate / shape, 1.0)
     constant = where(is_large, log_rate - _stirling(shape), shape * log_rate - shape.lgamma())
     linear = where(is_large, shape, rate) * (ratio - is_large.to(ratio.dtype))
-    # Compiled, xlogy has no slope at a shape of exactly 1, so it serves only where the value is 0.
+    # xlogy's slope at a value of 0 would make the rate's NaN, so it takes only the value itself.
     power = (shape - 1) * where(value > 0, ratio, 1.0).log() + torch.xlogy(shape - 1, where(value > 0, 1.0, value))
     return power - linear + constant
 
@@ -136,13 +141,30 @@ def _gamma(shape: Tensor, rate: Tensor, value: Tensor) -> Tensor:
 def _dirichlet(shapes: Tensor, value: Tensor) -> Tensor:
     """Independent Gammas, given that their sum is 1."""
     total = shapes.sum(-1)
-    return _gamma(shapes, total[..., None], value).sum(-1) + (_stirling(total) - total.log())
+    return _gamma(shapes, total[..., None], value).sum(-1) + _rest_of_lgamma(total)
+
+
+def multinomial(logits: Tensor, counts: Tensor) -> Tensor:
+    """Independent Poissons, given their total. The gaps sum to zero, and take with them the rounding of the logits."""
+    total = counts.sum(-1, keepdim=True)
+    gaps = total * logits.exp() - counts
+    each = _log_ratio(counts, gaps, _or_one(total).log() + logits) - gaps - _stirling(counts)
+    return each.sum(-1) + _stirling(total[..., 0])
 
 
 def _dirichlet_multinomial(shapes: Tensor, counts: Tensor) -> Tensor:
-    possible = counts.clamp(min=0)  # the orders of a negative count are already -inf
-    orders = (possible.sum(-1) + 1).lgamma() - (counts + 1).lgamma().sum(-1)
-    return orders + _log_rising(shapes, possible).sum(-1) - _log_rising(shapes.sum(-1), possible.sum(-1))
+    """The counts and the shapes are each compared with their pooled shares, which miss them by opposite gaps."""
+    possible = counts.clamp(min=0)  # a negative count is -inf by its factorial
+    total, weight, pooled = possible.sum(-1, keepdim=True), shapes.sum(-1, keepdim=True), shapes + possible
+    whole = total + weight
+    gaps, log_shares = total * (shapes / whole) - possible * (weight / whole), pooled.log() - whole.log()
+    each = _log_ratio(possible, gaps, _or_one(total).log() + log_shares) - _stirling(counts)
+    each = (
+        each
+        + _log_ratio(shapes, -gaps, weight.log() + log_shares)
+        + (_rest_of_lgamma(pooled) - _rest_of_lgamma(shapes))
+    )
+    return each.sum(-1) + (_stirling(total) + _rest_of_lgamma(weight) - _rest_of_lgamma(whole))[..., 0]
 
 
 def _pair(first: Tensor, second: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
-"""torch's random functions, drawing from private generators."""
+"""torch's random functions, drawing from private generators; and a sampler that cannot hang."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import VonMises
 
 from ppl_hmm import _compat
 
@@ -65,3 +67,15 @@ class Generators:
             return kwargs
         device = kwargs.get("device") or next((value.device for value in given if isinstance(value, Tensor)), None)
         return kwargs | {"generator": self.on(torch.empty(0).device if device is None else torch.device(device))}
+
+
+@torch.no_grad()
+def sample_von_mises(sample: Callable[..., Tensor], self: VonMises, sample_shape: Any = ()) -> Tensor:
+    """torch's `sample` rejects for ever at a concentration that is NaN, near zero or huge, so it gets an ordinary one.
+
+    Below that range every draw is uniform. Above it they are Normal, to within 1e-8, and so only need narrowing.
+    """
+    ordinary = self.concentration.nan_to_num(1.0).clamp(1e-30, 1e8)
+    angles = sample(VonMises(torch.zeros_like(ordinary), ordinary, validate_args=False), sample_shape)
+    angles = self.loc + angles * (ordinary / self.concentration).clamp(max=1).sqrt()
+    return (angles + math.pi) % (2 * math.pi) - math.pi

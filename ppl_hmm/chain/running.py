@@ -14,8 +14,8 @@ from torch import Tensor
 from torch import distributions as dist
 
 from ppl_hmm import _compat
-from ppl_hmm.chain.densities import given_as_probs, safe_log, stable_log_prob
-from ppl_hmm.chain.generators import Generators
+from ppl_hmm.chain.densities import given_as_probs, multinomial, safe_log, stable_log_prob
+from ppl_hmm.chain.generators import Generators, sample_von_mises
 from ppl_hmm.chain.widening import InFloat64, built_directly
 from ppl_hmm.process import fork_safe
 
@@ -39,7 +39,7 @@ fork_safe(_compat.LOCK)
 def isolated(seed: int | None = None) -> Iterator[None]:
     """A block that runs in float64, on a private generator, a copy of the parameter store, and no outer handler.
 
-    Without a seed, the generator starts as a copy of the one outside the block.
+    Without a seed, the generator starts as a copy of the one outside the block. A von Mises draw always ends.
     """
     generators = Generators(seed)
     with _compat.own_runtime(generators.cpu):
@@ -54,7 +54,7 @@ def isolated(seed: int | None = None) -> Iterator[None]:
         mode.generators = generators
         COERCIONS.append(_built_if_isolated)
         try:
-            with mode:
+            with mode, _compat.own_method(dist.VonMises, "sample", sample_von_mises):
                 yield
         finally:
             COERCIONS.remove(_built_if_isolated)
@@ -207,5 +207,9 @@ def _category_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor
 
 
 def _counts_log_prob(logits: Tensor, counts: Tensor) -> Tensor:
+    with untraced():
+        are_many = _compat.any_true(counts.sum(-1) > 1e4)
+    if are_many:  # with fewer, the plain formula is good to 1e-10, and much cheaper
+        return multinomial(logits, counts)
     orders = (counts.sum(-1) + 1).lgamma() - (counts + 1).lgamma().sum(-1)
     return orders + (counts * torch.where(counts > 0, logits, 0.0)).sum(-1)

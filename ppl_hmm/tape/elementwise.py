@@ -60,9 +60,11 @@ def _logaddexp(a: Symbolic, b: Symbolic) -> Symbolic:
     return apply(Op.MAXIMUM, a, b) + apply(Op.SOFTPLUS, -abs(where(a.equals(b), 0, a - b)))  # inf - inf is NaN
 
 
-def _times_log(logarithm: Op, x: Any, y: Any) -> Symbolic:
+def _times_log(logarithm: Op, root: float, x: Any, y: Any) -> Symbolic:
+    """Zero times a log that is not finite is zero: there y is replaced by the `root`. Elsewhere x keeps its slope."""
     y = x.like(y) if isinstance(x, Symbolic) else y
-    return where(y.like(x).equals(0), 0, x * apply(logarithm, y))
+    with_finite_log = where((y > root - 1) * (y < math.inf), y, root)
+    return x * apply(logarithm, where(y.like(x).equals(0), with_finite_log, y))
 
 
 def _nan_to_num(x: Symbolic, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Symbolic:
@@ -125,8 +127,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "log_sigmoid_forward": lambda x: (_log_sigmoid(x),),
     "logit": _logit,
     "logaddexp": _logaddexp,
-    "xlogy": partial(_times_log, Op.LOG),
-    "special_xlog1py": partial(_times_log, Op.LOG1P),
+    "xlogy": partial(_times_log, Op.LOG, 1),
+    "special_xlog1py": partial(_times_log, Op.LOG1P, 0),
     "log2": lambda x: log(x) / math.log(2),
     "log10": lambda x: log(x) / math.log(10),
     "exp2": lambda x: exp(x * math.log(2)),
