@@ -228,8 +228,9 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
     if "groups" not in coding:
         refuse_near_duplicates(f"{argument}, column {block.group!r}", found.tolist())
         coding = {"groups": names.tolist()} | coding
-    _refuse_unseen(argument, block.group, names[codes], coding["groups"], covariates, rows)
-    return Design(matrix, exists, pd.Index(coding["groups"]).get_indexer(names)[codes], coding)
+    if ((members := pd.Index(coding["groups"]).get_indexer(names)) < 0).any():
+        _refuse_unseen(argument, block.group, names[codes], coding["groups"], covariates, rows)
+    return Design(matrix, exists, members[codes], coding)
 
 
 def _refuse_unmatched(argument: str, unnamed: int, coding: Coding) -> None:
