@@ -1,6 +1,6 @@
 """Simulation-based calibration of the samplers, and the coverage of forecast intervals.
 
-    python benchmarks/calibration.py [--quick]
+    python benchmarks/calibration.py [--quick] [part of a row's name ...]
 
 Parameters are drawn from the prior, and data from them. If a sampler is right, the rank of each true value among its
 posterior draws is uniform. The wrong samplers, which count the data twice or three times, must be rejected.
@@ -8,15 +8,17 @@ posterior draws is uniform. The wrong samplers, which count the data twice or th
 
 import sys
 import warnings
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
 from scipy import stats
 
 import ppl_hmm as ph
+from ppl_hmm.model.priors import RootInverseGamma
 
 STEPS, AHEAD, DRAWS, BINS, LEVELS = 40, 3, 99, 5, (0.5, 0.9)
 REJECTED_BELOW = 0.001
@@ -39,6 +41,77 @@ FAMILIES = {
 }
 
 
+class Rayleigh(ph.Family):
+    """A family of one's own, with a closed form."""
+
+    priors: ClassVar = {"variance": dist.InverseGamma(1.0, 1.0)}
+
+    def distribution(self, variance):
+        return dist.Weibull((2 * variance).sqrt(), 2.0)
+
+    def statistics(self, y, weights):
+        return weights.sum(0), y**2 @ weights
+
+    def conditional(self, name, prior, statistics, values):
+        steps, squares = statistics
+        return dist.InverseGamma(prior.concentration + steps, prior.rate + squares / 2)
+
+
+def two_states(emission, **structure):
+    return ph.HMM(2, **MOVES | structure, emission=emission)
+
+
+def about(*centres):
+    return dist.LogNormal(tensor(centres).log(), 0.3)
+
+
+VARIANCE, RATE = dist.InverseGamma(4.0, 3.0), dist.Gamma(tensor([4, 16]), 2.0)
+PROBS = dist.Beta(tensor([2, 6]), tensor([6, 2]))
+CORNERS = dist.Normal(tensor([[-1.5, 0], [1.5, 0]]), 0.7)
+# Each model, and its observed columns. The blocks of the first are compiled, and those of the others run from Python.
+COMPILED = {
+    "shared variance": (two_states(ph.Normal(LOC, variance=ph.Shared(VARIANCE))), "y"),
+    "stationary start": (two_states(FAMILIES["Poisson"], pi="stationary"), "y"),
+    "diagonal covariance": (two_states(ph.DiagonalNormal(CORNERS, RootInverseGamma(4.0, 3.0))), "uv"),
+    "shared covariance": (
+        two_states(ph.MultivariateNormal(CORNERS, ph.Shared(ph.InverseWishart(8.0, 5 * torch.eye(2))))),
+        "uv",
+    ),
+    "regression": (two_states(ph.Normal(ph.Formula("x", CORNERS), variance=VARIANCE)), "y"),
+    "Independent Bernoulli, Binomial, Exponential": (
+        two_states(ph.Independent(u=ph.Bernoulli(PROBS), v=ph.Binomial("trials", PROBS), w=ph.Exponential(RATE))),
+        "uvw",
+    ),
+}
+IN_PYTHON = {
+    "Mixture": (
+        two_states(ph.Mixture(ph.Poisson(dist.Gamma(tensor([[2, 8], [20, 40]]), 2.0)), 2, MOVES["pi"])),
+        "y",
+    ),
+    "ZeroInflated": (two_states(ph.ZeroInflated(ph.Poisson(RATE), dist.Beta(2.0, 5.0))), "y"),
+    "a family of one's own": (two_states(Rayleigh(dist.InverseGamma(5.0, tensor([2, 30])))), "y"),
+    "covariates on the transitions": (
+        two_states(FAMILIES["Poisson"], A=ph.Formula("x", dist.Normal(tensor([-1, 0]), 0.7))),
+        "y",
+    ),
+    "durations": (
+        ph.HMM(2, MOVES["pi"], emission=FAMILIES["Poisson"], durations=ph.Poisson(dist.Gamma(6.0, 3.0))),
+        "y",
+    ),
+    "Independent Gamma, NegativeBinomial, WrappedCauchy": (
+        two_states(
+            ph.Independent(
+                u=ph.Gamma(about(2, 6), about(1, 2)),
+                v=ph.NegativeBinomial(about(2, 6), about(3, 3)),
+                w=ph.WrappedCauchy(dist.VonMises(tensor([-0.5, 0.5]), 8.0), dist.Beta(5.0, 5.0)),
+            )
+        ),
+        "uvw",
+    ),
+}
+STRUCTURES = COMPILED | IN_PYTHON
+
+
 class Outcome(NamedTuple):
     ranks: np.ndarray  # (data sets, quantities)
     places: np.ndarray  # of held-out observations among their forecast's draws, from 0 to 1
@@ -55,14 +128,15 @@ class Outcome(NamedTuple):
 
 def sample(model, data, seed, **options):
     with warnings.catch_warnings(action="ignore", category=ph.ConvergenceWarning):  # of too few draws
+        warnings.simplefilter("ignore", ph.DegenerateWarning)  # of a state that so few steps hardly visit
         return ph.sample_posterior(
             model, data, draws=DRAWS, chains=1, relabel=False, seed=seed, progress=False, **options
         )
 
 
 def ranks_in(posterior, truth, count):
-    drawn = posterior.posterior
-    return np.hstack([(drawn[name].to_numpy()[0] < truth[name]).sum(0).reshape(count, -1) for name in drawn.data_vars])
+    drawn = {name: draws.to_numpy()[0] for name, draws in posterior.posterior.data_vars.items() if name in truth}
+    return np.hstack([(draws < truth[name]).sum(0).reshape(count, -1) for name, draws in drawn.items()])
 
 
 def gibbs(family, count, weight=1):
@@ -76,6 +150,25 @@ def gibbs(family, count, weight=1):
         drawn, later = drawn[:, -1].reshape(199, -1)[:, 0], truth.observations[-1].flat[0]
         places.append(((drawn < later).sum() + rng.random() * (1 + (drawn == later).sum())) / 200)  # ties at random
     return Outcome(np.array(ranks), np.array(places))
+
+
+def simulated(name, rng, steps=STEPS, weight=1):
+    """Parameters from the prior of one of the STRUCTURES, and data from them."""
+    model, columns = STRUCTURES[name][0], list(STRUCTURES[name][1])
+    frame = pd.DataFrame({"x": rng.normal(size=steps), "trials": rng.integers(1, 6, steps)} | dict.fromkeys(columns))
+    truth = ph.simulate(model, ph.Sequences(frame, columns=columns), seed=rng)
+    frame[columns] = truth.observations.reshape(steps, -1).astype(float)
+    return truth.params, ph.Sequences(frame, columns=columns, weights=[weight])
+
+
+def structured(name, count, weight=1):
+    ranks, rng = [], np.random.default_rng(0)
+    for seed in range(count):
+        truth, data = simulated(name, rng, weight=weight)
+        thin = 10 if name in COMPILED else 3
+        posterior = sample(STRUCTURES[name][0], data, seed, method="gibbs", warmup=30, thin=thin)
+        ranks.append(ranks_in(posterior, truth, 1)[0])
+    return Outcome(np.array(ranks), np.zeros(0))
 
 
 def side_by_side(count, weight):
@@ -102,12 +195,16 @@ def nuts(count, weight=1, together=20):
     return Outcome(np.vstack(ranks), np.zeros(0))
 
 
-def main(quick):
-    many, few = (60, 60) if quick else (1000, 400)
+def main(quick, wanted):
+    many, few, fewest = (60, 60, 30) if quick else (1000, 400, 60)
     runs = {f"Gibbs, {family}": lambda family=family: gibbs(family, many) for family in FAMILIES}
+    for name in STRUCTURES:
+        runs[f"Gibbs, {name}"] = lambda name=name: structured(name, few if name in COMPILED else fewest)
     runs["NUTS, Normal"] = lambda: nuts(few, together=60 if quick else 20)
     runs["wrong: Gibbs, data counted more than once"] = lambda: gibbs("Normal", few, 4 if quick else 2)
     runs["wrong: NUTS, data counted more than once"] = lambda: nuts(few, 4 if quick else 2, 60 if quick else 20)
+    runs["wrong: Gibbs, ZeroInflated, data counted four times"] = lambda: structured("ZeroInflated", fewest, 4)
+    runs = {name: run for name, run in runs.items() if not wanted or any(part in name for part in wanted)}
     print("| sampler | data sets | quantities | p | verdict | 50% forecast covers | 90% forecast covers |")
     print("|---|---|---|---|---|---|---|")
     as_expected = True
@@ -122,4 +219,4 @@ def main(quick):
 
 
 if __name__ == "__main__":
-    sys.exit(not main("--quick" in sys.argv))
+    sys.exit(not main("--quick" in sys.argv, [each for each in sys.argv[1:] if each != "--quick"]))
