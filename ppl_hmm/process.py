@@ -1,16 +1,15 @@
-"""Sharing the process: forks, warning filters and progress bars, with no harm to other threads or libraries."""
+"""Sharing the process: forks, warning filters and BLAS's threads, with no harm to other threads or libraries."""
 
 import os
 import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ContextDecorator, contextmanager, suppress
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
-from tqdm.std import TqdmDefaultWriteLock
+from threadpoolctl import ThreadpoolController
 
 at_fork = getattr(os, "register_at_fork", lambda **_: None)  # Windows does not fork
 
@@ -47,19 +46,26 @@ def ignoring(category: type[Warning], message: str = "") -> Iterator[None]:
             filters.remove(entry)  # type: ignore[attr-defined]
 
 
-class _Bar(tqdm):
-    """Without tqdm's watching thread, or its lock among processes, which would fix multiprocessing's start method."""
+class _SerialBlas(ContextDecorator):
+    """BLAS's threads wait on each other at every column, which on a busy machine is tens of times slower.
 
-    monitor_interval = 0
+    The limit is global, so the first to enter sets it and the last to leave lifts it.
+    """
+
+    def __init__(self) -> None:
+        self._pools, self._lock, self._inside = ThreadpoolController(), fork_safe(threading.Lock()), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._limit = self._pools.limit(limits=1, user_api="blas")
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._limit.restore_original_limits()
 
 
-_Bar.set_lock(fork_safe(TqdmDefaultWriteLock.th_lock))
-
-
-def progress_bar(
-    title: str | None, unit: str, *, total: int | None = None, progress: bool | None = None, delay: float = 1
-) -> tqdm:
-    """A bar that shows after `delay` seconds; or as `progress` says, at once or never."""
-    return _Bar(
-        desc=title, unit=unit, total=total, disable=progress is False, delay=0 if progress else delay, miniters=1
-    )
+serial_blas = _SerialBlas()

@@ -14,7 +14,7 @@ from ppl_hmm.engine.bound_chain import BoundChain
 from ppl_hmm.engine.gpu import Gpu
 from ppl_hmm.model.families.family import Measure
 from ppl_hmm.model.observations import Column
-from ppl_hmm.process import progress_bar
+from ppl_hmm.progress import progress_bar
 
 _STEPS_A_CALL = 2**22  # Ctrl-C is heard between calls
 _MOST_A_CALL = 256  # draws, for each share
@@ -57,7 +57,7 @@ class BoundModel:
             return
         # Larger data keep the cores busy with one draw at a time.
         is_large = gpu or len(self.steps.values) * self.first.space.size > MOST_ENTRIES
-        with progress_bar(None, " draws", total=self.count, delay=5) as progress:
+        with progress_bar(None, " draws", total=self.count) as progress:
             for draws, block in [(range(self.count), None)] if is_large else self._blocks():
                 for batch in [block] if block else (Batch(self.chain(n), range(n, n + 1), gpu) for n in draws):
                     yield batch

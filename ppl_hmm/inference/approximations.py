@@ -1,6 +1,6 @@
 """Gaussian approximations to a density, in its unconstrained coordinates, and how far to trust them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import logsumexp, softmax
@@ -14,11 +14,25 @@ class Gaussian(NamedTuple):
     mean: np.ndarray
     root: np.ndarray  # the covariance is root @ root.T
 
+    @classmethod
+    def fitted_to(cls, points: np.ndarray) -> Self:
+        """With the correlations shrunk as far as so few points call for."""
+        (count, size), deviations = points.shape, points.std(0) + 1e-12
+        standard, shrinkage = (points - points.mean(0)) / deviations, size / (size + count)
+        correlations = (1 - shrinkage) * standard.T @ standard / count + shrinkage * np.eye(size)
+        return cls(points.mean(0), deviations[:, None] * np.linalg.cholesky(correlations))
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        return self._log_density_of(np.linalg.solve(self.root, (points - self.mean).T).T)
+
+    def _log_density_of(self, noise: np.ndarray) -> np.ndarray:
+        constant = np.linalg.slogdet(self.root)[1] + len(self.mean) / 2 * np.log(2 * np.pi)
+        return -np.square(noise).sum(1) / 2 - constant
+
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Points, and their log densities."""
         noise = rng.standard_normal((count, len(self.mean)))
-        constant = np.linalg.slogdet(self.root)[1] + len(self.mean) / 2 * np.log(2 * np.pi)
-        return self.mean + noise @ self.root.T, -np.square(noise).sum(1) / 2 - constant
+        return self.mean + noise @ self.root.T, self._log_density_of(noise)
 
 
 def variational(evaluate: Evaluator, start: Gaussian, steps: int, rng: np.random.Generator) -> Gaussian:

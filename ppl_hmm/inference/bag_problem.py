@@ -51,6 +51,9 @@ class BagProblem(HMMProblem):
     def own_reads(self) -> frozenset[tuple[str, int]]:
         return self._own_reads
 
+    def each_layout[Result](self, function: Callable[[Layout], Result]) -> list[Result]:
+        return self.source.gather(function)
+
     @cached_property
     def blocks(self) -> Blocks:
         blocks, parts = self._blocks_on(self.layout), self.source.parts

@@ -66,11 +66,12 @@ class Density:
         return survey.centre, survey.spread
 
     def coordinates(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Of valid values, without running the program. No support may depend on another site."""
-        point = self.survey.centre.copy()
+        """Of valid values of an HMM's sites, as a rule without running the program."""
+        point, transforms = self.survey.centre.copy(), {name: self.survey.free_values[name][1] for name in values}
+        if any(getattr(transform, "follows_other_sites", False) for transform in transforms.values()):
+            return self.locate(values)[0]
         for name, value in values.items():
-            free = as_numpy(self.survey.free_values[name][1].inv(torch.tensor(value))).reshape(-1)
-            place = self.unknowns[name].place
+            free, place = as_numpy(transforms[name].inv(torch.tensor(value))).reshape(-1), self.unknowns[name].place
             point[place] = np.where(np.isnan(free), point[place], np.nan_to_num(free, posinf=30.0, neginf=-30.0))
         return point
 
@@ -122,7 +123,7 @@ class Density:
         with isolated(), torch.no_grad():
             for declaration in self.survey.chains.values():
                 declaration.log_probs()  # checks the observations; EM and Gibbs do without this table
-        if self.survey.module_size * self._steps > _MOST_TRACED_PRODUCTS:
+        if self.survey.module_size * self.steps > _MOST_TRACED_PRODUCTS:
             return None
         try:
             return compile_density(
@@ -137,7 +138,7 @@ class Density:
             return None
 
     @property
-    def _steps(self) -> int:
+    def steps(self) -> int:
         return sum(len(declaration.observed.steps.values) for declaration in self.survey.chains.values())
 
     @property
@@ -146,7 +147,7 @@ class Density:
         chains = self.survey.chains.values()
         recursions = sum(len(chain.observed.steps.values) * (25 + chain.states**2 / 4) for chain in chains)
         if self.compiled is None:
-            return 3e-3 + 1e-9 * (10 * recursions + self.survey.module_size * self._steps / 2)
+            return 3e-3 + 1e-9 * (10 * recursions + self.survey.module_size * self.steps / 2)
         return 5e-5 + 1e-9 * (recursions + self.compiled.work)
 
     def new_evaluator(self) -> Evaluator:

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -164,23 +164,6 @@ def explain(diagnosis: Diagnosis, named: Named, lp: np.ndarray, modes: int, idle
     return (
         f"{found} The chains mix slowly, which happens when the data barely tell the states apart. "
         f"Try fewer states or stronger priors, or {slow}."
-    )
-
-
-def explain_swapped_labels(values: dict[str, np.ndarray]) -> str:
-    """Whether the chains disagree only about which state is which. `values` are (chains, draws, ...)."""
-    flat = [draws.reshape(*draws.shape[:2], -1) for draws in values.values()]
-
-    def is_apart(arranged: Callable[[np.ndarray], np.ndarray]) -> bool:
-        return any(np.ptp(arranged(draws.mean(1)), axis=0).max() > 2 * draws.std(1).max() for draws in flat)
-
-    if not is_apart(np.asarray) or is_apart(np.sort):
-        return ""
-    return (
-        "This posterior is not reliable yet: the chains agree on the states but not on their labels. Something in the "
-        "model tells the labels slightly apart, such as a fixed first state, so they cannot be aligned for you, and "
-        "NUTS cannot move between them. Make the model symmetric, with a sampled or uniform pi, or order the states "
-        "with a prior."
     )
 
 

@@ -6,12 +6,19 @@ from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.engine.binding import kind_of
 from ppl_hmm.engine.bound_hmm import BoundHMM
+from ppl_hmm.engine.params import Draws, read_params
 from ppl_hmm.inference.bag_problem import NEEDS_SUMS, BagProblem
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.program_problem import ProgramProblem
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.priors import Use
+
+
+def read_init(init: Any) -> Params | None:
+    if isinstance(given := read_params(init), Draws):
+        raise TypeError("init: expected a dict of values or a Fit, got a posterior.")
+    return None if init is None else given
 
 
 def problem_for(model: Any, data: Data, use: Use, init: Params | None = None, executor: Any = None) -> Problem:

@@ -1,21 +1,28 @@
 """EM (Baum-Welch), as an optimiser for the multistart, and its acceleration by SQUAREM."""
 
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl_hmm.engine.limits import check_size
 from ppl_hmm.inference.blocks import Blocks
 from ppl_hmm.inference.executors import Copies
+from ppl_hmm.inference.guesses import Neighbours, fresh_guesses
 from ppl_hmm.inference.hmm_problem import HMMProblem
-from ppl_hmm.inference.multistart import MODE_GAP, RACE_TOL, best_optima, rank
-from ppl_hmm.kernels.conjugate import Passes
+from ppl_hmm.inference.multistart import RACE_TOL, Optima, best_optima, distinct, escaped, may_rival, race, rank
+from ppl_hmm.inference.tracks import Track
+from ppl_hmm.kernels.conjugate import Passes, Statistics
 from ppl_hmm.kernels.learning import baum_welch, compiled_baum_welch
 from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.parameters import Params
+from ppl_hmm.progress import tick
 
 _STRIDE = 5  # updates between the points that are extrapolated
-_RACE_STEPS = 50_000  # longer data are raced on a sample
+_ESCAPES = 7  # starts near the best optimum, in each round
+_DEAR = 5e5  # nanoseconds of a pass, past which the races are leaner
 _MOST_A_CALL = 10_000  # updates
 
 
@@ -29,21 +36,25 @@ class Run:
     converged: bool = False
     collapsed: float = 0.0  # the weight of a state whose variance collapsed
 
-    @property
-    def reach(self) -> float:
-        """The most that it is likely to gain yet."""
-        return 50 * (self.history[-1] - self.history[-2:][0])
+
+class _Counted(NamedTuple):
+    """Data whose passes show as progress."""
+
+    data: Any
+
+    def expected(self, theta: np.ndarray, with_statistics: bool) -> Statistics:
+        tick()
+        return self.data.expected(theta, with_statistics)
 
 
 def climb(blocks: Blocks, run: Run, updates: int, tol: float, alone: bool = True) -> Run:
     """Until it has had so many `updates` in all. A run that is `alone` has all the cores for each."""
     is_compiled = isinstance(blocks.data, Passes) and not (alone and len(blocks.data.plan.groups) > 1)
+    data: Any = blocks.data if is_compiled else _Counted(blocks.data)
     while True:
         done = max(len(run.history) - 1, 0)
         history = np.empty(min(max(updates - done, 0), _MOST_A_CALL) + 1)
-        result = (compiled_baum_welch if is_compiled else baum_welch)(
-            blocks.data, blocks.learner, run.theta, tol, history
-        )
+        result = (compiled_baum_welch if is_compiled else baum_welch)(data, blocks.learner, run.theta, tol, history)
         run.history[done:] = history[: result.updates + 1].tolist()
         run.log_likelihood, run.converged = result.log_likelihood, result.converged
         run.collapsed = max(run.collapsed, result.collapsed)
@@ -52,61 +63,72 @@ def climb(blocks: Blocks, run: Run, updates: int, tol: float, alone: bool = True
 
 
 class EM:
-    rounds = ((8, 1 / 2), (20, 1 / 4), (45, 1 / 8), (105, 1 / 16), (305, 1 / 16))
-
     def __init__(self, problem: HMMProblem, max_iter: int, executor: Executor | None = None) -> None:
         self._problem, self._blocks, self._max_iter, self._executor = problem, problem.blocks, max_iter, executor
-        self._track = Copies(self._blocks, executor)
         self.worst_collapse = 0.0
 
-    def starts(self, count: int, rng: np.random.Generator) -> list[Run]:
-        return list(map(Run, self._blocks.pack(self._problem.guesses(count, rng))))
+    def _race_on(self, track: HMMProblem) -> None:
+        self._track, self._neighbours = Copies(track.blocks, self._executor), Neighbours(track)
+        self._is_dear = track.steps() * track.blocks.nanoseconds_a_step + track.blocks.nanoseconds_a_pass > _DEAR
+        self.patience = min(2 + self._blocks.states, 4 if self._is_dear else 8)
 
-    def near(self, best: Run, count: int, rng: np.random.Generator) -> list[Run]:
-        """Its small probabilities revived, and one state moved elsewhere or onto another, so as to split that one."""
-        blocks, states = self._blocks, self._blocks.states
-        if count < 8 or states == 1:
-            return []
-        fresh = blocks.pack(others := self._problem.guesses(count := min(count, 4 * states), rng))
-        thetas, every = np.repeat(best.theta[None], count, 0), np.arange(count)
-        moved, source = every % states, rng.integers(states, size=count)
-        share, source[0] = np.where(every // states % 2, 0.2, 1.0) * (every > 0), moved[0]
-        emissions, A = thetas[..., 1 + states :], thetas[..., 1 : 1 + states]
-        new, old = fresh[every, moved, 1 + states :], emissions[every, source]
-        emissions[every, moved] = share[:, None] * new + (1 - share[:, None]) * old
-        split, is_new = (share < 1) & (source != moved), share == 1
-        A[split, moved[split]] = A[split, source[split]]
-        A[split, :, moved[split]] = A[split, :, source[split]] = A[split, :, source[split]] / 2
-        A[is_new, moved[is_new]] = fresh[is_new, moved[is_new], 1 : 1 + states]
-        values, sites = blocks.unpack(thetas), blocks.model.parameters
-        for name in (name for name, site in sites.items() if site.support in ("simplex", "unit", "nonnegative")):
-            values[name] = others[name] if name == "pi" else 0.98 * values[name] + 0.02 * others[name]
-        return list(map(Run, blocks.pack(self._problem.with_fixed(values))))
+    def rounds(self, count: int, is_near: bool) -> list[tuple[int, int]]:
+        if is_near:
+            return [(3, 3), (8, 2), (20, 1), (45, 1)] if self._is_dear else [(8, 4), (20, 3), (45, 2), (305, 2)]
+        schedule, least = ((4, 12, 45), 2) if self._is_dear else ((8, 20, 45, 105, 305), 3)
+        return [(updates, max(least, count >> n)) for n, updates in enumerate(schedule, 1)]
+
+    def starts(self, count: int, rng: np.random.Generator) -> list[Run]:
+        return list(map(Run, self._blocks.pack(fresh_guesses(self._problem, count, rng))))
+
+    def start_at(self, init: Params, rng: Callable[[], np.random.Generator]) -> Run:
+        """Whatever `init` leaves out is guessed."""
+        problem = self._problem
+        given = problem.checked(init) | problem.model.fixed_values
+        given = given if len(given) == len(problem.model.parameters) else fresh_guesses(problem, 1, rng()) | given
+        return Run(self._blocks.pack(problem.with_fixed(given))[0])
+
+    def near(self, best: Run, failures: int, rng: np.random.Generator) -> list[Run]:
+        values = self._neighbours.proposed(
+            self._blocks.unpack(best.theta[None]), lambda own: own.proposals(_ESCAPES, failures), rng
+        )
+        return list(map(Run, self._blocks.pack(values))) if values else []
 
     def advanced(self, runs: list[Run], updates: int) -> list[Run]:
-        tasks = [(run, min(updates, self._max_iter) * (not run.collapsed), RACE_TOL, False) for run in runs]
+        tol = 0.05 if self._is_dear else RACE_TOL
+        tasks = [(run, min(updates, self._max_iter) * (not run.collapsed), tol, False) for run in runs]
         runs = self._track.each(climb, tasks, threads=self._blocks.is_compiled)
         self.worst_collapse = max([self.worst_collapse, *(run.collapsed for run in runs)])
+        tick(len(runs))
         return runs
 
-    def optima(self, restarts: int | None, rng: np.random.Generator) -> list[Run]:
-        """The best few, best first. Long data are raced on a sample."""
-        blocks, (track, is_sample) = self._blocks, self._problem.track(_RACE_STEPS, rng)
+    def optima(self, restarts: int | None, rng: np.random.Generator) -> Optima[Run]:
+        """Long data are raced on a sample, and then on that with the stretches that it explains worst."""
+        blocks, track = self._blocks, Track(self._problem, rng)
         cost = blocks.nanoseconds_a_step + blocks.nanoseconds_a_pass / 1000
-        count = restarts or min(int(np.clip(6400 / cost, 8, 64)), 2**25 // blocks.free.size + 1)
+        count = restarts or min(int(np.clip(1600 / cost, 8, 48)), 2**25 // blocks.free.size + 1)
         check_size("The starts", (4, count, blocks.free.size))  # they are made through a few copies
-        self._track = Copies(track, self._executor)
-        runs = best_optima(self, count, rng)
-        return self._final([Run(run.theta) for run in runs[:3]]) if is_sample else runs
+        self._race_on(track.problem)
+        found = best_optima(self, count, rng)
+        if not track.is_sample:
+            return found
+        finalists = found.runs[:3]
+        if count > 1 and finalists[0].log_likelihood > -np.inf:
+            track.add_worst(blocks.unpack(finalists[0].theta[None]))
+            self._race_on(track.problem)
+            again = Optima(race(self, [Run(finalists[0].theta.copy())]), 0)
+            if (better := escaped(self, again, rng, is_plain=False)).times_found:
+                finalists = [better.runs[0], *finalists]
+        return found._replace(runs=self._final([Run(run.theta) for run in finalists]))
 
     def _final(self, runs: list[Run]) -> list[Run]:
         """A sample's best optima, on all the data. Passes are dear, so those that cannot catch up are dropped."""
         for updates in (2, 4, 14):
             best, *others = sorted([self.advance(run, updates, RACE_TOL) for run in runs], key=rank)
-            runs = [best, *(run for run in others if run.history[-1] + run.reach + MODE_GAP > best.history[-1])]
+            runs = [best, *(run for run in others if may_rival(run, best.history[-1]))]
             if len(runs) == 1:
                 break
-        return runs
+        return distinct(runs)
 
     def advance(self, run: Run, updates: int, tol: float) -> Run:
         """So many updates more, on all the data."""

@@ -10,8 +10,8 @@ import pandas as pd
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.engine.binding import Model
 from ppl_hmm.engine.limits import Seed, check_count, generator
-from ppl_hmm.engine.params import Draws, read_params
-from ppl_hmm.inference.dispatch import problem_for
+from ppl_hmm.engine.params import Draws
+from ppl_hmm.inference.dispatch import problem_for, read_init
 from ppl_hmm.inference.estimates import Goal, estimate
 from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.problem import Problem
@@ -20,6 +20,7 @@ from ppl_hmm.inference.trouble import warn_of_light_states, warn_unless_converge
 from ppl_hmm.inference.uncertainty import Uncertainty, uncertainty_of
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.priors import Use
+from ppl_hmm.progress import counting, obeying_progress
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +34,8 @@ class Fit:
     method: str
     observations: float  # how many steps were seen, each counted by its sequence's weight
     _problem: Problem = field(repr=False)
+    ordered_by: str = ""  # what its interchangeable states were sorted by, if they were
+    times_found: int = 0  # how many starts reached this optimum, if there was a search
 
     @cached_property
     def model(self) -> Any:
@@ -99,6 +102,7 @@ class Fit:
         return self._report(self.quick_errors()).in_notebook()
 
 
+@obeying_progress
 def fit(
     model: Model,
     data: Data,
@@ -109,13 +113,15 @@ def fit(
     max_iter: int = 5000,
     tol: float = 1e-6,
     seed: Seed = None,
+    progress: bool | None = None,
     executor: Any = None,
 ) -> Fit:
     """Estimate the unknown parameters: by EM where its updates have a closed form, else by gradients.
 
-    By default `restarts` varied starts race, and the best is run until about `tol` of the objective is left to gain.
-    Interchangeable states are then put in order of emission mean. `init`, a dict of values or a Fit, means one
-    start, with the states left in its order. `tol=0` runs all `max_iter` updates.
+    By default `restarts` varied starts race, the winner's states are split and merged while that gains, and it is run
+    until about `tol` of the objective is left to gain. Interchangeable states are then put in order. `init`, a dict
+    of values or a Fit, means one start, with the states left in its order. `tol=0` runs all `max_iter` updates.
+    Random effects are integrated out by Laplace's method.
 
     `executor`, a `concurrent.futures.Executor` or a Dask client, runs the restarts, or holds a Dask bag of data.
 
@@ -133,20 +139,19 @@ def fit(
         check_count("restarts", restarts)
         if init is not None and restarts > 1:
             raise ValueError("init means one start, so it cannot go with restarts. Give only one of them.")
-    if isinstance(given := read_params(init), Draws):
-        raise TypeError("init: expected a dict of values or a Fit, got a posterior.")
-    start = None if init is None else given
-    problem = problem_for(model, data, method, start, executor)
+    problem = problem_for(model, data, method, start := read_init(init), executor)
     problem.check_columns()
     if not (observations := problem.observations()):
         raise ValueError("data: every value is missing, so there is nothing to fit. Check the column.")
     try:
         goal = Goal(restarts, start, max_iter, float(tol), cache(lambda: generator(seed)), executor_for(executor, data))
-        params = problem.params((found := estimate(problem, goal)).values)
+        with counting("Fitting", " steps"):
+            params = problem.params((found := estimate(problem, goal)).values)
         warn_unless_converged(found, max_iter, tol)
         if tol > 0 and not found.collapsed:
             warn_of_light_states(problem.occupancy(params), has_priors=method == "map")
     finally:
         problem.release()
     converged = found.converged and not found.collapsed
-    return Fit(params, found.log_likelihood, np.asarray(found.history), converged, method, observations, problem)
+    history, search = np.asarray(found.history), (found.ordered_by, found.times_found)
+    return Fit(params, found.log_likelihood, history, converged, method, observations, problem, *search)

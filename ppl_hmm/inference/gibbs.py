@@ -3,36 +3,32 @@
 import itertools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl_hmm.engine.limits import check_size
 from ppl_hmm.inference.blocks import Blocks
-from ppl_hmm.inference.diagnostics import GOOD_R_HAT, Diagnosis, diagnose
+from ppl_hmm.inference.diagnostics import GOOD_R_HAT, Diagnosis, diagnose, explain
 from ppl_hmm.inference.em import EM
 from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.hmm_problem import HMMProblem
-from ppl_hmm.inference.multistart import rivals
-from ppl_hmm.inference.problem import NoClosedForm
+from ppl_hmm.inference.modes import Request
+from ppl_hmm.inference.multistart import RACE_TOL, rivals
+from ppl_hmm.inference.output import Drawn, Labelling, Ordered
+from ppl_hmm.inference.problem import NoClosedForm, Problem
 from ppl_hmm.inference.relabel import Symmetry
 from ppl_hmm.inference.starts import modes_of
 from ppl_hmm.kernels.conjugate import Passes
 from ppl_hmm.kernels.learning import Swaps, compiled_gibbs, gibbs
 from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.parameters import Params
+from ppl_hmm.progress import progress_bar
 
 MOST_PATH_STEPS = 10**10
-
-
-class Sampled(NamedTuple):
-    values: Values
-    lp: np.ndarray  # (chains, draws)
-    diagnosis: Diagnosis
-    thin: int
-    modes: int
-    last: np.ndarray  # each chain's theta
 
 
 class _Sweeps(NamedTuple):
@@ -67,35 +63,47 @@ def _run(
 
 
 class Gibbs:
+    """A `Sampler`. Its results are in the sites of `shown`, which may be a program that is this HMM."""
+
+    _bar: Any
+    _chains: list[tuple[np.ndarray, np.random.Generator]]
+
     def __init__(
-        self, problem: HMMProblem, chains: int, rng: np.random.Generator, bar: Any, executor: Executor | None
+        self,
+        shown: Problem,
+        problem: HMMProblem,
+        init: Params | None,
+        rng: np.random.Generator,
+        executor: Executor | None,
     ) -> None:
-        self._problem, self._bar, self._executor = problem, bar, executor
-        steps, modes = path_steps(problem), self._find_modes(chains, rng)
+        self._shown, self.problem, self._rng, self._executor = shown, problem, rng, executor
+        steps, self._starts = path_steps(problem), self._find_modes(init and shown.to_hmm(init))
         self._blocks = blocks = problem.blocks
-        self._copies = Copies(blocks, executor)
-        self._nanoseconds = 2000 + blocks.nanoseconds_a_pass + steps * blocks.nanoseconds_a_step + 40 * modes[0].size
-        self._chains = [(modes[chain % len(modes)].copy(), own) for chain, own in enumerate(rng.spawn(chains))]
-        self._modes, self._relax = len(modes), 0.0
+        self._copies, self.modes = Copies(blocks, executor), len(self._starts)
+        self._nanoseconds = (
+            2000 + blocks.nanoseconds_a_pass + steps * blocks.nanoseconds_a_step + 40 * self._starts[0].size
+        )
         self._swaps = Swaps(np.zeros((0, 2), np.int64), np.zeros((0, 0), bool), 0.5)
-        if not blocks.numerical:
+        if not blocks.numerical and init is None:
             self._swaps = self._swaps._replace(pairs=self._near_symmetries(), free=blocks.free)
 
-    def _find_modes(self, most: int, rng: np.random.Generator) -> np.ndarray:
-        problem = self._problem
+    def _find_modes(self, init: Params | None) -> np.ndarray:
+        problem, rng = self.problem, self._rng
         if problem.blocks.numerical:
-            points = np.array([mode.mean for mode in modes_of(problem, most, rng, self._executor)[:most]])
+            points = np.array([mode.mean for mode in modes_of(problem, init, rng, self._executor)])
             problem.blocks.stepper.tune(points[0])
             return problem.blocks.pack(problem.values_at(points))
-        at_mode = problem.for_use("map")
-        optima = EM(at_mode, 1000, self._executor).optima(None, rng)
+        em = EM(at_mode := problem.for_use("map"), 1000, self._executor)
+        optima = (
+            em.optima(None, rng).runs if init is None else [em.advance(em.start_at(init, lambda: rng), 30, RACE_TOL)]
+        )
         if optima[0].log_likelihood == -np.inf:
             problem.refuse_impossible(at_mode.blocks.unpack(optima[0].theta[None]))
-        return np.array([run.theta for run in rivals(optima)[:most]])
+        return np.array([run.theta for run in rivals(optima)])
 
     def _near_symmetries(self) -> np.ndarray:
         """Pairs of states that differ, but whose free parameters can be exchanged and stay valid."""
-        model, states, free = self._problem.model, self._blocks.states, self._blocks.free
+        model, states, free = self.problem.model, self._blocks.states, self._blocks.free
         if model.initial.is_stationary and np.any(getattr(model.parameters.get("A"), "values", None) != None):  # noqa: E711
             return np.zeros((0, 2), np.int64)
         # A row's free probabilities must keep their total, which is what its fixed ones leave.
@@ -104,7 +112,7 @@ class Gibbs:
         ]
         totals = [np.nansum(p.values, -1).round(12) for p in rows if p.values is not None and not p.is_fixed]
         possible = Symmetry([free[:, 0], free[:, 1 + states :], *totals], [free[:, 1 : 1 + states].astype(float)])
-        homes = {state: members[0] for members in self._problem.relabeller.symmetry.classes for state in members}
+        homes = {state: members[0] for members in self.problem.relabeller.symmetry.classes for state in members}
         pairs = [pair for members in possible.classes for pair in itertools.combinations(members, 2)]
         return np.array([(a, b) for a, b in pairs if homes[a] != homes[b]], np.int64).reshape(-1, 2)
 
@@ -143,12 +151,38 @@ class Gibbs:
     def _values(self, thetas: np.ndarray) -> Values:
         return self._blocks.unpack(thetas.reshape(-1, *thetas.shape[2:]))
 
-    def _aligned(self, thetas: np.ndarray, lp: np.ndarray) -> tuple[Values, Diagnosis]:
-        aligned = self._problem.relabeller.in_order(self._values(thetas), int(lp.argmax()))
-        return aligned, diagnose({name: value.reshape(*lp.shape, *value.shape[1:]) for name, value in aligned.items()})
+    def _aligned(
+        self, thetas: np.ndarray, lp: np.ndarray, labelling: Labelling = "aligned"
+    ) -> tuple[Ordered, Diagnosis]:
+        found = self.problem.relabeller.in_order(self._values(thetas), int(lp.argmax()), labelling)
+        return found, diagnose(
+            {name: value.reshape(*lp.shape, *value.shape[1:]) for name, value in found.values.items()}
+        )
 
-    def sample(self, draws: int, warmup: int, thin: int | None, relabel: bool) -> Sampled:
+    def sample(self, starts: Sequence[int], request: Request) -> Drawn:
+        generators = enumerate(self._rng.spawn(request.chains))
+        self._chains = [(self._starts[starts[chain % len(starts)]].copy(), own) for chain, own in generators]
+        with progress_bar("Gibbs", " sweeps") as self._bar:
+            thetas, lp, thin, (aligned, _, ordered_by), diagnosis = self._sampled(request)
+        values = self._shown.from_hmm(self._values(thetas) if request.labelling == "raw" else aligned)
+        record: dict[str, Any] = {"thin": thin, "modes": 1, "ordered_by": ordered_by}
+        if not diagnosis.is_good:
+            slow, named = (
+                f"run more sweeps for each draw, such as thin={4 * thin}",
+                self._shown.variables(values, len(lp), {}),
+            )
+            record["warning"] = explain(diagnosis, named, lp, len(starts), self._idle_states(thetas[:, -1]), slow)
+        return Drawn(values, {"lp": lp}, {}, record, partial(self._points, aligned, lp.size))
+
+    def _points(self, values: Values, count: int) -> np.ndarray:
+        return np.array(
+            [self.problem.density.coordinates(self.problem.sites_of(values, draw)) for draw in range(count)]
+        )
+
+    def _sampled(self, request: Request) -> tuple[np.ndarray, np.ndarray, int, Ordered, Diagnosis]:
         """Unless `thin` is given, run as many sweeps for each draw as the chains need, within a budget."""
+        _, draws, warmup, thin, labelling = request
+        self._relax, self._swaps = 0.0, self._swaps._replace(rate=0.5)
         check_size("The posterior", (len(self._chains), max(draws, warmup), self._chains[0][0].size))
         self._expect(2 + warmup + draws * (thin or 1))
         self._advance(2, 1, power=0.25)  # scatter the starts about twice as widely as the posterior
@@ -168,21 +202,19 @@ class Gibbs:
         self._expect(draws * thin)
         thetas, lp, _ = self._advance(draws, thin)
         while True:
-            aligned, diagnosis = self._aligned(thetas, lp)
+            aligned, diagnosis = self._aligned(thetas, lp, "aligned" if labelling == "raw" else labelling)
             is_enough = diagnosis.ess >= lp.size / 5 and (diagnosis.r_hat < GOOD_R_HAT - 0.001 or lp.size < 4000)
             if is_enough or 2 * thin > most or draws < 8:
-                return Sampled(
-                    aligned if relabel else self._values(thetas), lp, diagnosis, thin, self._modes, thetas[:, -1]
-                )
+                return thetas, lp, thin, aligned, diagnosis
             # Run as far again and keep every other draw: twice the thinning, with nothing wasted.
             self._expect(draws * thin)
             more = self._advance(draws, thin)[:2]
             thetas, lp = (np.concatenate(parts, 1)[:, 1::2].copy() for parts in zip((thetas, lp), more))
             thin *= 2
 
-    def idle_states(self, thetas: np.ndarray) -> int:
+    def _idle_states(self, thetas: np.ndarray) -> int:
         """How many states typically hold under one in a hundred steps, or under two steps."""
-        if self._blocks.numerical or self._problem.layout.moving:
+        if self._blocks.numerical or self.problem.layout.moving:
             return 0
         each = map(self._blocks.visits, thetas)
         return int(np.median([(visits < max(2, min(10, visits.sum() / 100))).sum() for visits in each]) + 0.5)

@@ -1,8 +1,10 @@
 """L-BFGS on a problem's density, as an optimiser for the multistart; and Laplace's approximation at its modes."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from typing import Any
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 from torch.distributions import Categorical
@@ -14,21 +16,33 @@ from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.initialize import Points, guess_labels
 from ppl_hmm.inference.lbfgs import LBFGS, Evaluator
 from ppl_hmm.inference.mixture_starts import chain_of_mixtures, regrouped
-from ppl_hmm.inference.multistart import RACE_TOL, best_optima
+from ppl_hmm.inference.multistart import MOST_RIVALS, RACE_TOL, Optima, best_optima, may_rival
+from ppl_hmm.inference.split_merge import MOST_ENTRIES, Proposal, Segmentation
 from ppl_hmm.model.parameters import Params
+from ppl_hmm.progress import tick
 
-# `starts(count, rng)` gives up to `count` dicts of values by site name. Sites may be left out.
-Starts = Callable[[int, np.random.Generator], list[Mapping[str, Any]]]
+type Propose = Callable[[Segmentation], list[Proposal]]
+type Sites = Mapping[str, Any]  # values by site name. Some may be left out
+
+
+class Starts(Protocol):
+    """What a model knows of where to start."""
+
+    def fresh(self, count: int, rng: np.random.Generator) -> list[Sites]: ...
+
+    def near(self, x: np.ndarray, propose: Propose, rng: np.random.Generator) -> list[Sites]: ...
+
 
 MOST_DENSE = 2000  # unknowns for which a covariance matrix is worth its cost
 FIT_ERROR = 1e-6  # in the log-likelihood, from a state space that is cut short
 _EVALUATIONS_A_START = 150
+_ESCAPES = 4  # starts near the best optimum, in each round
 
 
 class GradientSearch:
     """Without `starts`, it makes its own by fitting the density to guesses at the states."""
 
-    rounds = ((20, 1 / 2), (50, 1 / 4), (400, 1 / 4))
+    patience = 3
 
     def __init__(self, density: Density, starts: Starts | None, max_iter: int, executor: Executor | None) -> None:
         self._density, self._given, self._max_iter = density, starts, max_iter
@@ -39,24 +53,58 @@ class GradientSearch:
     def __reduce__(self) -> tuple[Any, ...]:
         return GradientSearch, (self._density, None, self._max_iter, None)
 
-    def optima(self, restarts: int | None, rng: np.random.Generator, seconds: float) -> list[LBFGS]:
-        """The distinct optima, best first. By default there are as many starts as `seconds` of work allow."""
+    def optima(self, restarts: int | None, rng: np.random.Generator, seconds: float) -> Optima[LBFGS]:
+        """By default there are as many starts as `seconds` of work allow."""
         cost = (_EVALUATIONS_A_START + 3 * min(self._density.dimension, 300)) * self._density.seconds
         return best_optima(self, restarts or int(np.clip(seconds / cost, 6, 32)), rng)
 
+    def rounds(self, count: int, is_near: bool) -> list[tuple[int, int]]:
+        return [(updates, max(2 if is_near else 3, count // share)) for updates, share in ((20, 2), (50, 4), (400, 4))]
+
     def starts(self, count: int, rng: np.random.Generator) -> list[LBFGS]:
         if self._given:
-            located = map(self._density.locate, self._given(count, rng))
-            tasks = [(scattered(*place, rng), place[1] != 0) for place in located]
-            return list(map(self.run_from, self._copies.each(GradientSearch.completed, tasks)))
-        seen = {name: (_points_of(chain), chain.states) for name, chain in self._density.survey.chains.items()}
-        guesses = [self._guess(seen, number, rng) for number in range(count)]
+            return self.runs_at(self._given.fresh(count, rng), rng)
+        guesses = [self._guess(self._chains, number, rng) for number in range(count)]
         return list(map(self.run_from, self._copies.each(GradientSearch._guided_start, guesses)))
 
-    def near(self, best: LBFGS, count: int, rng: np.random.Generator) -> list[LBFGS]:
+    def runs_at(self, starts: list[Sites], rng: np.random.Generator) -> list[LBFGS]:
+        tasks = [(scattered(*place, rng), place[1] != 0) for place in map(self._density.locate, starts)]
+        return list(map(self.run_from, self._copies.each(GradientSearch.completed, tasks)))
+
+    def near(self, best: LBFGS, failures: int, rng: np.random.Generator) -> list[LBFGS]:
         is_stuck = not self._has_revived and np.abs(best.x[self._is_prob]).max(initial=0) > 8
         self._has_revived = True
-        return [self.run_from(self._revived(best.x))] if is_stuck else []
+        runs = self._proposed(best.x, lambda segmentation: segmentation.proposals(_ESCAPES, failures), rng)
+        return [*runs, self.run_from(self._revived(best.x))] if is_stuck else runs
+
+    def relabellings(self, best: LBFGS, rng: np.random.Generator) -> list[LBFGS]:
+        """The optima with its states in other orders, where the labels so nearly don't matter that they rival it."""
+
+        def nearest_orders(segmentation: Segmentation) -> list[Proposal]:
+            orders = map(np.array, itertools.islice(itertools.permutations(range(segmentation.states)), 1, 720))
+            nearest = sorted(orders, key=lambda order: np.sum(order != np.sort(order)))
+            return list(map(segmentation.relabelled, nearest[:MOST_RIVALS]))
+
+        runs = self.advanced(self._proposed(best.x, nearest_orders, rng), 20)
+        return self.advanced([run for run in runs if run.value > -np.inf and may_rival(run, best.value)], 400)
+
+    @cached_property
+    def _chains(self) -> dict[str, tuple[Points, int]]:
+        return {name: (_points_of(chain), chain.states) for name, chain in self._density.survey.chains.items()}
+
+    def _proposed(self, x: np.ndarray, propose: Propose, rng: np.random.Generator) -> list[LBFGS]:
+        if self._given:
+            return self.runs_at(self._given.near(x, propose, rng), rng)
+        density, tasks = self._density, []
+        for name, (points, states) in self._chains.items():
+            if 1 < states <= MOST_ENTRIES / len(points.values):
+                bound = BoundProgram(density.program, density.data, Params(density.values(x)), name)
+                transitions = bound.first.chain.transitions
+                allowed = np.vstack([(transitions.log_pi > -np.inf).any(0), (transitions.A > 0).any(0)])
+                for path, _ in propose(Segmentation(bound, points, allowed, rng)):
+                    labels = np.where(points.labels < 0, path, points.labels).astype(np.int16)
+                    tasks.append((self._revived(x), {name: labels}, None))
+        return list(map(self.run_from, self._copies.each(GradientSearch._guided_start, tasks)))
 
     def advanced(self, runs: list[LBFGS], updates: int) -> list[LBFGS]:
         tasks = [(run, min(updates, self._max_iter), RACE_TOL) for run in runs]
@@ -65,6 +113,7 @@ class GradientSearch:
     def climbed(self, run: LBFGS, updates: int, tol: float) -> LBFGS:
         """It notes the site of any scale that is falling to zero, where the density has no bound."""
         run.using(self._evaluate).climb(updates, tol)
+        tick()
         # A rate that tends to zero gains ever less. A collapsing scale does not.
         fallen = self._is_positive & (run.x - run.start < -7) & (np.abs(run.slope) > 0.1)
         can_tell = not run.converged and not self._max_iter < len(run.history) < 50

@@ -1,6 +1,6 @@
 """An HMM with its data, as a `Problem`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -8,25 +8,24 @@ import numpy as np
 
 from ppl_hmm.data.angles import nearest_to
 from ppl_hmm.data.covariates import distinct_rows
-from ppl_hmm.data.steps import Steps, offsets_of
+from ppl_hmm.data.steps import Steps
 from ppl_hmm.engine.bound_hmm import BoundHMM
 from ppl_hmm.inference.blocks import Blocks
 from ppl_hmm.inference.density import Density
-from ppl_hmm.inference.initialize import Points, guess_states
-from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, layout_of
+from ppl_hmm.inference.output import Labelling, Ordered, StateAxes, Variables, describe_priors, layout_of
 from ppl_hmm.inference.problem import Occupancy
+from ppl_hmm.inference.random_effects import coupled_effects, effect_sites
 from ppl_hmm.inference.relabel_hmm import Relabeller
 from ppl_hmm.kernels.emitters import codes_of
 from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.arrays import Coords, Values
-from ppl_hmm.model.as_program import Program, as_sampled
+from ppl_hmm.model.as_program import Program, Transforms, as_sampled
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import Excerpt, Layout, own_reads
 from ppl_hmm.model.observations import Observations
-from ppl_hmm.model.outline import Outline, guessed_arguments, with_default_priors
+from ppl_hmm.model.outline import Outline, with_default_priors
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.priors import Use
-from ppl_hmm.model.scales import Basis
 from ppl_hmm.model.tables import draws_at, space_at
 from ppl_hmm.model.transitions.markov import StateSpace
 
@@ -46,16 +45,11 @@ class HMMProblem:
         self.space: StateSpace = model.state_space(
             min(_FIRST_REACH, int(layout.steps.lengths.max())) if model.durations else 0
         )
-        for name, designs in layout.designs.items() if use == "mle" else ():
-            if len(designs) > 1:
-                raise ValueError(
-                    f'method: "mle" drops the priors, and so the random effects of {name} too. '
-                    "Use ph.sample_posterior, or write C(column) for an effect of each group's own."
-                )
+        self.transforms: Transforms = {}  # from the density's coordinates to random effects
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy works out again what is large or compiled."""
-        return {name: value for name, value in vars(self).items() if name not in ("density", "blocks", "_points")}
+        return {name: value for name, value in vars(self).items() if name not in ("density", "blocks")}
 
     def for_use(self, use: Use) -> Self:
         other = object.__new__(type(self))
@@ -74,10 +68,14 @@ class HMMProblem:
 
     @property
     def has_random_effects(self) -> bool:
-        return any(len(designs) > 1 for designs in self.layout.designs.values())
+        return bool(effect_sites(self.model))
 
     def own_reads(self) -> frozenset[tuple[str, int]]:
         return own_reads(self.model, self.layout.covariates)
+
+    def forget(self) -> None:
+        """What it has worked out, once its state space or its transforms have changed."""
+        vars(self).pop("density", None), vars(self).pop("blocks", None)
 
     def release(self) -> None:
         vars(self).pop("blocks", None)
@@ -105,26 +103,14 @@ class HMMProblem:
     def blocks(self) -> Blocks:
         return self._blocks_on(self.layout)
 
-    def track(self, most: int, rng: np.random.Generator) -> tuple[Blocks, bool]:
-        """What to race on: all the data, or about `most` steps from all over long data; and whether it is a sample."""
-        steps, pi = self.source.steps, self.model.parameters.get("pi")
-        weights, lengths = steps.copies, steps.lengths * (steps.copies > 0)
-        # A stretch from mid-sequence does not start from pi, which matters if the model rules some starts out.
-        span = lengths.max() if lengths.sum() <= 2 * most or (pi and np.any(pi.values == 0)) else 2000
-        if (is_whole := lengths.sum() <= 2 * most) and self.has_data:
-            return self.blocks, False
-        if (span > most and not is_whole) or self.source.starting:
-            return self.blocks, False
-        counts = -(-lengths // span)
-        sequence = np.repeat(np.arange(steps.count), counts)
-        skipped = (np.arange(len(sequence)) - np.repeat(counts.cumsum() - counts, counts)) * span
-        sizes, kept = np.minimum(lengths[sequence] - skipped, span), np.arange(len(sequence))
-        if not is_whole:
-            order = rng.permutation(len(sequence))
-            kept = np.sort(order[: np.searchsorted(sizes[order].cumsum(), most) + 1])
-        starts, offsets = (steps.offsets[sequence] + skipped)[kept], offsets_of(sizes[kept])
-        excerpt = self.source.excerpt(np.repeat(starts - offsets[:-1], sizes[kept]) + np.arange(offsets[-1]))
-        return self._blocks_on(self._layout_of(excerpt, offsets, weights[sequence[kept]])), not is_whole
+    def on(self, excerpt: Excerpt, offsets: np.ndarray, weights: np.ndarray) -> "HMMProblem":
+        """With the same priors, on some of its steps."""
+        other = HMMProblem(self.model, self._layout_of(excerpt, offsets, weights), self.use)
+        other.outline, other.resolved, other.space = self.outline, self._learned, self.space
+        return other
+
+    def each_layout[Result](self, function: Callable[[Layout], Result]) -> list[Result]:
+        return [function(self.layout)]
 
     def _layout_of(self, excerpt: Excerpt, offsets: np.ndarray, weights: np.ndarray | None = None) -> Layout:
         (numbers, labels, designs), emitted = excerpt, self.model.emitted
@@ -140,39 +126,6 @@ class HMMProblem:
     def labelled(self) -> np.ndarray:
         """The labels in use, with -1 if some step has none."""
         return np.unique(self.layout.labels) if len(self.layout.labels) else np.array([-1])
-
-    @cached_property
-    def _points(self) -> Points:
-        (numbers, labels, _), sample = self.outline.excerpt, self.outline.sample
-        designs = [
-            design
-            for name, design in sample.designs.items()
-            if name in self.model.formulas and name in self.model.emitted
-        ]
-        design = Basis.of(joined := np.concatenate(designs[:8], 1)).orthonormal(joined) if designs else None
-        kinds = self.model.emission.column_kinds()
-        are_symbols = len(kinds) == 1 and kinds[0].symbols is not None
-        return Points.of(numbers, design, labels, self.outline.rows, self.source.steps, are_symbols=are_symbols)
-
-    def guesses(self, count: int, rng: np.random.Generator) -> Values:
-        """Starting values (count, ...) of every site. Each state is fitted to some steps, chosen in varied ways."""
-        model, outline, states = self.model, self.outline, len(self.model.states)
-        rows, size = (
-            np.arange(len(outline.rows)),
-            max(512, 8 * states, 4 * states * max([0, *(d.shape[1] for d in outline.sample.designs.values())])),
-        )
-        rows = rows if len(rows) <= size else np.sort(rng.choice(rows, size, replace=False))
-        points = self._points.take(rows)
-        weights, stays = map(np.array, zip(*[guess_states(points, states, number, rng) for number in range(count)]))
-        weights = weights + 1e-9 * points.is_ordinary + 1e-300
-        arguments = guessed_arguments(model, outline.sample.take(rows), weights, stays, outline.longest, rng)
-        values: Values = {}
-        for name, link in model.links.items():
-            if (name in arguments or f"{name}_coef" in arguments) and not all(
-                model.parameters[s].is_fixed for s in link.sites()
-            ):
-                values |= link.start(arguments, outline.designs.get(name, []))
-        return self.completed(values, count)
 
     def completed(self, values: Values, count: int) -> Values:
         """With ordinary values for the sites that are lacking, such as random effects."""
@@ -205,7 +158,7 @@ class HMMProblem:
     @cached_property
     def density(self) -> Density:
         model = self.resolved._with(resolutions=()) if self.use == "mle" else self.resolved
-        return Density(Program(model, self.layout, self.space), None, self.use)
+        return Density(Program(model, self.layout, self.space, transforms=self.transforms), None, self.use)
 
     def sites_of(self, values: Values, draw: int) -> dict[str, np.ndarray]:
         return as_sampled(self.model, {name: value[draw % len(value)] for name, value in values.items()})
@@ -219,9 +172,12 @@ class HMMProblem:
             {n: nearest_to(0, v) if sites[n].support == "angle" else v for n, v in values.items() if n in sites}
         )
 
-    def relabelled(self, points: np.ndarray, pivot: int, align: bool) -> tuple[Values, StateAxes]:
-        values = self.values_at(points)
-        return self.model.reported(self.relabeller.in_order(values, pivot)) if align else values, {}
+    def relabelled(self, points: np.ndarray, pivot: int, labelling: Labelling) -> Ordered:
+        found = self.relabeller.in_order(self.values_at(points), pivot, labelling)
+        return found._replace(values=self.model.reported(found.values))
+
+    def random_effects(self) -> np.ndarray:
+        return coupled_effects(self.model, self.layout, self.density.unknowns)
 
     def enlarge(self, values: Values, error: float) -> bool:
         if not 0 < (reach := self.space.reach) < (longest := int(self.layout.steps.lengths.max())):
@@ -231,7 +187,7 @@ class HMMProblem:
         if (needed := max(space_at(self.model, own, self.layout, error).reach for own in each)) <= reach:
             return False
         self.space = self.model.state_space(min(longest, max(needed * 5 // 4 + 2, reach * 3 // 2)))
-        vars(self).pop("density", None), vars(self).pop("blocks", None)
+        self.forget()
         return True
 
     # For the results.
@@ -240,8 +196,10 @@ class HMMProblem:
         return self.model.fixed_at(params)
 
     def free_parameters(self) -> int:
-        model = self.model
-        return sum(p.degrees_of_freedom(model.shapes[name]) for name, p in model.parameters.items() if not p.is_fixed)
+        """Random effects are integrated out, so they are none."""
+        model, effects = self.model, effect_sites(self.model)
+        free = {name: site for name, site in model.parameters.items() if not site.is_fixed and name not in effects}
+        return sum(site.degrees_of_freedom(model.shapes[name]) for name, site in free.items())
 
     def observations(self) -> float:
         return self.source.count_seen()

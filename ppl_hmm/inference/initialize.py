@@ -15,6 +15,8 @@ class Points(NamedTuple):
 
     values: np.ndarray  # (steps, D), standardised; or symbols' codes
     residuals: np.ndarray  # from one regression on any covariates
+    design: np.ndarray  # (steps, terms) of that regression
+    is_seen: np.ndarray
     progress: np.ndarray  # through its sequence, from 0 to 1
     labels: np.ndarray  # or -1
     is_ordinary: np.ndarray  # whether it is no fill value
@@ -33,13 +35,14 @@ class Points(NamedTuple):
     ) -> "Points":
         values, sequence = numbers.reshape(len(rows), -1), np.searchsorted(steps.offsets, rows, "right") - 1
         progress, kept = (rows - steps.offsets[sequence]) / steps.lengths[sequence], is_ordinary(values)
+        is_seen, terms = (values == values).any(1), np.zeros((len(rows), 0)) if design is None else design
         if are_symbols:
             codes = np.unique(values[:, 0], return_inverse=True)[1]
-            return cls(codes, codes, progress, labels, kept, _patterns_in(codes))
+            return cls(codes, codes, terms, is_seen, progress, labels, kept, _patterns_in(codes))
         values = np.nan_to_num(values - np.nansum(values[kept], 0) / np.maximum((values == values)[kept].sum(0), 1))
         residuals = values if design is None else values - design @ np.linalg.lstsq(design[kept], values[kept])[0]
         values, residuals = (each / np.where((s := each[kept].std(0)) > 0, s, 1.0) for each in (values, residuals))
-        return cls(values, residuals, progress, labels, kept, None)
+        return cls(values, residuals, terms, is_seen, progress, labels, kept, None)
 
     def take(self, rows: np.ndarray) -> "Points":
         return Points(*[each[rows] for each in self[:-1]], self.patterns)  # type: ignore[call-arg, index]

@@ -1,26 +1,14 @@
 """Climbing a density: L-BFGS, restarted from the measured curvature so that the parameters' units do not matter."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
-from ppl_hmm.process import fork_safe
+from ppl_hmm.process import serial_blas
 
 Evaluator = Callable[[np.ndarray], tuple[float, np.ndarray]]
-
-_POOLS, _LOCK = ThreadpoolController(), fork_safe(threading.Lock())
-
-
-@contextmanager
-def _on_one_thread() -> Iterator[None]:
-    """BLAS's threads wait on each other at every column, which on a busy machine is tens of times slower."""
-    with _LOCK, _POOLS.limit(limits=1, user_api="blas"):  # the limit is global, so threads must restore it in turn
-        yield
 
 
 def checked(evaluate: Evaluator, x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -46,7 +34,7 @@ def covariance_root(evaluate: Evaluator, x: np.ndarray, widths: np.ndarray) -> n
     hessian, scales = curvatures(evaluate, x, widths)
     scaled = np.clip(np.nan_to_num((hessian + hessian.T) / 2 * scales * scales[:, None]), -1, 1)
     np.fill_diagonal(scaled, 1.0)
-    with _on_one_thread():
+    with serial_blas:
         sizes, directions = np.linalg.eigh(scaled)
     return scales[:, None] * directions / np.sqrt(np.maximum(np.abs(sizes), 1e-8))
 
@@ -99,7 +87,7 @@ class LBFGS:
         self._age = 0
         if self._measures:
             root = covariance_root(self._evaluate, self.x, self.widths)
-            with _on_one_thread():
+            with serial_blas:
                 self._metric, self._gain = root @ root.T, 1.0
             self.widths = np.minimum(np.sqrt(self._metric.diagonal()), 1e3 * (1 + np.abs(self.x)))
 

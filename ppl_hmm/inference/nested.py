@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ppl_hmm.chain.running import isolated
 from ppl_hmm.inference.hmm_problem import HMMProblem
+from ppl_hmm.inference.random_effects import effect_sites
 from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.links import Designs
 from ppl_hmm.model.parameters import Parameter
 
@@ -40,7 +43,19 @@ def from_nested(problem: HMMProblem, simpler: HMMProblem, values: Values) -> Val
     """The same models in the richer one's sites."""
     model, count = problem.model, max(map(len, values.values()))
     found = {name: value for name, value in values.items() if name in model.parameters}
+    for effect, (_, _, scale) in effect_sites(model).items():
+        found |= {effect: np.zeros((1, *model.shapes[effect])), scale: _modest(problem.resolved, scale)}
     for name in model.formulas.keys() - simpler.model.formulas.keys():
         argument = simpler.model.arguments_at([name], values, {})[name][:, 0]
         found |= model.links[name].start({name: argument}, problem.outline.designs[name])
     return problem.completed({name: np.broadcast_to(v, (count, *v.shape[1:])) for name, v in found.items()}, count)
+
+
+def _modest(model: HMM, scale: str) -> np.ndarray:
+    """A scale of random effects that lets no subject's states change places."""
+    if (prior := model.parameters[scale].prior) is None:
+        return model.fixed_values[scale]
+    with isolated(0):
+        drawn = prior.sample((99,)).numpy()[(slice(None), *[None] * (len(model.shapes[scale]) - len(prior.shape())))]
+    alike = [axis for axis, dim in enumerate(model.parameters[scale].dims, 1) if dim in ("state", "move")]
+    return np.broadcast_to(np.median(drawn, (0, *alike), keepdims=True) / 4, (1, *model.shapes[scale]))

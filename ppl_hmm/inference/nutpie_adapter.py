@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ppl_hmm.engine.limits import check_size
 from ppl_hmm.kernels.threads import THREADS
-from ppl_hmm.process import progress_bar
+from ppl_hmm.progress import progress_bar
 
 Floats = NDArray[np.float64]
 Density = Callable[[Floats], tuple[float, Floats]]
@@ -49,7 +49,7 @@ def sample_nuts(
     seed: int | None = None,
     target_accept: float = 0.8,
     max_depth: int = 10,
-    progress: bool | None = False,
+    is_quiet: bool = True,
     threads: int | None = None,
     first_chain: int = 0,
 ) -> NutsResult:
@@ -58,7 +58,7 @@ def sample_nuts(
     `new_density` is called once for each chain, and returns its function `x -> (log density, gradient)`.
     A point where either is not finite counts as a divergence; an exception stops every chain and is raised here.
     Up to `threads` chains run at once (by default, one for each core): pass 1 for a density that is not
-    thread-safe. The draws depend on `seed`, and not on `threads`. `progress=None` shows a bar after a second.
+    thread-safe. The draws depend on `seed`, and not on `threads`.
     To run a seed's chains in several calls, give each call the number of its `first_chain`.
     """
     starts = np.array(starts, dtype=np.float64)
@@ -74,7 +74,7 @@ def sample_nuts(
     chains = [_Chain(number, new_density(), start, warmup + draws, stop) for number, start in enumerate(starts)]
     seeds = np.random.SeedSequence(seed).generate_state(first_chain + len(chains), np.uint64)[first_chain:].tolist()
     settings = {"draws": draws, "tune": warmup, "target_accept": target_accept, "maxdepth": max_depth}
-    bar = progress_bar("NUTS", "draw", total=len(chains) * (warmup + draws), progress=progress)
+    bar = progress_bar("NUTS", "draw", total=len(chains) * (warmup + draws), is_quiet=is_quiet)
     # One sampler for each chain: nutpie does not say which chain is asking for a start or a density.
     submitted = threading.Event()  # The pool cannot join a thread whose start was interrupted, so none works yet.
     with bar, ThreadPoolExecutor(threads or THREADS, "nuts", submitted.wait) as pool:

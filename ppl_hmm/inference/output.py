@@ -1,10 +1,11 @@
 """Results as ArviZ objects."""
 
 import json
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,16 @@ Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]  # each with the names
 StateAxes = dict[str, dict[str, tuple[int, ...]]]  # by chain and site, the axes that were shown to be its states
 
 
+# Draws as they came, with their states matched to each other's, or with those states in order too.
+type Labelling = Literal["raw", "aligned", "sorted"]
+
+
+class Ordered(NamedTuple):
+    values: dict[str, np.ndarray]
+    axes: StateAxes
+    by: str  # what the states were sorted by, if they were
+
+
 class Estimate(NamedTuple):
     """What any optimiser returns."""
 
@@ -26,6 +37,8 @@ class Estimate(NamedTuple):
     history: Any
     converged: bool
     collapsed: str  # in words, what fell to zero, if anything
+    ordered_by: str = ""
+    times_found: int = 0  # how many starts reached it, if there was a search
 
 
 class Drawn(NamedTuple):
@@ -35,6 +48,7 @@ class Drawn(NamedTuple):
     stats: dict[str, np.ndarray]
     axes: StateAxes
     record: dict[str, Any]
+    points: Callable[[], np.ndarray]  # the draws in the density's coordinates, with each state in one place
 
 
 def layout_of(steps: Steps, labels: np.ndarray) -> Variables:

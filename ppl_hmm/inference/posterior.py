@@ -10,28 +10,25 @@ from ppl_hmm.engine.binding import Model
 from ppl_hmm.engine.limits import Seed, check_count, check_sweeps, generator, recordable
 from ppl_hmm.inference.diagnostics import (
     ConvergenceWarning,
-    diagnose,
-    explain,
-    explain_approximation,
-    explain_divergences,
-    explain_swapped_labels,
     warn,
 )
-from ppl_hmm.inference.dispatch import problem_for
+from ppl_hmm.inference.dispatch import problem_for, read_init
 from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.gibbs import Gibbs, path_steps
 from ppl_hmm.inference.hmm_problem import HMMProblem
-from ppl_hmm.inference.output import Drawn, to_arviz
+from ppl_hmm.inference.modes import Request, across_modes
+from ppl_hmm.inference.output import to_arviz
 from ppl_hmm.inference.problem import NoClosedForm, Problem
-from ppl_hmm.inference.samplers import approximate, check_reach, nuts
+from ppl_hmm.inference.samplers import Nuts, approximate, check_reach
 from ppl_hmm.inference.trouble import warn_of_light_states
 from ppl_hmm.model.tables import draws_at
-from ppl_hmm.process import progress_bar
+from ppl_hmm.progress import counting, obeying_progress
 
 MOST_OBSERVED = 2_000_000  # steps, past which a posterior holds no copy of the data
 _WARMUP = {"gibbs": 300, "nuts": 300, "svi": 400, "laplace": 0}
 
 
+@obeying_progress
 def sample_posterior(
     model: Model,
     data: Data,
@@ -42,6 +39,7 @@ def sample_posterior(
     chains: int = 4,
     thin: int | None = None,
     target_accept: float = 0.8,
+    init: Any = None,
     relabel: bool = True,
     seed: Seed = None,
     progress: bool | None = None,
@@ -55,8 +53,11 @@ def sample_posterior(
     - "laplace" is a Gaussian at the mode, and "svi" improves it by `warmup` variational steps. Trust either only if
       `posterior.attrs["pareto_k"]` is below 0.7 and `posterior.attrs["kl"]` is below 1.
 
-    `relabel` aligns interchangeable states across draws and chains. The progress bar shows after a second, or as
-    `progress` says. A `ConvergenceWarning` says why, if the result cannot be trusted: R-hat is not below 1.01, bulk
+    Gibbs and NUTS give each mode that the search finds its own weight. With `init`, a dict of values or a Fit, the
+    chains start from the mode that it leads to, and the states stay in its order.
+
+    `relabel` aligns interchangeable states across draws and chains.
+    A `ConvergenceWarning` says why, if the result cannot be trusted: R-hat is not below 1.01, bulk
     ESS is not above 400, NUTS diverged or an approximation is poor.
 
     `executor`, a `concurrent.futures.Executor` or a Dask client, runs the chains, or holds a Dask bag of data.
@@ -68,29 +69,25 @@ def sample_posterior(
         if value is not None:
             check_count(name, value, least)
     check_sweeps(chains, warmup or 0, draws, thin or 1)
-    problem, rng = problem_for(model, data, "draw", executor=executor), generator(seed)
+    problem, rng = problem_for(model, data, "draw", init := read_init(init), executor), generator(seed)
     executor = executor_for(executor, data)
     problem.check_columns()
-    if not problem.free_parameters():
+    if not (problem.free_parameters() or problem.density.dimension):
         raise ValueError(
             "model: every parameter is fixed, so there is no posterior. Leave some out, or give them priors."
         )
     hmm = _for_gibbs(problem, method)
     method = "gibbs" if hmm else "nuts" if method == "auto" else method
     warmup = _WARMUP[method] if warmup is None or method == "laplace" else warmup
-    if hmm:
-        with progress_bar("Gibbs", " sweeps", progress=progress) as bar:
-            drawn = _gibbs(problem, Gibbs(hmm, chains, rng, bar, executor), draws, warmup, thin, relabel)
-    elif method == "nuts":
-        settings = {"warmup": warmup, "target_accept": target_accept, "progress": progress}
-        drawn = nuts(problem, chains, draws, thin or 1, relabel, rng, executor, **settings)
-        drawn.record.update(
-            {"warning": trouble} if (trouble := _trouble_with_nuts(problem, drawn, target_accept)) else {}
-        )
-    else:
-        drawn = approximate(problem, chains, draws, warmup, relabel, rng, executor)
-        trouble = explain_approximation(drawn.record["pareto_k"], drawn.record["kl"], drawn.record["modes"])
-        drawn.record.update({"warning": trouble} if trouble else {})
+    request = Request(chains, draws, warmup, thin, "raw" if not relabel else "sorted" if init is None else "aligned")
+    with counting("Searching", " steps"):
+        if hmm:
+            sampler: Any = Gibbs(problem, hmm, init, rng, executor)
+        elif method == "nuts":
+            sampler = Nuts(problem, init, target_accept, rng, executor)
+        else:
+            sampler, drawn = None, approximate(problem, init, request, rng, executor)
+    drawn = across_modes(sampler, request, rng) if sampler else drawn
     check_reach(problem, drawn.values)
     best = draws_at(drawn.values, np.array([drawn.stats["lp"].argmax()]))
     warn_of_light_states(problem.occupancy(problem.params(best)), has_priors=True)
@@ -113,29 +110,3 @@ def _for_gibbs(problem: Problem, method: str) -> HMMProblem | None:
             raise ValueError(f'{reason} Or use method="nuts", which takes any model.') from None
         return None
     return hmm if method == "gibbs" or not hmm.blocks.numerical else None
-
-
-def _gibbs(problem: Problem, sampler: Gibbs, draws: int, warmup: int, thin: int | None, relabel: bool) -> Drawn:
-    sampled = sampler.sample(draws, warmup, thin, relabel)
-    record: dict[str, Any] = {"thin": sampled.thin, "modes": sampled.modes}
-    values = problem.from_hmm(sampled.values)
-    if not sampled.diagnosis.is_good:
-        slow, named = (
-            f"run more sweeps for each draw, such as thin={4 * sampled.thin}",
-            problem.variables(values, len(sampled.lp), {}),
-        )
-        record["warning"] = explain(
-            sampled.diagnosis, named, sampled.lp, sampled.modes, sampler.idle_states(sampled.last), slow
-        )
-    return Drawn(values, {"lp": sampled.lp}, {}, record)
-
-
-def _trouble_with_nuts(problem: Problem, drawn: Drawn, target_accept: float) -> str:
-    lp, found = drawn.stats["lp"], [explain_divergences(drawn.stats["diverging"], target_accept)]
-    named = problem.variables(drawn.values, len(lp), drawn.axes)
-    if not (diagnosis := diagnose(values := {name: value for name, (_, value) in named[0].items()})).is_good:
-        swapped = explain_swapped_labels(values) if diagnosis.r_hat > 1.1 else ""
-        found.append(
-            swapped or explain(diagnosis, named, lp, drawn.record["modes"], 0, "ask for more warmup and draws")
-        )
-    return " ".join(filter(None, found))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.inference.density import Density
-from ppl_hmm.inference.output import StateAxes, Variables
+from ppl_hmm.inference.output import Labelling, Ordered, StateAxes, Variables
 from ppl_hmm.model.arrays import Coords, Values
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.priors import Use
@@ -51,8 +51,11 @@ class Problem(Protocol):
     def values_at(self, points: np.ndarray) -> Values:
         """At points (draws, dimension) of the density."""
 
-    def relabelled(self, points: np.ndarray, pivot: int, align: bool) -> tuple[Values, StateAxes]:
-        """The same with the states aligned with the `pivot`'s and in order, and any state axes that were found."""
+    def relabelled(self, points: np.ndarray, pivot: int, labelling: Labelling) -> Ordered:
+        """The same with the states aligned with the `pivot`'s and in order."""
+
+    def random_effects(self) -> np.ndarray:
+        """Their coordinates, a row for each set that the data couple, padded with -1."""
 
     def enlarge(self, values: Values, error: float) -> bool:
         """Make its state space large enough for these values, and say whether it was not."""

@@ -25,7 +25,7 @@ from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.diagnostics import DegenerateWarning, warn
 from ppl_hmm.inference.estimates import Goal, by_gradients
 from ppl_hmm.inference.hmm_problem import HMMProblem
-from ppl_hmm.inference.output import StateAxes, Variables, describe_priors, layout_of
+from ppl_hmm.inference.output import Labelling, Ordered, StateAxes, Variables, describe_priors, layout_of
 from ppl_hmm.inference.problem import NoClosedForm, Occupancy
 from ppl_hmm.inference.recognition import Recognised, recognise
 from ppl_hmm.inference.relabel_program import evident_axes, relabelled
@@ -114,9 +114,12 @@ class ProgramProblem:
     def values_at(self, points: np.ndarray) -> Values:
         return self.density.values(points)
 
-    def relabelled(self, points: np.ndarray, pivot: int, align: bool) -> tuple[Values, StateAxes]:
-        points, axes = relabelled(self.density, points, pivot, align=align)
-        return self.values_at(points), axes
+    def relabelled(self, points: np.ndarray, pivot: int, labelling: Labelling) -> Ordered:
+        points, axes, ordered_by = relabelled(self.density, points, pivot, labelling)
+        return Ordered(self.values_at(points), axes, ordered_by)
+
+    def random_effects(self) -> np.ndarray:
+        return np.zeros((0, 0), np.int64)
 
     def enlarge(self, values: Values, error: float) -> bool:
         return False
@@ -174,8 +177,9 @@ class ProgramProblem:
             dims = ["chain", "draw"]
             for axis, size in enumerate(draws.shape[2:]):
                 dim = names[name].get(axis)
-                if dim is None or dim in (*dims, *OVER_DRAWS) or dim in values or sizes.get(dim, size) != size:
-                    dim = f"{name}_dim_{axis}"
+                spare = f"{name}_dim_{axis}"
+                while dim is None or dim in (*dims, *OVER_DRAWS) or dim in values or sizes.get(dim, size) != size:
+                    dim, spare = spare, f"{spare}_"
                 dims.append(dim)
                 sizes[dim] = size
             variables[name] = (tuple(dims), np.ascontiguousarray(draws))

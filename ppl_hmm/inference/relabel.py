@@ -1,7 +1,6 @@
 """Which states are interchangeable, and undoing their swaps."""
 
 import itertools
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -75,7 +74,7 @@ class Symmetry:
         ranks = np.argsort(np.lexsort(keys.T[::-1]))
         return self.cheapest(-np.outer(ranks, np.arange(self._states))[None].astype(float))[0]
 
-    def aligning(self, features: np.ndarray, pivot: int) -> np.ndarray:
+    def _aligning(self, features: np.ndarray, pivot: int) -> np.ndarray:
         """An order for each draw of `features` (draws, K, F) that matches its states to the other draws'.
 
         Each state is taken to be a cloud with its own mean and spread, starting from the draw `pivot`.
@@ -92,14 +91,11 @@ class Symmetry:
             mean, variance = aligned.mean(0), aligned.var(0) + 1e-6
         return orders
 
-    def orders(self, features: np.ndarray, pivot: int, keys: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """An order (draws, K) for each draw of `features` (draws, K, F): aligned with the `pivot`'s, and then sorted.
-
-        `keys(orders)` gives what to sort the states by (K, ...), once the draws are put in those orders.
-        """
+    def aligned(self, features: np.ndarray, pivot: int) -> np.ndarray:
+        """An order (draws, K) for each draw of `features` (draws, K, F), which matches the `pivot`'s states."""
         count, states = features.shape[:2]
-        orders = self.aligning(_steadiest(features), pivot) if count > 1 else np.arange(states)[None]
-        return orders[:, self.sorting(keys(orders))]
+        orders = self._aligning(_steadiest(features), pivot) if count > 1 else np.arange(states)[None]
+        return orders[:, np.argsort(orders[pivot])]
 
 
 def _steadiest(features: np.ndarray) -> np.ndarray:

@@ -1,16 +1,21 @@
 """Putting an HMM's interchangeable states, and each state's mixture components, in one order."""
 
 from collections.abc import Iterator
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pyro.distributions as dist
 import torch
 
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.data.angles import about_their_mean
+from ppl_hmm.inference.ordering import default_keys, moments
+from ppl_hmm.inference.output import Labelling, Ordered
 from ppl_hmm.inference.relabel import Symmetry
 from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.default_priors import HalfStudentT, OrthogonalNormal
+from ppl_hmm.model.families.family import in_torch
 from ppl_hmm.model.layout import taken
 from ppl_hmm.model.observations import evenly_spaced
 from ppl_hmm.model.outline import Outline
@@ -21,6 +26,7 @@ from ppl_hmm.model.structure import Structure
 # For each support, the scales on which a draw's spread depends least on its value.
 _SCALES: dict[str, list[Any]] = {"angle": [np.cos, np.sin], "positive": [np.log]}
 _SCALES |= {support: [np.sqrt] for support in ("nonnegative", "simplex", "unit")}
+_LOGITS = {"state_logit", "to_state_logit"}  # dimensions that leave out the first state, as their reference
 
 
 class Relabeller:
@@ -28,36 +34,60 @@ class Relabeller:
 
     def __init__(self, model: Structure, outline: Outline, labelled: np.ndarray, *, with_priors: bool) -> None:
         self._model, rows = model, evenly_spaced(np.arange(len(outline.rows)), 256)
-        self._designs = taken(outline.excerpt.designs, rows)
+        self._designs, self._typical = taken(outline.excerpt.designs, rows), outline.excerpt.numbers[:1]
         self._marks = {name: list(_marks(p, model.shapes[name], with_priors)) for name, p in model.parameters.items()}
         self.symmetry = _symmetry_of_states(model, labelled, self._marks)
 
-    def in_order(self, values: Values, pivot: int) -> Values:
-        """The free sites' draws, aligned with each other and then in order of emission mean."""
-        model, sites = self._model, self._model.parameters
+    def in_order(self, values: Values, pivot: int, labelling: Labelling) -> Ordered:
+        """The free sites' draws."""
+        model, sites, ordered_by = self._model, self._model.parameters, ""
         values = {name: values[name] for name, site in sites.items() if not site.is_fixed}
+        if labelling == "raw":
+            return Ordered(values, {}, ordered_by)
         if not self.symmetry.is_trivial and any("state" in sites[name].dims and name != "pi" for name in values):
-            features = _features(sites, values, "state")
-            orders = self.symmetry.orders(features, pivot, partial(self._keys, values, features))
+            orders = self.symmetry.aligned(features := _features(sites, values, "state"), pivot)
+            if labelling == "sorted":
+                draws = evenly_spaced(np.arange(len(orders)), 25 if self._designs else 101)
+                some = _permuted(model, {name: value[draws] for name, value in values.items()}, orders[draws])
+                keys, ordered_by = self._keys(model.reported(some))
+                orders = orders[
+                    :, self.symmetry.sorting(np.column_stack([keys, _typical(features[draws], orders[draws])]))
+                ]
             values = _permuted(model, values, orders)
         for dim in {dim for p in sites.values() for dim in p.dims if dim.endswith("component")}:
             values = _with_components_in_order(model, values, self._marks, dim, pivot)
-        return {name: about_their_mean(v) if sites[name].support == "angle" else v for name, v in values.items()}
+        values = {name: about_their_mean(v) if sites[name].support == "angle" else v for name, v in values.items()}
+        return Ordered(values, {}, ordered_by)
 
-    def _keys(self, values: Values, features: np.ndarray, orders: np.ndarray) -> np.ndarray:
-        """Each state's emission mean, over some steps and draws. Where it has none, its other features decide."""
-        model, draws = self._model, evenly_spaced(np.arange(len(orders)), 25 if self._designs else 101)
-        some = (
-            _permuted(model, {name: value[draws] for name, value in values.items()}, orders[draws]) | model.fixed_values
+    def _keys(self, values: Values) -> tuple[np.ndarray, str]:
+        """What to sort the states by, over these draws, and its name."""
+        if (order_by := self._model.order_by) is None:
+            return default_keys(*self._means_and_spreads(values))
+        aliases = {site.alias.name: name for name, site in self._model.parameters.items() if site.alias}
+        if (name := order_by.removeprefix("-")) in values or name in aliases:
+            key = np.median(values[aliases.get(name, name)], 0)
+        elif not np.isfinite(key := self._means_and_spreads(values)[name == "spread"]).all():
+            raise ValueError(f"order_by: {self._model.emission.title()} has no {name}. Name one of its parameters.")
+        return (key, name) if name == order_by else (-key, f"{name}, descending")
+
+    def _means_and_spreads(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
+        """Of each state's first column, over some steps; or NaN. Symbols and angles have no spread on that scale."""
+        emission, unknown = self._model.emission, np.full(len(self._model.states), np.nan)
+        arguments, kind = (
+            self._model.arguments_at(self._model.emitted, values, self._designs),
+            emission.column_kinds()[0],
         )
-        try:
-            means = model.emission.expectation(model.arguments_at(model.emitted, some, self._designs), 1)
-            means = np.median(means.mean(1), 0)
-        except NotImplementedError:
-            means = np.zeros(len(model.states))
-        return np.column_stack(
-            [np.where(np.isfinite(means).all(), means, 0.0), _typical(features[draws], orders[draws])]
-        )
+        means = spreads = unknown
+        with suppress(NotImplementedError):
+            means = np.median(emission.expectation(arguments, 1).mean(1), 0)
+        if not (kind.symbols or kind.is_angle):
+            about = torch.tensor(np.nan_to_num(self._typical), dtype=torch.float64)[None, None]
+            shifts, squares = in_torch(
+                lambda own: emission.measured(own, about, moments)[(..., *[0] * emission.event_dim)], arguments
+            )
+            spreads = np.median(np.sqrt(np.maximum(squares - shifts**2, 0)).mean(1), 0)
+            means = means if np.isfinite(means).all() else np.median(shifts.mean(1), 0)
+        return means, spreads
 
 
 def _typical(features: np.ndarray, orders: np.ndarray) -> np.ndarray:
@@ -75,9 +105,13 @@ def _marks(parameter: Parameter, shape: tuple[int, ...], with_priors: bool) -> I
         )
     if not with_priors or (prior := parameter.prior) is None:
         return
+    if isinstance(prior, OrthogonalNormal):  # its root is the design's
+        prior = dist.Normal(prior.loc, prior.scale, validate_args=False)
     own = (*prior.batch_shape, *prior.event_shape)
     spanned = parameter.dims[len(shape) - len(own) :]
-    if not any(size > 1 and dim.endswith(("state", "component", "move")) for dim, size in zip(spanned, own)):
+    if not any(
+        size > 1 and dim.endswith(("state", "component", "move", "state_logit")) for dim, size in zip(spanned, own)
+    ):
         return
     held = [
         getattr(prior, name, None)
@@ -101,6 +135,9 @@ def _symmetry_of_states(model: Structure, labelled: np.ndarray, marks: dict[str,
         dims = parameter.dims
         if "move" in dims:
             link = model.links["A"]
+            if _is_mere_coding(model, name, marks[name], "move", link.allowed.sum(1).max()):  # type: ignore[attr-defined]
+                by_transition.append(1.0 * link.allowed)  # type: ignore[attr-defined]
+                continue
             by_transition.append(link.is_free + 2.0 * link.allowed)  # type: ignore[attr-defined]
             for mark in marks[name]:
                 for entries in np.moveaxis(mark, dims.index("move"), -1).reshape(-1, mark.shape[dims.index("move")]):
@@ -108,13 +145,24 @@ def _symmetry_of_states(model: Structure, labelled: np.ndarray, marks: dict[str,
                     by_transition[-1][link.is_free] = entries  # type: ignore[attr-defined]
         elif dims == ("state", "to_state"):
             by_transition += marks[name]
-        elif {"state_logit", "to_state_logit"} & set(dims):  # the first state is the reference
-            by_state.append(states.astype(float))
+        elif logits := _LOGITS & set(dims):
+            if not _is_mere_coding(model, name, marks[name], logits.pop(), len(states)):
+                by_state.append(states.astype(float))
         else:
             by_state += [
                 np.moveaxis(m, dims.index(d), 0) for d in ("state", "to_state") if d in dims for m in marks[name]
             ]
     return Symmetry(by_state, by_transition)
+
+
+def _is_mere_coding(model: Structure, name: str, marks: list[np.ndarray], dim: str, choices: int) -> bool:
+    """Whether these logits can be taken against another reference. Independent random effects can't, among three."""
+    site = model.parameters[name]
+    is_even = all(not np.ptp(mark, site.dims.index(dim)).any() for mark in marks)
+    prior = site.prior
+    is_centred = prior is None or isinstance(prior, OrthogonalNormal | HalfStudentT) or site.support == "positive"
+    is_centred = is_centred or (is_exactly(prior, "Normal") and not prior.loc.any())  # type: ignore[union-attr]
+    return site.values is None and is_even and is_centred and (choices == 2 or name.endswith("_coef"))
 
 
 def _along(value: np.ndarray, axis: int, orders: np.ndarray) -> np.ndarray:
@@ -124,15 +172,27 @@ def _along(value: np.ndarray, axis: int, orders: np.ndarray) -> np.ndarray:
 
 
 def _permuted(model: Structure, values: Values, orders: np.ndarray) -> Values:
-    by_dim, found = {"state": orders, "to_state": orders}, {}
-    if (is_free := getattr(model.links["A"], "is_free", None)) is not None:
-        origins, targets = np.nonzero(is_free)
-        by_dim["move"] = (is_free.cumsum().reshape(is_free.shape) - 1)[orders[:, origins], orders[:, targets]]
-    for name, value in values.items():
-        for axis, dim in enumerate(model.parameters[name].dims, 1):
-            value = _along(value, axis, by_dim[dim]) if dim in by_dim else value
-        found[name] = value
+    found = dict(values)
+    for name, site in model.parameters.items():
+        for axis, dim in enumerate(site.dims, 1) if name in values else ():
+            if dim in ("state", "to_state"):
+                found[name] = _along(found[name], axis, orders)
+            elif dim in (*_LOGITS, "move"):
+                link = model.links["A"] if dim == "move" else None
+                logits = _permuted_logits(np.moveaxis(found[name], axis, -1), orders, link)
+                found[name] = np.moveaxis(np.abs(logits) if site.support == "positive" else logits, -1, axis)
     return found
+
+
+def _permuted_logits(logits: np.ndarray, orders: np.ndarray, transitions: Any) -> np.ndarray:
+    """Each reference's zero is put back in, and they are taken against whatever comes to its place."""
+    if transitions is None:
+        whole = _along(np.insert(logits, 0, 0.0, -1), -1, orders)
+        return whole[..., 1:] - whole[..., :1]
+    whole = np.zeros((*logits.shape[:-1], *transitions.is_free.shape))
+    whole[..., transitions.is_free] = logits
+    whole = _along(_along(whole, -2, orders), -1, orders)
+    return (whole - whole[..., np.arange(orders.shape[1]), transitions.references, None])[..., transitions.is_free]
 
 
 def _features(sites: dict[str, Parameter], values: Values, dim: str) -> np.ndarray:
@@ -166,7 +226,8 @@ def _with_components_in_order(
         own = {name: value[:, state] for name, value in moved.items()}
         features = _features(within, own, dim)
         symmetry = Symmetry([np.zeros(features.shape[1]), *[mark[state] for name in sites for mark in marks[name]]], [])
-        orders = symmetry.orders(features, pivot, partial(_typical, features))
+        orders = symmetry.aligned(features, pivot)
+        orders = orders[:, symmetry.sorting(_typical(features, orders))]
         for value in own.values():
             value[...] = _along(value, 1, orders)
     return values | moved

@@ -1,15 +1,17 @@
 """Aligning the state labels of a program's draws, where its density is shown not to depend on them."""
 
 import itertools
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
 import torch
+from torch.distributions import Categorical, MixtureSameFamily
 
 from ppl_hmm.chain.declaration import as_numpy
+from ppl_hmm.chain.running import base_of
 from ppl_hmm.inference.density import Density
-from ppl_hmm.inference.output import StateAxes
+from ppl_hmm.inference.ordering import default_keys, moments
+from ppl_hmm.inference.output import Labelling, StateAxes
 from ppl_hmm.inference.relabel import Symmetry
 from ppl_hmm.inference.walk import Walk
 
@@ -31,15 +33,20 @@ def evident_axes(walk: Walk, name: str) -> Axes:
     return {site: axes for site, axes in found.items() if walk.values[site].shape[axes[0] :][:1] == (chain.states,)}
 
 
-def relabelled(density: Density, points: np.ndarray, pivot: int, *, align: bool = True) -> tuple[np.ndarray, StateAxes]:
-    """Points (count, dimension) aligned with each other and in order of emission mean, and the state axes found."""
-    found = {}
+def relabelled(
+    density: Density, points: np.ndarray, pivot: int, labelling: Labelling
+) -> tuple[np.ndarray, StateAxes, str]:
+    """Points (count, dimension) aligned and in order, the state axes found, and what the first chain was sorted by."""
+    found, names = {}, []
     for name in density.survey.chains:
         labels = _Labels(density, name, points[pivot])
         if axes := labels.find_axes():
             found[name] = axes
-            points = labels.aligned(points, pivot, axes) if align else points
-    return points, found
+        if axes and labelling != "raw":
+            points, ordered_by = labels.aligned(points, pivot, axes, labelling == "sorted")
+            names.append(ordered_by)
+        points = points if labelling == "raw" else labels.with_components_aligned(points, pivot)
+    return points, found, next(iter(names), "")
 
 
 class _Labels:
@@ -97,19 +104,45 @@ class _Labels:
                 return axes
         return {}
 
-    def aligned(self, points: np.ndarray, pivot: int, axes: Axes) -> np.ndarray:
+    def aligned(self, points: np.ndarray, pivot: int, axes: Axes, sorts: bool) -> tuple[np.ndarray, str]:
         homes: list[int] = []  # for each state, the first that it can be swapped with
         for state in range(self._states):
             homes.append(next((home for home in sorted(set(homes)) if self._is_symmetry(axes, (home, state))), state))
-
-        def keys(orders: np.ndarray) -> np.ndarray:
-            return self._density.walk(np.median(self._permuted(points, axes, orders), 0), self._keys)
-
+        symmetry, ordered_by = Symmetry([np.array(homes, float)], []), ""
         features = self._features(points, axes) if len(points) > 1 else np.zeros((1, self._states, 1))
-        moved = self._permuted(points, axes, Symmetry([np.array(homes, float)], []).orders(features, pivot, keys))
+        orders = symmetry.aligned(features, pivot)
+        if sorts:
+            keys, ordered_by = self._density.walk(np.median(self._permuted(points, axes, orders), 0), self._keys)
+            orders = orders[:, symmetry.sorting(keys)]
+        moved = self._permuted(points, axes, orders)
+        return (moved, ordered_by) if self._is_as_likely(moved, points) else (points, "")
+
+    def _is_as_likely(self, moved: np.ndarray, points: np.ndarray) -> bool:
         changed = np.flatnonzero((moved != points).any(1))
         sample = changed[:: len(changed) // 16 + 1]
-        return moved if _agree(self._heights_at(moved[sample]), self._heights_at(points[sample])) else points
+        return _agree(self._heights_at(moved[sample]), self._heights_at(points[sample]))
+
+    def with_components_aligned(self, points: np.ndarray, pivot: int) -> np.ndarray:
+        """Where each state emits a mixture, those of the sites whose shape begins (K, C)."""
+        if not isinstance(emission := base_of(self._density.survey.chains[self._name].emission), MixtureSameFamily):
+            return points
+        shape = (self._states, emission.mixture_distribution.param_shape[-1])
+        sites = {name: own for name, own in self._density.unknowns.items() if own.shape[:2] == shape}
+        if not sites or shape[1] == 1:
+            return points
+        values, symmetry = self._density.values(points), Symmetry([np.zeros(shape[1])], [])
+        ranked = sorted(sites, key=lambda name: sites[name].kind != "real")  # so that locations decide the order
+        features = np.concatenate([values[name].reshape(len(points), *shape, -1) for name in ranked], -1)
+        for state in range(self._states):
+            orders, moved = symmetry.aligned(features[:, state], pivot), points.copy()
+            orders = orders[:, symmetry.sorting(np.median(features[np.arange(len(points))[:, None], state, orders], 0))]
+            for order, unknown in itertools.product(np.unique(orders, axis=0), sites.values()):
+                rows = np.flatnonzero((orders == order).all(1))
+                own = np.split(np.arange(unknown.place.start, unknown.place.stop), self._states)[state]
+                permuted = unknown.permuted(points[rows, unknown.place], (1,), order)
+                moved[rows[:, None], own] = permuted[:, own - unknown.place.start]
+            points = moved if self._is_as_likely(moved, points) else points
+        return points
 
     def _permuted(self, points: np.ndarray, axes: Axes, orders: np.ndarray) -> np.ndarray:
         moved = points.copy()
@@ -129,16 +162,21 @@ class _Labels:
             parts.append(value.reshape(len(points), -1, self._states))
         return np.concatenate(parts, 1).transpose(0, 2, 1)
 
-    def _keys(self, walk: Walk) -> np.ndarray:
-        """Each state's emission mean, then for ties its variance and its chance of staying."""
+    def _keys(self, walk: Walk) -> tuple[np.ndarray, str]:
+        """What to sort the states by, and its name. Ties go by the chance of staying."""
         chain = walk.chains[self._name]
-        emission, keys = chain.emission, []
-        if isinstance(emission, torch.distributions.Categorical):
-            keys.append(emission.probs @ torch.arange(emission.param_shape[-1], dtype=torch.float64))
-        with suppress(NotImplementedError):
-            keys += [key.reshape(*emission.batch_shape, -1)[..., 0] for key in (emission.mean, emission.variance)]
-        keys.append(chain.A.diagonal(0, -2, -1))
-        return np.nan_to_num(np.stack([as_numpy(key).reshape(-1, self._states).mean(0) for key in keys], 1))
+
+        def by_state(key: torch.Tensor) -> np.ndarray:
+            return as_numpy(key).reshape(-1, self._states).mean(0)
+
+        if isinstance(emission := chain.emission, Categorical):
+            means = by_state(emission.probs @ torch.arange(emission.param_shape[-1], dtype=torch.float64))
+            spreads = np.full(self._states, np.nan)
+        else:
+            mean, square = moments(emission, torch.zeros(())).reshape(2, *emission.batch_shape, -1)[..., 0]
+            means, spreads = by_state(mean), by_state((square - mean**2).sqrt())
+        keys, ordered_by = default_keys(means, spreads)
+        return np.column_stack([keys, by_state(chain.A.diagonal(0, -2, -1))]), ordered_by
 
 
 def _agree(a: np.ndarray | float, b: np.ndarray | float) -> bool:

@@ -50,6 +50,10 @@ class Report(NamedTuple):
         table, notes = self.table(_MOST_ROWS), []
         if any(np.size(value) > _MOST_ROWS for value in fit.params.values()):
             notes.append(f"Each parameter shows its first {_MOST_ROWS} entries; .summary() has all.")
+        if fit.ordered_by:
+            notes.append(f"The states are in order of {fit.ordered_by}.")
+        if fit.times_found == 1:
+            notes.append("Only one start reached this optimum, so another seed or more restarts may find a better.")
         if errors:
             notes.append(f"se is from the curvature of the log-{'likelihood' if fit.method == 'mle' else 'posterior'}.")
         elif not fit.converged:

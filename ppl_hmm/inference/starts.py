@@ -1,6 +1,6 @@
 """Where the gradient methods start, and the modes that they find for the samplers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
@@ -9,56 +9,84 @@ import numpy as np
 
 from ppl_hmm.inference.approximations import Gaussian
 from ppl_hmm.inference.em import EM, Run, climb
-from ppl_hmm.inference.gradient_search import FIT_ERROR, MOST_DENSE, GradientSearch, refuse_impossible
+from ppl_hmm.inference.gradient_search import FIT_ERROR, MOST_DENSE, GradientSearch, Propose, Sites, refuse_impossible
+from ppl_hmm.inference.guesses import Neighbours, fresh_guesses
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.lbfgs import LBFGS, covariance_root
-from ppl_hmm.inference.multistart import RACE_TOL, rivals
+from ppl_hmm.inference.multistart import RACE_TOL, distinct, rank, rivals
 from ppl_hmm.inference.nested import from_nested, nested_in
 from ppl_hmm.inference.problem import Problem
+from ppl_hmm.inference.standardising import standardise
 from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.tables import count_draws
 
 _FIRST_UPDATES = 4  # by EM, before L-BFGS takes over a start
 _MOST_NESTED = 3  # optima of a simpler model that become starts
 
 
-def starts_for(problem: HMMProblem, count: int, rng: np.random.Generator) -> list[Mapping[str, Any]]:
-    """The optima of the simpler model inside it, and then guesses. Random effects would fit any guess, so get none."""
-    problem = problem.for_use("map") if problem.use == "draw" else problem
-    simpler, groups = nested_in(problem), []
-    if simpler:
-        groups.append(from_nested(problem, simpler, _optima(simpler, min(count, _MOST_NESTED), rng)))
-        count = 0 if problem.has_random_effects else count - count_draws(groups[0])
-    if count:
-        groups.append(_warmed_by_em(problem, problem.guesses(count, rng)))
-    return [problem.sites_of(values, draw) for values in groups for draw in range(count_draws(values))]
+class HMMStarts:
+    def __init__(self, problem: HMMProblem) -> None:
+        self._problem, self._neighbours = problem, Neighbours(problem)
+        self._at_mode = problem.for_use("map") if problem.use == "draw" else problem
+
+    def nested(self, choose: Callable[[list[Any]], list[Any]], rng: np.random.Generator) -> list[Sites]:
+        """Some optima of the simpler model inside it, if there is one."""
+        if not (simpler := nested_in(self._at_mode)):
+            return []
+        if simpler.blocks.numerical:
+            runs = GradientSearch(simpler.density, HMMStarts(simpler), 1000, None).optima(None, rng, seconds=0.2).runs
+            values = simpler.values_at(np.array([run.x for run in choose(runs)]))
+        else:
+            thetas = [run.theta for run in choose(EM(simpler, 1000).optima(None, rng).runs)]
+            values = simpler.blocks.unpack(np.array(thetas))
+        return self._each(from_nested(self._at_mode, simpler, values))
+
+    def fresh(self, count: int, rng: np.random.Generator) -> list[Sites]:
+        found = self.nested(lambda runs: runs[: min(count, _MOST_NESTED)], rng)
+        return (
+            found + self._warmed(fresh_guesses(self._at_mode, count - len(found), rng)) if count > len(found) else found
+        )
+
+    def near(self, x: np.ndarray, propose: Propose, rng: np.random.Generator) -> list[Sites]:
+        values = self._neighbours.proposed(self._problem.values_at(x[None]), propose, rng)
+        return self._warmed(values) if values else []
+
+    def _warmed(self, guesses: Values) -> list[Sites]:
+        """Closed forms bring an emission most of the way in a few updates, after which L-BFGS is the quicker."""
+        if (blocks := self._at_mode.blocks).learns_emission:
+            runs = [climb(blocks, Run(theta), _FIRST_UPDATES, 0.1) for theta in blocks.pack(guesses)]
+            guesses = blocks.unpack(np.array([run.theta for run in runs]))
+        return self._each(guesses)
+
+    def _each(self, values: Values) -> list[Sites]:
+        return [self._problem.sites_of(values, draw) for draw in range(count_draws(values))]
 
 
-def _warmed_by_em(problem: HMMProblem, guesses: Values) -> Values:
-    """Closed forms bring an emission most of the way in a few updates, after which L-BFGS is the quicker."""
-    if not (blocks := problem.blocks).learns_emission:
-        return guesses
-    runs = [climb(blocks, Run(theta), _FIRST_UPDATES, 0.1) for theta in blocks.pack(guesses)]
-    return blocks.unpack(np.array([run.theta for run in runs]))
+def started_at(problem: Problem, search: GradientSearch, init: Params, rng: np.random.Generator) -> LBFGS:
+    spread = problem.density.locate(sites := problem.to_sites(init))[1]
+    for name, unknown in problem.density.unknowns.items():
+        if np.isnan(spread[unknown.place]).any():
+            raise ValueError(f"init[{name!r}]: expected a value within the support of its prior.")
+    return search.runs_at([sites], rng)[0]
 
 
-def _optima(problem: HMMProblem, most: int, rng: np.random.Generator) -> Values:
-    if not problem.blocks.numerical:
-        return problem.blocks.unpack(np.array([run.theta for run in EM(problem, 1000).optima(None, rng)[:most]]))
-    runs = GradientSearch(problem.density, partial(starts_for, problem), 1000, None).optima(None, rng, seconds=0.2)
-    return problem.values_at(np.array([run.x for run in runs[:most]]))
+def without_effects(problem: HMMProblem, init: Params | None, rng: np.random.Generator) -> list[Sites]:
+    """Random effects would fit any guess, so they start at zero, from the best optima of the model without them."""
+    given = problem.to_sites(init) if init else {}
+    return [{**own, **given} for own in HMMStarts(problem).nested(partial(rivals, most=1 if init else 2), rng)]
 
 
-def modes_of(problem: Problem, count: int, rng: np.random.Generator, executor: Executor | None) -> list[Gaussian]:
-    """Laplace's approximation at the best optimum, and at its rivals."""
-    starts = partial(starts_for, problem) if isinstance(problem, HMMProblem) else None
-    search, start = GradientSearch(problem.density, starts, 1000, executor), problem.density.start
-    optima = search.optima(None, rng, seconds=0.2) if start is None else [search.run_from(start).climb(1000, 1e-6)]
+def modes_of(
+    problem: Problem, init: Params | None, rng: np.random.Generator, executor: Executor | None
+) -> list[Gaussian]:
+    """Laplace's approximation at the best optimum and at its rivals, or at the one that `init` leads to."""
+    optima = _optima(problem, init, rng, executor)
     if optima[0].value == -np.inf:
         refuse_impossible(problem.density, optima[0].x)
     while problem.enlarge(problem.values_at(optima[0].x[None]), FIT_ERROR):
         search = GradientSearch(problem.density, None, 1000, executor)
-        optima = [search.climbed(search.run_from(optima[0].x), 200, RACE_TOL)]
+        optima = distinct([search.climbed(search.run_from(run.x), 200, RACE_TOL) for run in rivals(optima)])
     evaluate = problem.density.new_evaluator()
 
     def around(run: LBFGS) -> Gaussian:
@@ -66,5 +94,44 @@ def modes_of(problem: Problem, count: int, rng: np.random.Generator, executor: E
         x, widths = (run.start, np.ones(len(run.x))) if run.collapsed else (run.x, run.widths)
         return Gaussian(x, covariance_root(evaluate, x, widths) if len(x) <= MOST_DENSE else np.zeros(0))
 
-    near = [run for run in rivals(optima) if run is optima[0] or run.converged]
-    return [around(run) for run in near[: max(count, 2)]]  # a second is always reported
+    return [around(run) for run in rivals(optima) if run is optima[0] or run.converged]
+
+
+def _optima(problem: Problem, init: Params | None, rng: np.random.Generator, executor: Executor | None) -> list[LBFGS]:
+    hmm = problem if isinstance(problem, HMMProblem) else None
+    if hmm and hmm.has_random_effects:
+        return _with_effects(hmm, without_effects(hmm, init, rng), rng, executor)
+    search, start = (
+        GradientSearch(problem.density, HMMStarts(hmm) if hmm else None, 1000, executor),
+        problem.density.start,
+    )
+    if init is not None:
+        return [search.climbed(started_at(problem, search, init, rng), 1000, 1e-6)]
+    if start is not None:
+        return [search.climbed(search.run_from(start), 1000, 1e-6)]
+    runs = search.optima(None, rng, seconds=0.2).runs
+    if runs[0].value == -np.inf or (hmm and len(hmm.relabeller.symmetry.classes) == 1):
+        return runs
+    runs += search.relabellings(runs[0], rng)
+    return _unlike(hmm, rivals(sorted(runs, key=rank), len(runs))) if hmm else distinct(runs)
+
+
+def _unlike(problem: HMMProblem, runs: list[LBFGS]) -> list[LBFGS]:
+    """Two labellings may be equally high, so these are told apart by their values."""
+    values = problem.relabelled(np.array([run.x for run in runs]), 0, "aligned").values.values()
+    rows = [value.reshape(len(runs), -1) for value in values if len(value) == len(runs)]
+    are_alike = np.all(
+        [np.abs(own - own[:, None]).max(-1) <= 0.05 * np.ptp(own) + 1e-3 * np.abs(own).max() for own in rows], 0
+    )
+    return [run for number, run in enumerate(runs) if not are_alike[number, :number].any()]
+
+
+def _with_effects(
+    problem: HMMProblem, starts: list[Sites], rng: np.random.Generator, executor: Executor | None
+) -> list[LBFGS]:
+    for _ in range(2):  # the second time, the effects are measured at scales that the data chose
+        starts[0] = standardise(problem, starts[0])
+        search = GradientSearch(problem.density, None, 1000, executor)
+        runs = distinct(search.advanced(search.runs_at(starts, rng), 200))
+        starts = [problem.sites_of(problem.values_at(run.x[None]), 0) for run in rivals(runs)]
+    return runs

@@ -7,6 +7,7 @@ import numpy as np
 
 from ppl_hmm.inference.lbfgs import Evaluator, checked, covariance_root, curvatures
 from ppl_hmm.inference.problem import Problem
+from ppl_hmm.inference.random_effects import Integrated
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.parameters import Params
 
@@ -22,9 +23,14 @@ class Uncertainty(NamedTuple):
     root: np.ndarray  # (coordinates, directions): the covariance is root @ root.T
     errors: dict[str, np.ndarray]  # in the shapes of `params`. NaN is fixed, on its boundary or open
     is_open: dict[str, np.ndarray]  # which entries run away, or are left open by the data
+    has_effects: bool  # random ones, which also vary given the rest
 
     def draws(self, problem: Problem, count: int, rng: np.random.Generator) -> Values:
-        return problem.values_at(self.point + rng.standard_normal((count, self.root.shape[1])) @ self.root.T)
+        points = self.point + rng.standard_normal((count, self.root.shape[1])) @ self.root.T
+        if self.has_effects:
+            integrated = Integrated(problem.density, problem.random_effects(), self.point)
+            points += integrated.conditional_draws(self.point[integrated.is_outer], count, rng)
+        return problem.values_at(points)
 
 
 def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> Uncertainty | None:
@@ -34,11 +40,11 @@ def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> U
         return None
     # Compiling takes longer than a few dozen runs in Python.
     is_compiled = vars(density).get("compiled") or density.dimension > 30
-    evaluate = density.new_evaluator() if is_compiled else density.evaluate_eagerly
-    point = density.locate(problem.to_sites(params))[0]
-    if not np.isclose(density.log_likelihood(point), log_likelihood, 1e-6, 1e-4):
+    whole = density.locate(problem.to_sites(params))[0]
+    evaluate = Integrated(density, problem.random_effects(), whole, is_compiled=bool(is_compiled))
+    point, is_real = whole[evaluate.is_outer], density.of_kind("real")[evaluate.is_outer]
+    if not len(point) or not np.isclose(evaluate.log_likelihood(point), log_likelihood, 1e-6, 1e-4):
         return None
-    is_real = density.of_kind("real")
     widths = np.linalg.norm(covariance_root(evaluate, point, np.where(is_real, np.abs(point) + 1e-6, 1.0)), axis=1)
     widths = np.minimum(widths, 30 * _own_widths(evaluate, point, widths))
     steps = 1e-3 * np.where(is_real, widths, np.minimum(widths, 1.0))
@@ -52,11 +58,14 @@ def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> U
         values = problem.values_at(x[None])
         return np.concatenate([np.ravel(values[name]) for name in params], dtype=float)
 
-    gradients, curvature = slopes(flat), np.nan_to_num(-slopes(lambda x: evaluate(x)[1]))
+    gradients, curvature = slopes(lambda x: flat(evaluate.whole(x))), np.nan_to_num(-slopes(lambda x: evaluate(x)[1]))
     # A fixed entry beside free ones has a coordinate too, which moves nothing.
-    transitions, on_boundary = gradients.any(1), ~is_real & (np.abs(curvature.diagonal()) <= _FLAT)
-    root, open_directions = _settled(evaluate, point, (curvature + curvature.T) / 2, transitions & ~on_boundary)
-    errors, sizes = np.linalg.norm(gradients.T @ root, axis=1), np.abs(flat(point))
+    moves, on_boundary = gradients.any(1), ~is_real & (np.abs(curvature.diagonal()) <= _FLAT)
+    root, open_directions = _settled(evaluate, point, (curvature + curvature.T) / 2, moves & ~on_boundary)
+    errors, sizes = np.linalg.norm(gradients.T @ root, axis=1), np.abs(flat(whole))
+    if has_effects := len(point) < len(whole):
+        errors = np.hypot(errors, flat(whole + evaluate.conditional_deviations(point)) - flat(whole))
+        root = slopes(evaluate.whole).T @ root
     is_open = np.linalg.norm(gradients.T @ open_directions, axis=1) > 0.03 * errors
     is_valid = (errors > 1e-14 * sizes) & (np.abs(gradients[on_boundary]).sum(0) <= 0.01 * sizes) & ~is_open
     is_valid &= (errors > 1e-9 * sizes) | gradients[is_real].any(0)
@@ -65,7 +74,7 @@ def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> U
         parts = np.split(flat, np.cumsum([np.size(value) for value in params.values()])[:-1])
         return {name: part.reshape(np.shape(value)) for (name, value), part in zip(params.items(), parts)}
 
-    return Uncertainty(point, root, by_site(np.where(is_valid, errors, np.nan)), by_site(is_open))
+    return Uncertainty(whole, root, by_site(np.where(is_valid, errors, np.nan)), by_site(is_open), has_effects)
 
 
 def _own_widths(evaluate: Evaluator, point: np.ndarray, widths: np.ndarray) -> np.ndarray:

@@ -1,14 +1,15 @@
 """An HMM with its data as a Pyro program: its sites, and then its chain."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
 from torch import Tensor
+from torch.distributions import Transform
 
 from ppl_hmm.chain.observed import from_steps
 from ppl_hmm.chain.running import untraced
@@ -23,46 +24,60 @@ from ppl_hmm.model.structure import Structure
 from ppl_hmm.model.tables import LogProbs, initial_at, least_reach, log_probs_at, matrices_at, space_at
 from ppl_hmm.model.transitions.markov import TRUNCATION_ERROR, StateSpace
 
+# By site, the map from the coordinates that gradient methods are to use, given the sites that come before it.
+type Transforms = dict[str, Callable[[Arrays], Transform]]
 
-def sample_sites(model: Structure, hints: dict[str, dict[str, Any]] | None = None) -> Arrays:
+
+def sample_sites(model: Structure, transforms: Transforms | None = None) -> Arrays:
     """Declare each unknown to Pyro, and return every site as one draw."""
     if lacking := [name for name, parameter in model.parameters.items() if parameter.lacks_prior]:
         raise ValueError(
             f"{', '.join(lacking)}: the default prior depends on data, and there are none. "
             "Give a value or a prior, or use model.resolve(data)."
         )
-    hints = hints or {}
-    return {name: p.sample(model.shapes[name], **hints.get(name, {}))[None] for name, p in model.parameters.items()}
+    values: Arrays = {}
+    for name, site in model.parameters.items():
+        hints = {"transform": transforms[name](values)} if transforms and name in transforms else {}
+        values[name] = site.sample(model.shapes[name], **hints)[None]
+    return values
 
 
 class Program:
     """Without a `space`, each run finds one that suits its own values."""
 
     def __init__(
-        self, model: Structure, layout: Layout, space: StateSpace | None = None, *, is_observed: bool = True
+        self,
+        model: Structure,
+        layout: Layout,
+        space: StateSpace | None = None,
+        *,
+        is_observed: bool = True,
+        transforms: Transforms | None = None,
     ) -> None:
         self._model, self._layout, self._space, self._is_observed = model, layout, space, is_observed
+        self._given = transforms or {}
         is_learned = any(
             not model.parameters[site].is_fixed for name in model.emitted for site in model.links[name].sites()
         )
         self._ceiling = Ceiling(model, layout) if is_observed and is_learned and any(model.resolutions) else None
 
     @cached_property
-    def _hints(self) -> dict[str, dict[str, Any]]:
+    def _transforms(self) -> Transforms:
         """Gradient methods work on the coefficients of an orthonormal design."""
         designs = {name: self._layout.designs[name][0] for name in self._model.formulas}
         bases = {
             name: Basis.of(design.matrix[evenly_spaced(np.arange(len(design.matrix)), 20_000)])
             for name, design in designs.items()
         }
-        return {f"{name}_coef": {"transform": Linear(basis.root, basis.inverse)} for name, basis in bases.items()}
+        linear = {f"{name}_coef": Linear(basis.root, basis.inverse) for name, basis in bases.items()}
+        return {name: partial(_whatever_precedes, transform) for name, transform in linear.items()} | self._given
 
     def __call__(self, data: Any = None) -> Tensor:
         """The chain "z". With durations, its states are the pairs of state and age."""
         model, layout = self._model, self._layout
         with untraced():
-            hints, (designs, which) = self._hints, layout.matrices
-        values = sample_sites(model, hints)
+            transforms, (designs, which) = self._transforms, layout.matrices
+        values = sample_sites(model, transforms)
         if self._ceiling:
             pyro.factor("resolution", self._ceiling.log_factor(values))
         space = self._space or self._space_at(values)
@@ -103,6 +118,10 @@ class Program:
             return model.emission.log_probs(arguments, numbers.detach().double().numpy(), 1)[0][:, owners]
 
         return Emits(space.size, (len(model.emission.column_kinds()),)[: model.emission.event_dim], score, draw)
+
+
+def _whatever_precedes(transform: Transform, values: Arrays) -> Transform:
+    return transform
 
 
 def as_sampled(model: Structure, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

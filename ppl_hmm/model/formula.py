@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.terms import Block, Coding, Design, blocks_of, design_of
 from ppl_hmm.model.arrays import Array, Arrays, Coords, Values, library_of, like, sigmoid, softmax
-from ppl_hmm.model.default_priors import OrthogonalNormal
+from ppl_hmm.model.default_priors import HalfStudentT, OrthogonalNormal
 from ppl_hmm.model.links import Link, by_row
 from ppl_hmm.model.parameters import Form, Parameter
 from ppl_hmm.model.priors import is_exactly
@@ -93,6 +93,10 @@ class Regression(Link):
                 found.append(Parameter(name, "real", (self._members(block.group), *self.own, term)).given(standard))
         return {site.name: site for site in found}
 
+    def effects(self) -> dict[int, tuple[str, str]]:
+        """By the number of its block, the sites of a random effect and of its scale."""
+        return {number: self._names(block.group)[:2] for number, block in enumerate(self.blocks) if block.group}
+
     def dimensions(self) -> Coords:
         found = dict(self._coords)
         for block, coding in zip(self.blocks, self._codings or ()):
@@ -168,7 +172,8 @@ class Regression(Link):
             matrix = design.matrix[design.exists] if design.exists.any() else design.matrix
             if block.group is not None:
                 sizes = np.sqrt(np.square(matrix).mean(0))
-                found[scale] = dist.HalfNormal(torch.tensor(slope / _SLOPE_WIDTH / np.where(sizes > 0, sizes, 1.0)))
+                width = slope / _SLOPE_WIDTH / np.where(sizes > 0, sizes, 1.0)
+                found[scale] = HalfStudentT(3.0, width, validate_args=False)
                 continue
             basis = Basis.of(matrix)
             constant = basis.orthonormal(matrix[is_ordinary(matrix)]).mean(0)

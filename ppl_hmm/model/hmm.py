@@ -35,6 +35,9 @@ class HMM(Structure):
     `pi="stationary"` starts in the long-run distribution. With `durations`, a family of counts, a stay lasts one step
     plus a draw from it, and `A` holds the moves made when a stay ends.
 
+    Interchangeable states are put in order of their means where those tell them apart, and else of their spreads.
+    `order_by` is "mean", "spread" or a parameter with one value a state; a leading "-" reverses it.
+
     >>> print(HMM(["rain", "sun"], pi=[0.6, 0.4], emission=Categorical(symbols=["walk", "shop"])))
     HMM with states ['rain', 'sun']
       pi = [0.6, 0.4]
@@ -45,7 +48,14 @@ class HMM(Structure):
     """
 
     def __init__(
-        self, states: int | Iterable[Any], pi: Any = None, A: Any = None, emission: Any = None, *, durations: Any = None
+        self,
+        states: int | Iterable[Any],
+        pi: Any = None,
+        A: Any = None,
+        emission: Any = None,
+        *,
+        durations: Any = None,
+        order_by: str | None = None,
     ) -> None:
         names = None if isinstance(states, int | np.integer) else Alphabet.declared("states", states)
         count = int(states) if isinstance(states, int | np.integer) else len(names or ())
@@ -58,10 +68,20 @@ class HMM(Structure):
             Markov(_settled_if_lone(A, count), count) if durations is None else SemiMarkov(A, count, durations)
         )
         self._set(states=names, initial=_initial(pi, count), transitions=transitions, emission=emission)
-        self._set(coefficients={}, codings={}, resolutions=(), column=None, timing=None)
+        self._set(coefficients={}, codings={}, resolutions=(), column=None, timing=None, order_by=order_by)
+        self._check_order()
         checked = vars(self._checked()).copy()
         vars(self).clear()
         self._set(**checked)
+
+    def _check_order(self) -> None:
+        sites = [site for site in self._sites.values() if site.dims == ("state",)]
+        names = ["mean", "spread", *(site.name for site in sites), *(site.alias.name for site in sites if site.alias)]
+        if self.order_by is not None and str(self.order_by).removeprefix("-") not in names:
+            raise ValueError(
+                f"order_by: expected one of {list(dict.fromkeys(names))}, with a leading '-' to reverse it, "
+                f"got {self.order_by!r:.60}."
+            )
 
     @property
     def pi(self) -> Any:

@@ -34,6 +34,7 @@ class Structure(Immutable):
     codings: dict[str, list[Coding]]  # of each argument's formula
     resolutions: tuple[float, ...]  # of each observed column, or 0: see resolution.py
     column: str | None  # the name of the lone column that it was learned on
+    order_by: str | None  # what interchangeable states are sorted by
     timing: tuple[str, str] | None  # the column that gave those data's times, and their `gaps` or "even"
 
     # Its arguments and sites.
@@ -117,10 +118,6 @@ class Structure(Immutable):
         links = [self.links[name] for name in (self.varying if names is None else names)]
         grouping = [(block.group, 0) for link in links for block in link.blocks if groups and block.group]
         return [*(read for link in links for read in link.reads()), *grouping]
-
-    @property
-    def has_random_effects(self) -> bool:
-        return any(len(blocks) > 1 for blocks in self.formulas.values())
 
     def state_space(self, reach: int = 0) -> StateSpace:
         return self.transitions.state_space(reach, self.initial.is_stationary)

@@ -20,6 +20,7 @@ from ppl_hmm.inference.fit import Fit
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.parameters import Form, Params
 from ppl_hmm.plots.axes import INK, axes_for, colours_for, label, legend, name_ticks, place_of, say_which, time_axis
+from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.exact import smooth
 from ppl_hmm.verbs.groups import thinned
 from ppl_hmm.verbs.intervals import interval_of
@@ -39,6 +40,7 @@ def _column(bound: BoundModel, column: Any) -> tuple[int, Any, np.ndarray, Any]:
     return place, names[place], numbers[:, place], bound.columns[place].symbols
 
 
+@obeying_progress
 def plot_states(
     model: Model,
     data: Data,
@@ -48,6 +50,7 @@ def plot_states(
     column: Any = None,
     chain: str | None = None,
     ax: "Axes | None" = None,
+    progress: bool | None = None,
 ) -> "Axes":
     """One sequence over a background of its states, each of which fills the height by its smoothed probability."""
     bound = bind(model, data, thinned(params, 1), chain)

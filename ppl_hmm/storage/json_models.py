@@ -160,6 +160,7 @@ def write_model(model: HMM) -> Stored:
         A=_write_parameter(model.transitions.A),
         emission=_write_part(model.emission),
         durations=model.durations and _write_part(model.durations),
+        order_by=model.order_by,
         column=model.column,
         timing=model.timing and list(model.timing),
         codings=model.codings or None,
@@ -175,6 +176,7 @@ def read_model(stored: Any, classes: Classes) -> HMM:
         _read_parameter(stored["A"], classes),
         _read_part(stored["emission"], classes),
         durations=_read_part(stored["durations"], classes) if "durations" in stored else None,
+        order_by=stored.get("order_by"),
     )
     model = model.with_coords({"observed": [expect(stored["column"], str)]} if "column" in stored else {})
     if "timing" in stored:
@@ -218,7 +220,7 @@ def write_fit(fit: Fit) -> Stored:
         "converged": bool(fit.converged),
         "free_parameters": int(fit.free_parameters),
         "observations": float(fit.observations),
-    }
+    } | _present(ordered_by=fit.ordered_by or None, times_found=int(fit.times_found) or None)
 
 
 def read_fit(stored: Any, model: HMM) -> Fit:
@@ -239,6 +241,8 @@ def read_fit(stored: Any, model: HMM) -> Fit:
         method,
         float(stored["observations"]),
         problem,
+        expect(stored.get("ordered_by", ""), str),
+        expect(stored.get("times_found", 0), int),
     )
     fit.model.refuse_unknowns()
     vars(fit)["standard_errors"] = errors

@@ -15,6 +15,7 @@ from ppl_hmm.engine.limits import check_count, check_size
 from ppl_hmm.engine.results import Path
 from ppl_hmm.kernels.held_out import log_probs_of
 from ppl_hmm.kernels.jit import helper, kernel
+from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.exact import best_of_chain
 
 MOST_PATHS = 2**20
@@ -43,7 +44,10 @@ def trellis_of(bound: BoundChain) -> Trellis:
     return Trellis(log_probs, log_A, which, weights)
 
 
-def best_paths(model: Model, data: Data, params: Any = None, *, k: int = 5, chain: str | None = None) -> list[Path]:
+@obeying_progress
+def best_paths(
+    model: Model, data: Data, params: Any = None, *, k: int = 5, chain: str | None = None, progress: bool | None = None
+) -> list[Path]:
     """The `k` most probable paths, best first, each as `viterbi` returns it; fewer if fewer are possible.
 
     For several sequences these are the best joint paths. Each path after the first takes time in steps times states.
@@ -137,7 +141,10 @@ def _with_detour(trellis: Trellis, best: np.ndarray, origin: np.ndarray, step: i
     return path
 
 
-def all_paths(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> pd.DataFrame:
+@obeying_progress
+def all_paths(
+    model: Model, data: Data, params: Any = None, *, chain: str | None = None, progress: bool | None = None
+) -> pd.DataFrame:
     """Every path by brute force, best first, impossible ones too. Refused beyond 2**20 paths.
 
     The columns are `path` (a tuple of state names), `joint` and `log_joint` for p(data, path), and `posterior` for

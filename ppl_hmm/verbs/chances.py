@@ -12,11 +12,20 @@ from ppl_hmm.data.numbers import as_probabilities
 from ppl_hmm.data.sequences import Data, Sequences, read
 from ppl_hmm.engine.binding import Model, bind
 from ppl_hmm.engine.params import read_params
+from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.exact import log_likelihood
 
 
+@obeying_progress
 def chance_of(
-    model: Model, future: Data, params: Any = None, *, after: Data = None, log: bool = False, chain: str | None = None
+    model: Model,
+    future: Data,
+    params: Any = None,
+    *,
+    after: Data = None,
+    log: bool = False,
+    chain: str | None = None,
+    progress: bool | None = None,
 ) -> float:
     """The probability that the next observations are `future`, from the start or `after` one sequence seen so far.
 
@@ -66,8 +75,14 @@ def _joined(after: Data, future: Data, event_dim: int) -> Data:
     return values.tolist() if isinstance(after, list | tuple | str) and not event_dim else values
 
 
+@obeying_progress
 def which_model(
-    models: Mapping[Any, Model], data: Data, params: Mapping[Any, Any] | None = None, *, prior: Any = None
+    models: Mapping[Any, Model],
+    data: Data,
+    params: Mapping[Any, Any] | None = None,
+    *,
+    prior: Any = None,
+    progress: bool | None = None,
 ) -> pd.DataFrame:
     """Weigh models of known parameters against each other, with a row for each in the order given.
 

@@ -18,25 +18,41 @@ from ppl_hmm.inference.fit import Fit, fit
 from ppl_hmm.inference.output import result_of
 from ppl_hmm.inference.posterior import sample_posterior
 from ppl_hmm.process import ignoring
+from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.groups import by_draw, groups_of
 from ppl_hmm.verbs.measures import check_same_measure, measure_of
 from ppl_hmm.verbs.pointwise import By, Pointwise, pointwise
 
 
+class Comparison(pd.DataFrame):
+    """A table that also holds the `posteriors` behind it, by name."""
+
+    _metadata = ["posteriors"]  # noqa: RUF012
+
+
+@obeying_progress
 def compare(
-    models: Mapping[Any, Model], data: Data, *, by: By | None = None, seed: Seed = None, **options: Any
-) -> pd.DataFrame:
+    models: Mapping[Any, Model],
+    data: Data,
+    *,
+    by: By | None = None,
+    seed: Seed = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Comparison:
     """Fit each named model, and rank them by leave-one-out cross-validation: a row for each, the best first.
 
+    - `chosen` marks the model with the fewest parameters among those within two standard errors of the best.
     - `elpd_loo` is the expected log predictive density and `se` its standard error. `elpd_diff` is how far a model
       lies behind the best, and `dse` the standard error of that. `p_loo` is the effective number of parameters.
     - `pareto_k` is the largest, and `unreliable` counts the points at which it passes 0.7. `warning` is true if there
       are any, or if the sampler warned.
-    - `log_likelihood`, `aic` and `bic` are at the maximum of the likelihood. They are blank with random effects,
-      and where that maximum was not reached or is degenerate.
+    - `log_likelihood`, `aic` and `bic` are at the maximum of the likelihood. They are blank where that was not
+      reached or is degenerate.
 
     All are scored on the `points` that every model scores. `by`, a column too, is as in `pointwise_log_likelihood`:
-    by default "step", or "next" if any model has lags. Other `options` go to `sample_posterior`.
+    by default "step", or "next" if any model has lags. Other `options` go to `sample_posterior`, whose results
+    are kept as `.posteriors`.
     """
     if not isinstance(models, Mapping) or not models:
         raise TypeError(f'models: expected a dict by name, as in {{"two": ..., "three": ...}}, got {models!r:.80}.')
@@ -70,10 +86,10 @@ def compare(
     points = {name: found.points[np.isin(keys[name], shared)] for name, found in at_best.items()}
     check_same_measure({name: measure_of(bound, points[name]) for name, bound in bounds.items()})
 
-    rows, elpds = {}, {}
+    rows, elpds, posteriors = {}, {}, {}
     for name, best in fits.items():
         with _about(name):
-            posterior = sample_posterior(models[name], data, seed=seed, **options)
+            posterior = posteriors[name] = sample_posterior(models[name], data, seed=seed, **options)
         kept, draws = np.isin(keys[name], shared), bind(models[name], data, posterior)
         if by == "sequence" and not is_whole:
             logs = _summed_by_sequence(pointwise(draws, "next"), kept)
@@ -86,10 +102,13 @@ def compare(
         rows[name] |= {"bic": size * np.log(seen) - 2 * total, "points": logs.shape[1], "by": by}
 
     order = sorted(rows, key=lambda name: -rows[name]["elpd_loo"])
-    table = pd.DataFrame([rows[name] for name in order], pd.Index(order, name="model", tupleize_cols=False))
+    table = Comparison([rows[name] for name in order], pd.Index(order, name="model", tupleize_cols=False))
     behind = np.array([elpds[order[0]] - elpds[name] for name in order])
     table.insert(2, "elpd_diff", behind.sum(1))
     table.insert(3, "dse", np.sqrt(behind.shape[1] * behind.var(1)))
+    # The best by LOO alone often has a spare state, which costs a posterior almost nothing.
+    sizes = np.where(table["elpd_diff"] <= 2 * table["dse"], table["parameters"], np.inf)
+    table["chosen"], table.posteriors = np.arange(len(table)) == sizes.argmin(), posteriors
     return table
 
 
@@ -109,11 +128,11 @@ def _about(name: Any) -> Iterator[list[Warning]]:
 def _fitted(name: Any, model: Model, data: Data, seed: int) -> tuple[Fit, float]:
     """A fit, and the maximum of the log-likelihood, or NaN unless the fit can be trusted to have found that."""
     with _about(name) as held:
-        best = fit(model, data, method="map" if getattr(model, "has_random_effects", False) else "mle", seed=seed)
+        best = fit(model, data, method="mle", seed=seed)
         doubts = [warning for warning in held if isinstance(warning, ConvergenceWarning | DegenerateWarning)]
         for doubt in doubts:
             doubt.args = (f"its log_likelihood, aic and bic are left blank. {doubt}",)
-    return best, best.log_likelihood if best.method == "mle" and best.converged and not doubts else np.nan
+    return best, best.log_likelihood if best.converged and not doubts else np.nan
 
 
 def _ignored(bound: BoundModel) -> tuple[Any, ...]:

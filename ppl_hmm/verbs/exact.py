@@ -24,8 +24,10 @@ from ppl_hmm.engine.params import Draws, read_params
 from ppl_hmm.engine.results import Path, Probabilities
 from ppl_hmm.kernels import viterbi as decoding
 from ppl_hmm.kernels.transitions import make_transitions
+from ppl_hmm.progress import obeying_progress
 
 
+@obeying_progress
 def log_likelihood(
     model: Model,
     data: Data,
@@ -35,6 +37,7 @@ def log_likelihood(
     chain: str | None = None,
     device: Device = None,
     executor: Any = None,
+    progress: bool | None = None,
 ) -> Any:
     """log p(data): a float, or with `by="sequence"` an array. Each sequence's is multiplied by its weight.
 
@@ -60,7 +63,10 @@ def log_likelihood(
     return mean if by else float(mean)
 
 
-def log_joint(model: Model, data: Data, path: Any, params: Any = None, *, chain: str | None = None) -> float:
+@obeying_progress
+def log_joint(
+    model: Model, data: Data, path: Any, params: Any = None, *, chain: str | None = None, progress: bool | None = None
+) -> float:
     """log p(data, path), with the path given as state names or numbers. Missing entries of it are summed over."""
     bound = bind(model, data, params, chain)
     first, path = bound.first, bound.states.array[path.path] if isinstance(path, Path) else path
@@ -74,13 +80,19 @@ def log_joint(model: Model, data: Data, path: Any, params: Any = None, *, chain:
     return float(each[0] if len(each) == 1 else logsumexp(each) - np.log(len(each)))
 
 
-def forward(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> np.ndarray:
+@obeying_progress
+def forward(
+    model: Model, data: Data, params: Any = None, *, chain: str | None = None, progress: bool | None = None
+) -> np.ndarray:
     """log alpha (steps, K): row t is log p(observations up to t, state at t)."""
     bound = bind_one("forward", model, data, params, chain)
     return bound.space.marginal(bound.messages(backward=False), np.logaddexp)
 
 
-def backward(model: Model, data: Data, params: Any = None, *, chain: str | None = None) -> np.ndarray:
+@obeying_progress
+def backward(
+    model: Model, data: Data, params: Any = None, *, chain: str | None = None, progress: bool | None = None
+) -> np.ndarray:
     """log beta (steps, K): row t is log p(observations after t | state at t).
 
     With durations the future depends on the age of the stay too, which is averaged over, given the past.
@@ -95,6 +107,7 @@ def backward(model: Model, data: Data, params: Any = None, *, chain: str | None 
     )
 
 
+@obeying_progress
 def filter(
     model: Model,
     data: Data,
@@ -103,6 +116,7 @@ def filter(
     chain: str | None = None,
     device: Device = None,
     executor: Any = None,
+    progress: bool | None = None,
 ) -> Probabilities:
     """Each step's state probabilities (steps, K), given the observations up to that step."""
     if is_bag(data):
@@ -110,6 +124,7 @@ def filter(
     return _averaged(model, data, params, chain, device, smooths=False)
 
 
+@obeying_progress
 def smooth(
     model: Model,
     data: Data,
@@ -118,6 +133,7 @@ def smooth(
     chain: str | None = None,
     device: Device = None,
     executor: Any = None,
+    progress: bool | None = None,
 ) -> Probabilities:
     """Each step's state probabilities (steps, K), given its whole sequence."""
     if is_bag(data):
@@ -130,6 +146,7 @@ def _averaged(model: Model, data: Data, params: Any, chain: str | None, device: 
     return Probabilities(bound.steps, bound.states, bound.probabilities(smooths, gpu_named(device)))
 
 
+@obeying_progress
 def viterbi(
     model: Model,
     data: Data,
@@ -138,6 +155,7 @@ def viterbi(
     chain: str | None = None,
     device: Device = None,
     executor: Any = None,
+    progress: bool | None = None,
 ) -> Path:
     """The most probable path: `.path` has the states' numbers, `.states` their names.
 
@@ -175,6 +193,7 @@ def best_of_chain(bound: BoundChain, gpu: Gpu | None = None) -> Path:
     )
 
 
+@obeying_progress
 def sample_paths(
     model: Model,
     data: Data,
@@ -184,6 +203,7 @@ def sample_paths(
     seed: Seed = None,
     chain: str | None = None,
     device: Device = None,
+    progress: bool | None = None,
 ) -> np.ndarray:
     """Independent paths given the data, as state numbers (draws, steps).
 

@@ -19,6 +19,7 @@ from ppl_hmm.engine.limits import Seed, check_count, check_size, generator
 from ppl_hmm.engine.params import read_params
 from ppl_hmm.engine.results import Probabilities
 from ppl_hmm.model.observations import Column
+from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.intervals import interval_of
 
 
@@ -104,6 +105,7 @@ class Outlook(NamedTuple):
     first: np.ndarray  # (draws, sequences, K): the states' probabilities at the first of those
 
 
+@obeying_progress
 def forecast(
     model: Model,
     data: Data,
@@ -114,6 +116,7 @@ def forecast(
     draws: int = 4000,
     seed: Seed = None,
     chain: str | None = None,
+    progress: bool | None = None,
 ) -> Forecast:
     """The `steps` that follow each sequence: `.probs`, `.observations`, `.mean`, `.interval(0.9)` and `.summary()`.
 

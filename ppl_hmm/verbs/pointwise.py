@@ -14,6 +14,7 @@ from ppl_hmm.engine.limits import check_size, generator
 from ppl_hmm.inference.dispatch import problem_for
 from ppl_hmm.inference.output import result_of
 from ppl_hmm.kernels.threads import in_parallel
+from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.groups import by_draw, draws_in, groups_of, with_data
 from ppl_hmm.verbs.predictive import held_out_replicates, observed_by
 
@@ -26,8 +27,9 @@ class Pointwise(NamedTuple):
     steps: Steps
 
 
+@obeying_progress
 def pointwise_log_likelihood(
-    model: Model, data: Data, posterior: Any, *, by: By = "step", chain: str | None = None
+    model: Model, data: Data, posterior: Any, *, by: By = "step", chain: str | None = None, progress: bool | None = None
 ) -> Any:
     """A copy of the posterior with a `log_likelihood` group, for `az.loo` and `az.compare`.
 

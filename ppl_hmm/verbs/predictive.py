@@ -14,11 +14,19 @@ from ppl_hmm.inference.dispatch import problem_for
 from ppl_hmm.inference.output import result_of, to_arviz
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.model.arrays import draw_categories
+from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.groups import by_draw, draws_in, groups_of, with_data
 
 
+@obeying_progress
 def posterior_predictive(
-    model: Model, data: Data, posterior: Any, *, seed: Seed = None, chain: str | None = None
+    model: Model,
+    data: Data,
+    posterior: Any,
+    *,
+    seed: Seed = None,
+    chain: str | None = None,
+    progress: bool | None = None,
 ) -> Any:
     """A copy of the posterior with a `posterior_predictive` group: at each draw, a new path and new observations.
 
@@ -54,7 +62,16 @@ def held_out_replicates(
     return {"posterior_predictive": held_out} | ({} if "by" in replicated.attrs else {"predictions": replicated})
 
 
-def prior_predictive(model: Model, data: Data, *, draws: int = 500, seed: Seed = None, chain: str | None = None) -> Any:
+@obeying_progress
+def prior_predictive(
+    model: Model,
+    data: Data,
+    *,
+    draws: int = 500,
+    seed: Seed = None,
+    chain: str | None = None,
+    progress: bool | None = None,
+) -> Any:
     """An ArviZ result with the groups `prior`, `prior_predictive` and `observed_data`.
 
     Default priors are those that a fit to `data` would use. Lags read the data, as a vague prior's would explode.

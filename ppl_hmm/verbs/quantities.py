@@ -14,6 +14,7 @@ from ppl_hmm.engine.binding import Model, bind
 from ppl_hmm.engine.limits import Seed, check_count, generator
 from ppl_hmm.inference.fit import Fit
 from ppl_hmm.model.transitions.stationary import recurrent_states, stationary
+from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.exact import sample_paths
 from ppl_hmm.verbs.groups import thinned
 from ppl_hmm.verbs.intervals import interval_of
@@ -30,6 +31,7 @@ class Derived:
         return f"{self.summary.to_string(float_format='{:.4g}'.format)}\n\n{self.switches.to_string(max_rows=20)}"
 
 
+@obeying_progress
 def derived(
     model: Model,
     data: Data,
@@ -39,6 +41,7 @@ def derived(
     draws: int = 1000,
     seed: Seed = None,
     chain: str | None = None,
+    progress: bool | None = None,
 ) -> Derived:
     """Quantities with their central `prob` intervals, from `draws` paths and as many of a posterior's draws.
 

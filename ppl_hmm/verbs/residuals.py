@@ -20,6 +20,7 @@ from ppl_hmm.engine.bound import BoundModel
 from ppl_hmm.engine.limits import Seed, check_count, generator
 from ppl_hmm.engine.results import _BySequence
 from ppl_hmm.model.families.family import Measure
+from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.groups import thinned
 from ppl_hmm.verbs.pointwise import check_by
 
@@ -45,6 +46,7 @@ class Residuals(_BySequence):
         return pd.DataFrame(values, self._steps.frame_index(), names)
 
 
+@obeying_progress
 def residuals(
     model: Model,
     data: Data,
@@ -54,6 +56,7 @@ def residuals(
     draws: int = 200,
     seed: Seed = None,
     chain: str | None = None,
+    progress: bool | None = None,
 ) -> Residuals:
     """Each observation's quantile in its distribution given the earlier ones, or `by="step"` given all the others.
 

@@ -9,10 +9,18 @@ from ppl_hmm.engine.binding import Model, kind_of
 from ppl_hmm.engine.limits import Seed, check_count, check_size, generator
 from ppl_hmm.engine.params import read_params
 from ppl_hmm.engine.results import Simulated
+from ppl_hmm.progress import obeying_progress
 
 
+@obeying_progress
 def simulate(
-    model: Model, like: int | Data, params: Any = None, *, seed: Seed = None, chain: str | None = None
+    model: Model,
+    like: int | Data,
+    params: Any = None,
+    *,
+    seed: Seed = None,
+    chain: str | None = None,
+    progress: bool | None = None,
 ) -> Simulated:
     """Draw `.observations`, with the `.path` and `.states` behind them and the `.params` used.
 

@@ -73,16 +73,6 @@ def test_a_posteriors_mean_or_extract_serves_as_params():
     assert_allclose(ph.log_likelihood(model, ROLLS, extracted), ph.log_likelihood(model, ROLLS, posterior))
 
 
-def test_chains_that_differ_only_in_labels_are_called_that():
-    def program(values):
-        loc = pyro.sample("loc", dist.Normal(0.0, 5.0).expand([2]).to_event(1))
-        ph.hidden_chain("z", [0.6, 0.4], [[0.9, 0.1], [0.1, 0.9]], dist.Normal(loc, 1.0), obs=values)
-
-    values = np.random.default_rng(0).normal(np.repeat([0, 4, 0, 4], 25))
-    with pytest.warns(ph.ConvergenceWarning, match="not on their labels"):
-        ph.sample_posterior(program, values, method="nuts", seed=0)
-
-
 def test_a_factor_given_in_pandas_is_matched_by_name():
     graph = ph.FactorGraph({"a": ["x", "y"]}, {"f": (["a"], pd.Series({"y": 1, "x": 3}))})
     assert_allclose(graph.sum_product().marginals["a"], [0.75, 0.25])

@@ -205,7 +205,7 @@ def test_labels_are_aligned_only_under_a_true_symmetry(means, is_symmetric):
     for order in (rng.permutation(3) for _ in range(12)):
         values = {name: value[order] for name, value in truth.items()} | {"logits": truth["logits"][order][:, order]}
         points.append(density.locate(values)[0] + rng.normal(0, 1e-3, density.dimension))
-    moved = relabelled(density, np.array(points), 0)[0]
+    moved = relabelled(density, np.array(points), 0, "sorted")[0]
     if not is_symmetric:
         np.testing.assert_array_equal(moved, points)
     for name, value in (truth | {"loc": [2, 4, 8]}).items() if is_symmetric else ():
@@ -299,10 +299,10 @@ def test_an_approximation_says_what_pareto_k_cannot_see(method, log_density, wor
         ph.sample_posterior(one_unknown(log_density), [0.0], method=method, chains=1, seed=0)
 
 
-def test_a_lone_chain_of_nuts_is_told_of_a_second_mode():
+def test_a_lone_chain_of_nuts_visits_a_second_mode():
     model, counts = ph.HMM(2, [0.8, 0.2], emission=ph.Poisson()), [1, 0, 2, 1, 1] * 4 + [20, 22, 18, 20] * 5
-    with pytest.warns(ph.ConvergenceWarning, match="several modes"):
-        ph.sample_posterior(model, counts, method="nuts", chains=1, draws=3000, seed=0)
+    rates = ph.sample_posterior(model, counts, method="nuts", chains=1, draws=1500, seed=0).posterior["rate"]
+    assert float((rates[..., 0] < 10).mean()) == pytest.approx(0.8, abs=0.04)
 
 
 def test_an_exact_approximation_is_trusted():

@@ -106,8 +106,8 @@ def test_random_effects_on_the_moves_are_learned():
     draws = ph.sample_posterior(model, data, draws=150, warmup=150, chains=2, seed=0).posterior
     effects = (draws["A_sequence_z"] * draws["A_sequence_scale"]).mean(["chain", "draw", "move", "A_sequence_term"])
     assert np.corrcoef(effects, np.log(chances))[0, 1] > 0.9
-    with pytest.raises(ValueError, match="random effects of A"):
-        ph.fit(model, data, method="mle")
+    modes = ph.fit(model, data, method="mle", seed=0).params["A_sequence_z"].mean((1, 2))
+    assert np.corrcoef(modes, np.log(chances))[0, 1] > 0.9
 
 
 def test_forbidden_moves_stay_forbidden_beside_a_formula(frame):

@@ -69,4 +69,4 @@ def test_sites_and_plates(tmp_path):
     posterior = assert_survives(program, Y[:, 0], tmp_path)
     assert len(posterior.data_vars) == len(ODD) and posterior["chain_"].dims == ("chain", "draw", "per_state")
     with pytest.raises(ValueError, match="original_names is damaged"):
-        ph.smooth(program, Y[:, 0], posterior.assign_coords(original_names=["[1]"]))
+        ph.smooth(program, Y[:, 0], posterior.to_dataset().assign_coords(original_names=["[1]"]))

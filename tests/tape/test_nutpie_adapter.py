@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from ppl_hmm import progress
 from ppl_hmm.inference.nutpie_adapter import sample_nuts
 from ppl_hmm.tape import compile_density
 
@@ -63,14 +64,15 @@ def test_the_seed_decides_the_draws_at_any_thread_count():
     assert not np.isin(first[0], first[1]).any()
 
 
-def test_settings_reach_the_sampler(capsys):
+def test_settings_reach_the_sampler(capsys, monkeypatch):
     def run(**settings):
         return sample_nuts(lambda: standard_normal, np.ones((1, 20)), draws=100, seed=0, **settings).stats
 
     assert run(target_accept=0.99)["step_size"].mean() < run(target_accept=0.6)["step_size"].mean() / 2
     assert run(max_depth=1)["tree_depth"].max() == 1
     assert not capsys.readouterr().err
-    run(progress=True, warmup=50)
+    monkeypatch.setattr(progress, "_DELAY", 0)
+    run(is_quiet=False, warmup=50)
     assert "150/150" in capsys.readouterr().err
 
 

@@ -252,3 +252,11 @@ def test_compare_on_threads_gives_each_warning_to_its_own_model():
         warnings.warn("Later: still heard", stacklevel=1)
     starts = [str(each.message).partition(":")[0] for each in heard]
     assert sorted(starts) == ["Later", *[f"Model {name}" for name in range(6)]]
+
+
+@pytest.mark.filterwarnings("ignore::ppl_hmm.ConvergenceWarning", "ignore::ppl_hmm.DegenerateWarning")
+def test_the_simplest_model_near_the_best_is_chosen_and_the_posteriors_are_kept():
+    models = {states: ph.HMM(states, emission=ph.Normal()) for states in (1, 2, 3)}
+    tables = [ph.compare(models, simulated(GAUSSIAN, 200, seed), seed=0, draws=100, thin=1) for seed in range(4)]
+    assert [table.index[table["chosen"]].tolist() for table in tables] == [[2]] * 4
+    assert tables[0].posteriors[3].posterior.sizes["state"] == 3

@@ -22,6 +22,7 @@ LINKS = {
     "unit": biject_to(constraints.unit_interval),
     "simplex": biject_to(constraints.simplex),
 }
+_RESAMPLED = 96  # steps that stand for each of many fits' own
 _LEAST_GAIN = 3e-4  # a step. It stops a parameter whose best value is infinite, such as the df of Normal data
 
 
@@ -60,9 +61,8 @@ class WeightedFit:
     def values(self, points: Tensor) -> Arrays:
         return {name: LINKS[self._supports[name]](part) for name, part in self._split(points).items()}
 
-    def _logs(self, points: Tensor) -> Tensor:
-        logs = self._density(self.values(points) | self._held, self._sample)
-        return logs.expand(len(points), len(self._sample)).nan_to_num(-1e10, -1e10, -1e10)
+    def _logs(self, points: Tensor, sample: Tensor) -> Tensor:
+        return self._density(self.values(points) | self._held, sample).nan_to_num(-1e10, -1e10, -1e10)
 
     def first_guess(self, in_logs: bool, is_used: np.ndarray) -> Tensor:
         """A parameter takes the units of the data, their inverse, or none: by its name if torch's conventions tell,
@@ -81,13 +81,15 @@ class WeightedFit:
         ]
         counts = [math.prod(shape) for shape in self._sizes.values()]
         points = torch.tensor(np.array([np.repeat(choice, counts) for choice in itertools.product(*options)], float))
-        return points[self._logs(points[:, None])[:, is_used].sum(1).argmax()][None]
+        return points[
+            self._logs(points[:, None], self._sample).expand(len(points), len(self._sample))[:, is_used].sum(1).argmax()
+        ][None]
 
-    def _measure(self, points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _measure(self, points: Tensor, weights: Tensor, sample: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean log density, its gradient, and the information of one step."""
         with torch.inference_mode(False), torch.enable_grad():
-            each = points[:, None].repeat(1, len(self._sample), 1).requires_grad_()
-            logs = self._logs(each)
+            each = points[:, None].repeat(1, weights.shape[1], 1).requires_grad_()
+            logs = self._logs(each, sample).expand(weights.shape)
             slopes = torch.autograd.grad(logs.sum(), each)[0].nan_to_num(0.0, 0.0, 0.0)
         weighted = slopes * weights[..., None]
         return (logs.detach() * weights).sum(1), weighted.sum(1), weighted.mT @ slopes
@@ -95,13 +97,17 @@ class WeightedFit:
     def climb(self, points: Tensor, weights: np.ndarray, updates: int) -> Tensor:
         if not self._sizes:
             return points
-        shares, sizes = torch.tensor(weights), points.new_ones(len(points))
-        height, slope, information = self._measure(points, shares)
+        shares, sample, sizes = torch.tensor(weights), self._sample, points.new_ones(len(points))
+        if len(weights) > 1 and len(sample) > _RESAMPLED:
+            marks = (np.arange(_RESAMPLED) + 0.5) / _RESAMPLED
+            sample = sample[np.array([np.searchsorted(own / own[-1], marks) for own in weights.cumsum(1)])]
+            shares = shares.new_full(sample.shape[:2], 1 / _RESAMPLED)
+        height, slope, information = self._measure(points, shares, sample)
         for _ in range(updates):
             damped = information + (1e-3 * information.diagonal(0, 1, 2) + 1e-300).diag_embed()
             step = sizes[:, None] * torch.linalg.solve_ex(damped, slope)[0].nan_to_num(0.0, 0.0, 0.0)
             step = step / torch.where(self._is_real, 0.0, step.abs()).amax(1, keepdim=True).clamp(min=1)
-            found = self._measure(points + step, shares)
+            found = self._measure(points + step, shares, sample)
             is_better = found[0] > height + _LEAST_GAIN
             points = torch.where(is_better[:, None], points + step, points)
             for held, new in zip((height, slope, information), found):
@@ -115,7 +121,6 @@ class WeightedFit:
         """How well one step would tell each coordinate."""
         if not self._sizes:
             return {}
-        information = self._measure(point, point.new_full((1, len(self._sample)), 1 / len(self._sample)))[2][
-            0
-        ].diagonal()
+        shares = point.new_full((1, len(self._sample)), 1 / len(self._sample))
+        information = self._measure(point, shares, self._sample)[2][0].diagonal()
         return self._split(torch.where(information > 0, information.rsqrt(), 1.0))

@@ -1,0 +1,102 @@
+"""Coordinates for random effects that leave NUTS no funnel, whether the data say much of them or little.
+
+A group's likelihood is taken to be Gaussian in its coefficients. Given the fixed coefficients and the scales, its
+effects then have a known mean and covariance, and the coordinates are their standardised distances from that mean.
+Any such change of coordinates is exact, so a poor Gaussian costs only time.
+"""
+
+import math
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Transform, constraints
+
+from ppl_hmm.data.terms import Design
+from ppl_hmm.inference.gradient_search import GradientSearch, Sites
+from ppl_hmm.inference.hmm_problem import HMMProblem
+from ppl_hmm.inference.random_effects import effect_sites
+from ppl_hmm.model.arrays import Arrays
+
+_STEP = 1e-4
+
+
+class _Standardising(Transform):
+    """To effects z of this `shape`. A block u = scale * z has the log-likelihood pull' u - u' information u / 2."""
+
+    domain = codomain = constraints.real
+    bijective = follows_other_sites = True
+
+    def __init__(self, information: Tensor, pull: Tensor, scale: Tensor, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        precision = torch.eye(pull.shape[-1], dtype=pull.dtype) + scale[..., None] * information * scale[..., None, :]
+        self._root, self._shape = torch.linalg.cholesky(precision), shape
+        self._mean = torch.linalg.solve_triangular(self._root, (scale * pull)[..., None], upper=False)
+
+    def _in_blocks(self, values: Tensor) -> Tensor:
+        return values.reshape(*values.shape[: -len(self._shape)], *self._mean.shape)
+
+    def _call(self, free: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self._root.mT, self._mean + self._in_blocks(free), upper=True).reshape(
+            free.shape
+        )
+
+    def _inverse(self, z: Tensor) -> Tensor:
+        return (self._root.mT @ self._in_blocks(z) - self._mean).reshape(z.shape)
+
+    def log_abs_det_jacobian(self, free: Tensor, z: Tensor) -> Tensor:
+        return -self._root.diagonal(0, -2, -1).log()
+
+
+def _fixed_part(mimics: Tensor, coefficients: Tensor) -> Tensor:
+    """The fixed coefficients (..., terms) as each group's own (groups, ..., its terms)."""
+    return (mimics[:, None] * coefficients.reshape(-1, 1, coefficients.shape[-1])).sum(-1)
+
+
+def _given(information: Tensor, pull: Tensor, mimics: Tensor, sites: tuple[str, str], values: Arrays) -> _Standardising:
+    coefficients, scale = (values[name][0] for name in sites)
+    pull = pull - (information * _fixed_part(mimics, coefficients).reshape(*pull.shape[:-1], 1, -1)).sum(-1)
+    return _Standardising(information, pull, scale.reshape(pull.shape[1:]), (len(pull), *scale.shape))
+
+
+def _mimics(fixed: Design, random: Design, groups: int) -> Tensor:
+    """(groups, its terms, fixed terms): how far each group's effects can stand in for the fixed terms."""
+    both, size = np.column_stack([random.matrix, fixed.matrix]), random.matrix.shape[1]
+    products = np.zeros((groups, size, both.shape[1]))
+    np.add.at(products, random.groups, random.matrix[:, :, None] * both[:, None])  # type: ignore[arg-type]
+    return torch.tensor(np.linalg.pinv(products[..., :size]) @ products[..., size:])
+
+
+def standardise(problem: HMMProblem, start: Sites) -> Sites:
+    """Give the problem these coordinates, as measured at the effects' mode given `start`, and return that point."""
+    problem.transforms = {}
+    problem.forget()
+    density, model = problem.density, problem.model
+    x, is_effect = density.locate(start)[0], np.isin(np.arange(density.dimension), problem.random_effects())
+    x, evaluate = GradientSearch(density, None, 1000, None).completed(x, is_effect), density.new_evaluator()
+    values, slope = problem.values_at(x[None]), evaluate(x)[1]
+    for site, (name, number, scale_site) in effect_sites(model).items():
+        if site not in density.unknowns:  # some of its entries are fixed
+            continue
+        z, place, designs = values[site][0], density.unknowns[site].place, problem.layout.designs[name]
+        size = math.prod(z.shape[-1 - model.parameters[site].dims[-2].endswith("_logit") :])
+        entries = np.arange(place.start, place.stop).reshape(len(z), -1, size)
+        curvature = np.zeros((*entries.shape, size))
+        for block, column in np.ndindex(entries.shape[1:]):  # all the groups at once, as they hardly interact
+            moved = x.copy()
+            moved[entries[:, block, column]] += _STEP
+            curvature[:, block, column] = (slope - evaluate(moved)[1])[entries[:, block]] / _STEP
+        sizes, directions = np.linalg.eigh(curvature - np.eye(size))
+        scale = values[scale_site][0].reshape(-1, size)
+        information = (directions * sizes.clip(0)[..., None, :]) @ directions.mT / scale[..., None] / scale[:, None]
+        mimics = _mimics(designs[0], designs[number], len(z))
+        own = scale * x[entries] + _fixed_part(mimics, torch.tensor(values[f"{name}_coef"][0])).numpy().reshape(
+            entries.shape
+        )
+        pull = (slope + x)[entries] / scale + np.matvec(information, own)
+        problem.transforms[site] = partial(
+            _given, torch.tensor(information), torch.tensor(pull), mimics, (f"{name}_coef", scale_site)
+        )
+    problem.forget()
+    return problem.sites_of(values, 0)
