@@ -1,7 +1,7 @@
 """One chain as a program declared it: checked, and turned into the arrays that the kernels take."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,9 +32,10 @@ from ppl_hmm.chain.running import (
 from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.data.numbers import SUM_TOLERANCE, as_probabilities
 from ppl_hmm.kernels.paths import draw_from_prior
-from ppl_hmm.kernels.transitions import MOST_STATES, SAME_MATRIX, Transitions, lanes_for, make_transitions
+from ppl_hmm.kernels.transitions import MOST_STATES, SAME_MATRIX, SQUARE, Transitions, lanes_for, make_transitions
 
 _MOST_DRAWN = 2**20  # entries at a time
+_MOST_SQUARED = 2**27
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
@@ -128,12 +129,13 @@ def matrix_of_each_step(leading: tuple[int, ...], observed: Observed) -> np.ndar
 
 @dataclass(frozen=True, eq=False)
 class Declaration:
-    """`pi` and `A` are as they were given. `transitions` and `transitions` take out their rounding."""
+    """`pi` and `A` are as they were given. `transitions` and `for_kernels` take out their rounding."""
 
     pi: Tensor  # (K,) or (*batch, K)
     A: Tensor  # (K, K) or (*batch, step, K, K), where any of those may be 1
     emission: dist.Distribution
     observed: Observed
+    targets: np.ndarray = field(default_factory=lambda: SQUARE, kw_only=True)  # of the matrices of `transitions`
 
     @classmethod
     def checked(
@@ -182,7 +184,7 @@ class Declaration:
 
     def for_kernels(self, as_logs: bool = False) -> Transitions:
         pi, A, which = self._laid_out()
-        return transitions_of(as_numpy(pi), as_numpy(A), which, as_logs)
+        return transitions_of(as_numpy(pi), as_numpy(A), self.targets, which, as_logs)
 
     def _laid_out(self) -> tuple[Tensor, Tensor, np.ndarray]:
         states, observed = self.states, self.observed
@@ -316,8 +318,23 @@ class Declaration:
         return drawn[torch.from_numpy(turns * self.states + path)]
 
 
-def transitions_of(pi: np.ndarray, A: np.ndarray, which: np.ndarray, as_logs: bool) -> Transitions:
-    return make_transitions(lanes_for(pi.shape[-1]), normalised(pi), normalised(A), which, as_logs)
+def transitions_of(pi: np.ndarray, A: np.ndarray, targets: np.ndarray, which: np.ndarray, as_logs: bool) -> Transitions:
+    return make_transitions(lanes_for(pi.shape[-1], targets), normalised(pi), normalised(A), targets, which, as_logs)
+
+
+def as_square(A: Any, targets: np.ndarray) -> Any:
+    """Matrices (..., K, columns), of arrays or tensors, as (..., K, K)."""
+    if not len(targets):
+        return A
+    shape = (*A.shape[:-1], len(targets))
+    if math.prod(shape) > _MOST_SQUARED:
+        raise ValueError(
+            f"durations: this needs every pair of state and age against every other, in a table of shape {shape}, past "
+            f"the limit of {_MOST_SQUARED:,} entries. Use fewer or coarser steps, or another verb, on the CPU."
+        )
+    square = A.new_zeros(shape) if torch.is_tensor(A) else np.zeros(shape)
+    square[..., np.arange(len(targets))[:, None], targets] = A
+    return square
 
 
 def normalised(rows: Any) -> Any:

@@ -12,7 +12,7 @@ from ppl_hmm.chain.observed import Observed
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.emitters import Codes, Table, codes_of, make_table
 from ppl_hmm.kernels.forward import NO_PROBS, forward
-from ppl_hmm.kernels.forward_backward import emitter_row, forward_backward
+from ppl_hmm.kernels.forward_backward import count_pitch, emitter_row, forward_backward
 from ppl_hmm.kernels.plan import make_plan, rows_for
 from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
 from ppl_hmm.kernels.transitions import Lanes, Transitions
@@ -43,11 +43,18 @@ def chain_of(transitions: Transitions, log_probs: Tensor, codes: np.ndarray | No
 class _SummedOut(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, pi: Tensor, A: Tensor, log_probs: Tensor, which: np.ndarray, codes: Any, observed: Observed
+        ctx: Any,
+        pi: Tensor,
+        A: Tensor,
+        log_probs: Tensor,
+        targets: np.ndarray,
+        which: np.ndarray,
+        codes: Any,
+        observed: Observed,
     ) -> Tensor:
         if not ((pi >= 0).all() and (A >= 0).all()):
             raise InvalidChain("pi and A: expected probabilities, got a negative number or NaN.")
-        transitions, steps = transitions_of(as_numpy(pi), as_numpy(A), which, False), observed.steps
+        transitions, steps = transitions_of(as_numpy(pi), as_numpy(A), targets, which, False), observed.steps
         ctx.chain, ctx.steps, ctx.by_step = chain_of(transitions, log_probs, codes, observed), steps, codes is None
         ctx.save_for_backward(pi, A, log_probs)
         plan = steps.plan(transitions.states, rows=rows_for(transitions))
@@ -67,17 +74,17 @@ class _SummedOut(torch.autograd.Function):
             rows=rows_for(transitions),
         )
         probs, first = np.empty(log_probs.shape) if ctx.by_step else NO_PROBS, emitter_row(transitions)
-        counts = forward_backward(ctx.chain, plan, probs, first + (0 if ctx.by_step else len(log_probs))).counts[
-            :, : transitions.states
-        ]
+        counts = forward_backward(ctx.chain, plan, probs, first + (0 if ctx.by_step else len(log_probs))).counts
+        (matrices, states, width), pitch = A.shape, count_pitch(transitions)
+        moves = counts[len(pi) : first].reshape(matrices, -1)[:, : states * pitch].reshape(matrices, states, pitch)
 
         def per_prob(expected: np.ndarray, entries: Tensor) -> Tensor:
             # A zero is part of the model's structure, and has no gradient.
-            gradient = torch.from_numpy(expected).reshape(entries.shape).to(entries.device) / entries
+            gradient = torch.from_numpy(expected).to(entries.device) / entries
             return torch.where(entries > 0, gradient, 0.0).to(entries.dtype)
 
-        by_score = torch.from_numpy(probs if ctx.by_step else counts[first:]).to(log_probs)
-        return per_prob(counts[: len(pi)], pi), per_prob(counts[len(pi) : first], A), by_score, None, None, None
+        by_score = torch.from_numpy(probs if ctx.by_step else counts[first:, :states]).to(log_probs)
+        return per_prob(counts[: len(pi), :states], pi), per_prob(moves[..., :width], A), by_score, *[None] * 4
 
 
 def log_likelihoods(declaration: Declaration) -> Tensor:
@@ -90,7 +97,7 @@ def log_likelihoods(declaration: Declaration) -> Tensor:
     if on_gpu.takes(pi, A, log_probs):
         totals = on_gpu.summed_out(pi, A, which, log_probs, codes, observed.labels, observed.steps)
     else:
-        totals = _SummedOut.apply(pi, A, log_probs, which, codes, observed)
+        totals = _SummedOut.apply(pi, A, log_probs, declaration.targets, which, codes, observed)
     if observed.steps.weights is not None:
         weights = totals.new_tensor(observed.steps.weights)
         totals = torch.where(weights > 0, totals, 0.0) * weights

@@ -11,7 +11,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import constraints
 
-from ppl_hmm.chain.declaration import Declaration
+from ppl_hmm.chain.declaration import Declaration, as_square
 from ppl_hmm.chain.observed import Observed
 from ppl_hmm.chain.sites import _declare, _to_draw
 
@@ -45,8 +45,9 @@ class Tabled(Declaration):
 
     @property  # type: ignore[misc]
     def A(self) -> Tensor:
-        """A matrix for each step, which only Pyro's own enumeration asks for."""
-        return self.matrices[self.observed.pad(torch.tensor(self.which), 0)] if len(self.which) else self.matrices[0]
+        """A square matrix for each step, which only Pyro's own enumeration asks for."""
+        A = as_square(self.matrices, self.targets)
+        return A[self.observed.pad(torch.tensor(self.which), 0)] if len(self.which) else A[0]
 
     @A.setter
     def A(self, _: None) -> None: ...
@@ -80,6 +81,7 @@ def declare_tables(
     name: str,
     pi: Tensor,
     A: Tensor,
+    targets: np.ndarray,
     which: np.ndarray,
     log_probs: Tensor,
     codes: Any,
@@ -88,4 +90,4 @@ def declare_tables(
 ) -> Tensor:
     """As `hidden_chain`, from what `Declaration.transitions` and `Declaration.log_probs` would return."""
     pi = pi[0] if len(pi) == 1 else pi
-    return _declare(Tabled(pi, None, emission, observed, A, which, log_probs, codes), name)
+    return _declare(Tabled(pi, None, emission, observed, A, which, log_probs, codes, targets=targets), name)

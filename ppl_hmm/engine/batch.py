@@ -32,8 +32,12 @@ class Batch:
     def bound(self, place: int) -> BoundChain:
         return self.first
 
+    @property
+    def targets(self) -> np.ndarray:
+        return self.first.chain.transitions.targets
+
     def transitions(self) -> tuple[np.ndarray, np.ndarray]:
-        """pi (draws, 1 or sequences, K) and A (draws, matrices, K, K)."""
+        """pi (draws, 1 or sequences, K) and A (draws, matrices, K, columns)."""
         transitions = self.first.chain.transitions
         return np.exp(transitions.log_pi)[None], transitions.A[None]
 
@@ -108,7 +112,8 @@ class Many(Batch):
 
     def log_probs(self) -> np.ndarray:
         log_probs, codes, labels = self.chains.log_probs, self.chains.codes, self.chains.labels
-        return padded_log_probs(self._by_draw(log_probs[:, codes.at(slice(None))] if codes.size else log_probs), labels)
+        log_probs = self._by_draw(log_probs[:, codes.at(slice(None))] if codes.size else log_probs)
+        return padded_log_probs(log_probs, labels, self.targets)
 
     def rests(self) -> np.ndarray:
         return self._rest() if self._rest else np.zeros(len(self.numbers))
@@ -144,10 +149,10 @@ class Many(Batch):
         self.check_possible(logs)
 
 
-def padded_log_probs(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def padded_log_probs(log_probs: np.ndarray, labels: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Log densities (draws, steps, K), as (draws, steps, stride) and with any labels in them."""
     states = log_probs.shape[2]
-    padded = np.empty((*log_probs.shape[:2], stride_for(states)))
+    padded = np.empty((*log_probs.shape[:2], stride_for(states, targets)))
     padded[..., :states], padded[..., states:] = log_probs, -np.inf
     if len(labels):
         padded[:, (labels[:, None] >= 0) & (labels[:, None] != np.arange(padded.shape[2]))] = -np.inf

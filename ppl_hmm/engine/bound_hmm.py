@@ -175,7 +175,9 @@ class BoundHMM(BoundModel):
             )
             logs, codes, labels, _ = log_probs_at(model, values, layout, space)
             codes = codes or codes_of(None, logs.shape[1] - 1)
-            stacked = Stacked(transitions.lanes, packed(pi), packed(A), transitions.which, packed(logs), codes, labels)
+            stacked = Stacked(
+                transitions.lanes, packed(pi), packed(A), space.targets, transitions.which, packed(logs), codes, labels
+            )
             yield draws, Many(self.first, draws, stacked) if stacked.is_valid() else None
 
     def chains(self, labels: np.ndarray | None = None) -> Iterator[BoundChain]:

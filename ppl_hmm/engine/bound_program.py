@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl_hmm.chain.capture import Program, Run, Simulation
-from ppl_hmm.chain.declaration import Declaration, as_numpy
+from ppl_hmm.chain.declaration import Declaration, as_numpy, as_square
 from ppl_hmm.chain.running import base_of, isolated, support_of
 from ppl_hmm.chain.summed import InvalidChain
 from ppl_hmm.data.sequences import Data
@@ -127,6 +127,7 @@ class BoundProgram(BoundModel):
         transitions = self.first.chain.transitions
         shares = shares_of_matrices(self.steps, transitions.which, len(transitions.A))
         A = np.concatenate([np.tensordot(batch.transitions()[1], shares, (1, 0)) for batch in self.batches()])
+        A = as_square(A, transitions.targets)
         return A, np.ones(A.shape[:2])
 
     @cached_property
@@ -178,7 +179,7 @@ class BoundProgram(BoundModel):
             )
         which, lengths = self.first.chain.transitions.which, self.steps.lengths
         paths = [
-            paths_from(*batch.transitions(), which, lengths, np.arange(len(batch.numbers)), rng)
+            paths_from(*batch.transitions(), batch.targets, which, lengths, np.arange(len(batch.numbers)), rng)
             for batch in self.batches()
         ]
         return self.emitted_on(np.concatenate(paths), rng)
@@ -232,5 +233,5 @@ class BoundProgram(BoundModel):
     ) -> tuple[np.ndarray, np.ndarray]:
         which, lengths = batch.first.chain.transitions.which, np.full(len(rows), rows.shape[1])
         which, draws = which[rows.reshape(-1)] if len(which) else which, np.arange(len(copies)).repeat(copies)
-        paths = paths_from(first, batch.transitions()[1], which, lengths, draws, rng)
+        paths = paths_from(first, batch.transitions()[1], batch.targets, which, lengths, draws, rng)
         return paths, observations_from(self, partial(emitted_at, rows), paths, batch.numbers, copies, rng)

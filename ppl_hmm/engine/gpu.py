@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_hmm.chain.declaration import as_square
 from ppl_hmm.chain.on_gpu import kernels_for, lay_out
 from ppl_hmm.engine.bound_chain import BoundChain
 from ppl_hmm.kernels.emitters import Codes, Table
@@ -61,7 +62,7 @@ class Gpu(NamedTuple):
                 log_probs, codes = self._sent(emitter.logs), self._codes(emitter.rows)
             else:
                 log_probs, codes = self._gaussian_log_probs(emitter), None
-            pi, A = self._sent(transitions.log_pi).exp(), self._sent(transitions.A)
+            pi, A = self._sent(transitions.log_pi).exp(), self._sent(as_square(transitions.A, transitions.targets))
             arguments = lay_out(pi, A, transitions.which, log_probs, codes, labels, bound.steps)
             return getattr(kernels, kernel)(*arguments, **options)
 

@@ -97,11 +97,12 @@ class Simulator:
         if len(which):
             used, which = np.unique(which[rows], return_inverse=True)
             designs = taken(designs, used)
-        for copies, span in self._in_parts(draws, len(rows), (which.max(initial=0) + 1) * space.size**2):
+        for copies, span in self._in_parts(draws, len(rows), (which.max(initial=0) + 1) * space.size * space.states):
             values = draws_at(self._values, span)
             starts = initial_at(model, values, self._layout.starting, space) if first is None else first[span]
             A = matrices_at(model, values, designs, space)
-            parts.append(space.path(paths_from(starts, A, which, lengths, draws[copies] - span.start, self._rng)))
+            places = paths_from(starts, A, space.targets, which, lengths, draws[copies] - span.start, self._rng)
+            parts.append(space.path(places))
         return _joined(parts)
 
     def emitted_on(
@@ -173,14 +174,17 @@ class Simulator:
         model, values, space, steps = self._model, self._values, self._space, covariates.steps
         path, lengths = np.zeros(len(steps.values), np.int64), steps.lengths
         numbers = np.zeros((len(path), len(covariates.observed))[: 1 + model.emission.event_dim])
-        steady = None if self._layout.moving else space.next_states(model.arguments_at(model.moved, values, {}))
+        steady = None if self._layout.moving else matrices_at(model, values, {}, space)
         for position in range(start, lengths.max()):
             going = (lengths > position).nonzero()[0]
             rows, own, each = steps.offsets[going] + position, draws[going], np.arange(len(going))
             if position > start:
-                designs = {} if steady else designs_at(model, model.moved, covariates, rows)
-                next_states = steady or space.next_states(model.arguments_at(model.moved, values, designs, own))
-                probs = next_states((own, 0, path[rows - 1]) if steady else (0, each, path[rows - 1]))
+                if steady is None:
+                    designs = designs_at(model, model.moved, covariates, rows)
+                    A = space.matrices(model.arguments_at(model.moved, values, designs, own))
+                    probs = picked(A, (0, each, path[rows - 1]))
+                else:
+                    probs = picked(steady, (own, 0, path[rows - 1]))
                 self._check_tame("a chance of moving", probs, np.inf, rows)
                 path[rows] = space.after(path[rows - 1], draw_categories(probs, self._rng))
             elif first is None:

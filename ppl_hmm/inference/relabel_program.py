@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.distributions import Categorical, MixtureSameFamily
 
-from ppl_hmm.chain.declaration import as_numpy
+from ppl_hmm.chain.declaration import as_numpy, as_square
 from ppl_hmm.chain.running import base_of
 from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.ordering import default_keys, moments
@@ -86,7 +86,7 @@ class _Labels:
 
     def _tables(self, walk: Walk) -> tuple[np.ndarray, np.ndarray]:
         chain = walk.chains[self._name]
-        return as_numpy(chain.transitions()[1]), as_numpy(chain.log_probs()[0])
+        return as_square(as_numpy(chain.transitions()[1]), chain.targets), as_numpy(chain.log_probs()[0])
 
     def find_axes(self) -> Axes:
         """Try the axes that have the length of the states, the likeliest choices first."""

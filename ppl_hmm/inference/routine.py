@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.kernels.emitters import Codes, codes_of, make_table
-from ppl_hmm.kernels.forward_backward import forward_backward
+from ppl_hmm.kernels.forward_backward import count_pitch, forward_backward
 from ppl_hmm.kernels.internals import array_over
 from ppl_hmm.kernels.jit import Pointer, c_function, inlined
 from ppl_hmm.kernels.plan import ROWS, Plan, make_plan
@@ -29,6 +29,8 @@ class _Layout(NamedTuple):
     states: int
     starts: int  # the rows of pi
     matrices: int
+    width: int  # of a matrix
+    targets: np.ndarray
     rows: Codes
     which: np.ndarray
     labels: np.ndarray
@@ -43,11 +45,13 @@ class SummedChain:
 
     def __init__(self, declaration: Declaration, weights: np.ndarray) -> None:
         (pi, A, which), (log_probs, codes) = declaration.transitions(), declaration.log_probs()
-        states, steps = declaration.states, declaration.observed.steps
+        states, targets, steps = declaration.states, declaration.targets, declaration.observed.steps
         rows = codes_of(codes, len(log_probs) - 1)
         lengths, side_by_side = steps.lengths * (weights > 0), 1 if len(which) else ROWS
         plan = make_plan(steps.offsets[:-1], lengths, weights, states, in_order=False, rows=side_by_side)
-        self._layout = _Layout(lanes_for(states), states, len(pi), len(A), rows, which, NO_LABELS, plan)
+        self._layout = _Layout(
+            lanes_for(states, targets), states, len(pi), len(A), A.shape[2], targets, rows, which, NO_LABELS, plan
+        )
         _TYPES[len(self._layout.lanes)] = numba.typeof(self._layout)
         self._foreign = Foreign(_routine(self._layout.lanes), list(_words(self._layout)))
         self.set_labels(declaration.observed.labels)
@@ -103,25 +107,33 @@ def _is_valid(values: Pointer, probs: int, log_probs: int) -> bool:
 def _routine(lanes: Lanes) -> Any:
     def summed(values: Pointer, gradient: Pointer, words: Pointer) -> float:
         layout = _layout_at(words, lanes)
-        states, rows, plan = layout.states, layout.rows, layout.plan
-        first, scored = layout.starts + layout.matrices * states, rows.limit + 1  # rows of pi and A, then of logs
+        states, width, rows, plan = layout.states, layout.width, layout.rows, layout.plan
+        first, scored = layout.starts + layout.matrices * width, rows.limit + 1  # vectors of pi and A, then of logs
         if not _is_valid(values, first * states, scored * states):
             return np.nan
         pi = numba.carray(values, (layout.starts, states))
-        A = numba.carray(at(values, layout.starts * states), (layout.matrices, states, states))
+        A = numba.carray(at(values, layout.starts * states), (layout.matrices, states, width))
         table = make_table(
             layout.lanes, rows, numba.carray(at(values, first * states), (scored, states)), np.bool_(False)
         )
-        chain = Chain(make_transitions(layout.lanes, pi, A, layout.which, np.bool_(False)), table, layout.labels)
+        transitions = make_transitions(layout.lanes, pi, A, layout.targets, layout.which, np.bool_(False))
+        chain = Chain(transitions, table, layout.labels)
         # A score's gradient is the chance that it was used: tallied by code, or else written step by step.
         tallied = scored if rows.size else 0
         probs = numba.carray(at(gradient, first * states), (scored - tallied, states))
         found = forward_backward(chain, plan, probs, first + tallied)
         counts, stride, total = at(found.counts, 0), found.counts.shape[1], 0.0
+        pitch = count_pitch(transitions)
         for row in range(first + tallied):
-            for state in range(states):
-                place, expected = row * states + state, counts[row * stride + state]
-                gradient[place] = expected / values[place] if row < first and values[place] > 0 else expected
+            for state in range(0 if layout.starts <= row < first else states):
+                gradient[row * states + state] = counts[row * stride + state]
+        for matrix in range(layout.matrices):
+            row = layout.starts + matrix * width
+            for i in range(states):
+                for column in range(width):
+                    gradient[row * states + i * width + column] = counts[row * stride + i * pitch + column]
+        for place in range(first * states):
+            gradient[place] /= values[place] if values[place] > 0 else 1.0
         for piece in range(len(found.totals)):
             total += plan.weights[piece] * found.totals[piece]
         keep_alive(found)

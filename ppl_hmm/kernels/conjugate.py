@@ -195,8 +195,9 @@ class Priors(NamedTuple):
 def _chain_at(lanes: Lanes, observations: Observations, labels: np.ndarray, theta: np.ndarray) -> Chain:
     states, width = theta.shape
     pi, A = matrix_at(at(theta, 0), states, np.int64(1), width), matrix_at(at(theta, 1), states, states, width)
+    square, same = np.zeros((0, 0), np.int64), np.zeros(0, np.int64)
     transitions = make_transitions(
-        lanes, pi.reshape(1, states), A.reshape(1, states, states), np.zeros(0, np.int64), np.bool_(False)
+        lanes, pi.reshape(1, states), A.reshape(1, states, states), square, same, np.bool_(False)
     )
     return Chain(transitions, observations.emitter(lanes, theta, 1 + states), labels)
 

@@ -22,6 +22,7 @@ class Stacked(NamedTuple):
     lanes: Lanes
     pi: np.ndarray
     A: np.ndarray
+    targets: np.ndarray
     which: np.ndarray
     log_probs: np.ndarray
     codes: Codes
@@ -38,7 +39,7 @@ def chain_of_draw(chains: Stacked, draw: int) -> Chain:
         chains.A[draw % len(chains.A)],
         chains.log_probs[draw % len(chains.log_probs)],
     )
-    transitions = make_transitions(chains.lanes, pi, A, chains.which, np.bool_(False))
+    transitions = make_transitions(chains.lanes, pi, A, chains.targets, chains.which, np.bool_(False))
     return Chain(transitions, make_table(chains.lanes, chains.codes, log_probs, np.bool_(False)), chains.labels)
 
 

@@ -36,6 +36,8 @@ from ppl_hmm.kernels.threads import for_each_share
 from ppl_hmm.kernels.transitions import (
     FLOOR,
     Transitions,
+    chance_of,
+    column_of,
     four_products,
     four_zeros,
     is_sparse,
@@ -50,21 +52,32 @@ _E_100 = np.exp(100.0)
 
 class Expectation(NamedTuple):
     totals: np.ndarray  # each piece's share of the log-likelihood, not weighted
-    # (rows, stride), weighted: a row for each row of pi, then for each row of each matrix, then the emitter's
+    # (rows, stride), weighted: a row for each row of pi, then for each column of each matrix, then the emitter's
     counts: np.ndarray
 
 
 @either_way
 def emitter_row(transitions: Transitions) -> int:
-    return len(transitions.pi) + len(transitions.A) * transitions.states
+    return len(transitions.pi) + len(transitions.A) * transitions.A.shape[2]
+
+
+@either_way
+def count_pitch(transitions: Transitions) -> int:
+    """How far apart the counts of a matrix's rows lie. Those of a narrow one are not padded."""
+    return transitions.A.shape[2] if len(transitions.targets) else transitions.pi.shape[1]
 
 
 @inlined
 def transitions_into(transitions: Transitions, step: int, counts: Pointer) -> Pointer:
-    """The counts (K, stride) of the matrix that leads into `step`."""
-    return at(
-        counts, (len(transitions.pi) + matrix_into(transitions, step) * transitions.states) * stride_of(transitions)
-    )
+    """The counts of the matrix that leads into `step`."""
+    row = len(transitions.pi) + matrix_into(transitions, step) * transitions.A.shape[2]
+    return at(counts, row * stride_of(transitions))
+
+
+@inlined
+def add_count(transitions: Transitions, step: int, i: int, j: int, counts: Pointer, amount: float) -> None:
+    pitch = count_pitch(transitions) if is_sparse(transitions) else stride_of(transitions)
+    transitions_into(transitions, step, counts)[i * pitch + column_of(transitions, j)] += amount
 
 
 @inlined
@@ -98,8 +111,9 @@ def _count_transitions(
     """Moves that share a matrix are one matrix product, over the steps of all the group's rows."""
     lanes, stride, start = transitions.lanes, stride_of(transitions), group[0].start
     run = 1 if len(transitions.which) else max(group[0].steps - 1, 1)
+    width, pitch = transitions.A.shape[2], count_pitch(transitions)
     for step in range(0, group[0].steps - 1, run):
-        probs = at(transitions.A, matrix_into(transitions, start + step + 1) * transitions.states**2)
+        probs = at(transitions.A, matrix_into(transitions, start + step + 1) * transitions.states * width)
         target = transitions_into(transitions, start + step + 1, counts)
         for row in range(rows_of(group) if is_sparse(transitions) else 0):
             for move in range(step, step if in_logs >> row & 1 else min(step + run, group[row].steps - 1)):
@@ -108,7 +122,8 @@ def _count_transitions(
                     for link in links_of(transitions, i, True) if tables.alpha[place + i] != 0 else range(0):
                         j = linked(transitions, link)
                         share = tables.alpha[place + i] * tables.ahead[place + stride + j]
-                        target[i * stride + j] += share * probs[i * transitions.states + j]
+                        column = column_of(transitions, j)
+                        target[i * pitch + column] += share * probs[i * width + column]
         for i in range(0, 0 if is_sparse(transitions) else transitions.states, 4):
             for j in range(0, stride, len(lanes)):
                 sums = four_zeros(lanes)
@@ -146,12 +161,10 @@ def _expect_in_logs(
             into = piece.start + step + 1
             for link in links_of(transitions, i, True) if counts_transitions else range(0):
                 j = linked(transitions, link)
-                prob = transitions.A[matrix_into(transitions, into), i, j]
+                prob = chance_of(transitions, into, i, j)
                 ahead = beta[place + stride + j] + log_probs[place + stride + j] - shifts[step + 1] - beta[place + i]
                 if prob > 0 and ahead > -300:  # chance * exp(ahead) is at most one, though exp(ahead) may overflow
-                    transitions_into(transitions, into, counts)[i * stride + j] += probs[i] * (
-                        prob * _E_100 * np.exp(ahead - 100)
-                    )
+                    add_count(transitions, into, i, j, counts, probs[i] * (prob * _E_100 * np.exp(ahead - 100)))
 
 
 @kernel

@@ -1,7 +1,7 @@
 """Filtering a block of steps from where the last one ended, at each draw.
 
 `entries` (draws, K) are the log probabilities of the block's first step, or with `transitions_first` of the one before.
-`A` is (draws, 1 or steps, K, K), and `log_probs` are (draws, steps, stride).
+`A` is (draws, 1 or steps, K, columns) with its `targets`, and `log_probs` are (draws, steps, stride).
 """
 
 from typing import Any, NamedTuple
@@ -29,16 +29,22 @@ class Filtered(NamedTuple):
 
 
 def filter_block(
-    lanes: Lanes, entries: np.ndarray, transitions_first: bool, A: np.ndarray, log_probs: np.ndarray, kept: int
+    lanes: Lanes,
+    entries: np.ndarray,
+    transitions_first: bool,
+    A: np.ndarray,
+    targets: np.ndarray,
+    log_probs: np.ndarray,
+    kept: int,
 ) -> Filtered:
     """Only the last `kept` steps need their logs, so those before them go in scaled probabilities."""
     if (head := log_probs.shape[1] - kept) >= _LEAST_SKIMMED:
-        exits, probs, totals = _skim(lanes, entries, transitions_first, A, log_probs, head)
+        exits, probs, totals = _skim(lanes, entries, transitions_first, A, targets, log_probs, head)
         later = A if A.shape[1] == 1 else A[:, head:].copy()
-        tail = Filtered(*pass_messages(lanes, exits, False, later, log_probs[:, head:].copy(), False))
+        tail = Filtered(*pass_messages(lanes, exits, False, later, targets, log_probs[:, head:].copy(), False))
         if tail.possible == kept:
             return Filtered(tail.logs, np.concatenate([probs, tail.probs]), totals + tail.totals, head + kept)
-    return Filtered(*pass_messages(lanes, entries, transitions_first, A, log_probs, False))
+    return Filtered(*pass_messages(lanes, entries, transitions_first, A, targets, log_probs, False))
 
 
 class _Scored(NamedTuple):
@@ -58,16 +64,22 @@ class _Scored(NamedTuple):
 
 
 @helper
-def _transitions_of(lanes: Lanes, A: np.ndarray, lead: int) -> Transitions:
+def _transitions_of(lanes: Lanes, A: np.ndarray, targets: np.ndarray, lead: int) -> Transitions:
     which = np.zeros(lead + len(A) if len(A) > 1 else 0, np.int64)
     for step in range(lead, len(which)):
         which[step] = step - lead
-    return make_transitions(lanes, np.zeros((0, A.shape[1])), A, which, np.bool_(False))
+    return make_transitions(lanes, np.zeros((0, A.shape[1])), A, targets, which, np.bool_(False))
 
 
 @kernel
 def _skim(
-    lanes: Lanes, entries: np.ndarray, transitions_first: bool, A: np.ndarray, log_probs: np.ndarray, count: int
+    lanes: Lanes,
+    entries: np.ndarray,
+    transitions_first: bool,
+    A: np.ndarray,
+    targets: np.ndarray,
+    log_probs: np.ndarray,
+    count: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the logs that arrive after `count` steps, those steps' mean probabilities, and their log-likelihoods."""
     (draws, states), stride, lead = entries.shape, log_probs.shape[2], np.int64(transitions_first)
@@ -76,7 +88,7 @@ def _skim(
     seams, piece = Seams(False, logs, logs, np.zeros(1)), group[0]  # each piece leaves where the next one enters
     for draw in range(draws):
         emitter: Any = _Scored(log_probs[draw], lead)
-        chain = Chain(_transitions_of(lanes, A[draw], lead), emitter, np.zeros(0, np.int16))
+        chain = Chain(_transitions_of(lanes, A[draw], targets, lead), emitter, np.zeros(0, np.int16))
         tables = make_tables(chain.transitions, _SPAN + 1)
         for state in range(stride):
             logs[0, state] = entries[draw, state] if state < states else -np.inf
@@ -95,7 +107,13 @@ def _skim(
 
 @kernel
 def pass_messages(
-    lanes: Lanes, entries: np.ndarray, transitions_first: bool, A: np.ndarray, log_probs: np.ndarray, backward: bool
+    lanes: Lanes,
+    entries: np.ndarray,
+    transitions_first: bool,
+    A: np.ndarray,
+    targets: np.ndarray,
+    log_probs: np.ndarray,
+    backward: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """The fields of `Filtered`, all in logs. Going `backward`, its `logs` are log beta up to a constant."""
     (draws, count, stride), states, lead = log_probs.shape, entries.shape[1], np.int64(transitions_first)
@@ -105,7 +123,7 @@ def pass_messages(
     logs, mean, totals, possible = np.empty((draws, count, states)), np.zeros((count, states)), np.zeros(draws), count
     for draw in range(draws):
         _Scored(log_probs[draw], lead).score(lanes, states, 0, lead + count, scored)
-        transitions = _transitions_of(lanes, A[draw], lead)
+        transitions = _transitions_of(lanes, A[draw], targets, lead)
         shifts, level = log_sweep(transitions, piece, entries[draw : draw + 1], scored, arrived, spare, backward), 0.0
         for step in range(count):
             vector, emitted = at(arrived, (lead + step) * stride), at(scored, (lead + step) * stride)

@@ -9,14 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_hmm.kernels.forward import Summing, sweep_and_total
-from ppl_hmm.kernels.forward_backward import Expectation, add_into_first, emitter_row, transitions_into
+from ppl_hmm.kernels.forward_backward import Expectation, add_count, add_into_first, emitter_row
 from ppl_hmm.kernels.jit import Pointer, either_way, inlined, inner, kernel
 from ppl_hmm.kernels.plan import Plan
 from ppl_hmm.kernels.random_keys import new_key, skipped, subkey, uniform
 from ppl_hmm.kernels.seams import Seams, walk, walk_with_seams
 from ppl_hmm.kernels.simd import at, load, multiply_add, retyped, splat, store, where
 from ppl_hmm.kernels.sweeps import Chain, Piece, Tables, pi_row, rows_of, softmax_of_sum
-from ppl_hmm.kernels.transitions import Transitions, linked, links_of, matrix_into, panels_into, stride_of, terms
+from ppl_hmm.kernels.transitions import (
+    Transitions,
+    chance_of,
+    is_sparse,
+    linked,
+    links_of,
+    matrix_into,
+    panels_into,
+    stride_of,
+    terms,
+)
 
 
 @inlined
@@ -41,11 +51,10 @@ def _pick_with_care(
     """Draw the state at `place`, given the `later` one at step `into`, or -1 where there is none."""
     weights, stride = tables.spare, stride_of(transitions)
     for state in range(stride):
-        prob = (
-            transitions.A[matrix_into(transitions, into), state, later]
-            if later >= 0 and state < transitions.states
-            else 1.0
-        )
+        weights[state] = -np.inf if in_logs else 0.0
+    for link in links_of(transitions, later, False) if later >= 0 else range(transitions.states):
+        state = linked(transitions, link) if later >= 0 else link
+        prob = chance_of(transitions, into, state, later) if later >= 0 else 1.0
         weights[state] = tables.arrived[place + state] + np.log(prob) if in_logs else tables.alpha[place + state] * prob
     if in_logs:
         softmax_of_sum(transitions.lanes, stride, weights, at(tables.likelihoods, place), weights)
@@ -56,7 +65,7 @@ def _pick_with_care(
 def _pick_quickly(transitions: Transitions, tables: Tables, place: int, into: int, later: int, fraction: float) -> int:
     """Count the states whose weights `fraction` times their total outlasts. Rounding can make that K or more."""
     lanes, stride, alpha = transitions.lanes, stride_of(transitions), at(tables.alpha, place)
-    if len(lanes) <= 8 and stride == len(lanes):
+    if len(lanes) <= 8 and stride == len(lanes) and not is_sparse(transitions):
         # Doing this for every later state at once is no more work, and need not wait to learn which it is.
         panel, choices = panels_into(transitions, into, False), retyped(tables.spare, np.uint8)
         over, passed = load(lanes, tables.arrived, place + stride) * -fraction, splat(lanes, 0.0)
@@ -65,11 +74,10 @@ def _pick_quickly(transitions: Transitions, tables: Tables, place: int, into: in
             passed = where(over <= 0.0, passed + 1.0, passed)
         store(choices, 0, passed)
         return choices[later]
-    column = at(transitions.A, matrix_into(transitions, into) * transitions.states**2 + later)
     left = fraction * tables.arrived[place + stride + later]
     for link in links_of(transitions, later, False):
         state = linked(transitions, link)
-        left -= alpha[state] * column[state * transitions.states]
+        left -= alpha[state] * chance_of(transitions, into, state, later)
         if left < 0:
             return state
     return transitions.states
@@ -108,7 +116,7 @@ def _count(chain: Chain, piece: Piece, path: Pointer, sign: float, key: int, pro
             store(probs, step * stride + j, splat(lanes, 0.0))
         probs[step * stride + path[step]] = sign
         if step:
-            transitions_into(transitions, piece.start + step, counts)[path[step - 1] * stride + path[step]] += sign
+            add_count(transitions, piece.start + step, path[step - 1], path[step], counts, sign)
     sums = at(counts, emitter_row(transitions) * stride)
     chain.emitter.tally(lanes, transitions.states, piece.start, piece.owned, probs, sums, key)
 
@@ -177,11 +185,14 @@ def count_paths(chain: Chain, plan: Plan, key: int, first: int) -> Expectation:
 @kernel
 def draw_from_prior(transitions: Transitions, offsets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A path from pi and A alone, for sequences that begin at `offsets`."""
-    path, states = np.zeros(offsets[-1], np.int64), transitions.states
+    path, (_, states, width) = np.zeros(offsets[-1], np.int64), transitions.A.shape
     for sequence in range(len(offsets) - 1):
-        weights = at(transitions.pi, (sequence if len(transitions.pi) > 1 else 0) * stride_of(transitions))
+        pi = at(transitions.pi, (sequence if len(transitions.pi) > 1 else 0) * stride_of(transitions))
         for step in range(offsets[sequence], offsets[sequence + 1]):
-            if step > offsets[sequence]:
-                weights = at(transitions.A, (matrix_into(transitions, step) * states + path[step - 1]) * states)
-            path[step] = pick(weights, states, rng.random())
+            if step == offsets[sequence]:
+                path[step] = pick(pi, states, rng.random())
+                continue
+            row = at(transitions.A, (matrix_into(transitions, step) * states + path[step - 1]) * width)
+            column = pick(row, width, rng.random())
+            path[step] = transitions.targets[path[step - 1], column] if len(transitions.targets) else column
     return path

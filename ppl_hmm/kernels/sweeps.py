@@ -18,13 +18,13 @@ from ppl_hmm.kernels.transitions import (
     TRUSTED,
     Lanes,
     Transitions,
+    chance_of,
     floored_exp,
     four_products,
     four_zeros,
     is_sparse,
     linked,
     links_of,
-    matrix_into,
     multiply,
     panels_into,
     product,
@@ -226,7 +226,7 @@ def sweep(transitions: Transitions, group: np.ndarray, entries: np.ndarray, tabl
         behind = place + stride if backward else place - stride
         live = 1 + (second > later) + (third > later) + (fourth > later)
         panels = panels_into(transitions, start + later, backward)
-        if live == 1 and len(lanes) <= 8 and stride == len(lanes):
+        if live == 1 and len(lanes) <= 8 and stride == len(lanes) and not is_sparse(transitions):
             # A lone short vector is quicker kept in a register than read back from the table.
             vector = product(lanes, len(lanes), carried, panels)
             faint, carried = (
@@ -258,15 +258,16 @@ def unless_floored(lanes: Lanes, likelihoods: Pointer, place: int, probabilities
 @inner
 def _log_column(transitions: Transitions, step: int, state: int, logs: Pointer, backward: bool) -> float:
     """One entry of the product with A, summed in log space."""
-    probs, peak, total = at(transitions.A, matrix_into(transitions, step) * transitions.states**2), -np.inf, 0.0
-    first, apart = (state * transitions.states, 1) if backward else (state, transitions.states)
+    peak, total = -np.inf, 0.0
     for link in links_of(transitions, state, backward):
         other = linked(transitions, link)
-        peak = max(peak, logs[other]) if probs[first + other * apart] > 0 else peak
+        prob = chance_of(transitions, step, state if backward else other, other if backward else state)
+        peak = max(peak, logs[other]) if prob > 0 else peak
     for link in links_of(transitions, state, backward):
         other = linked(transitions, link)
-        if probs[first + other * apart] > 0 and logs[other] > peak - 800:
-            total += probs[first + other * apart] * np.exp(logs[other] - peak + 100)  # so a tiny chance stays normal
+        prob = chance_of(transitions, step, state if backward else other, other if backward else state)
+        if prob > 0 and logs[other] > peak - 800:
+            total += prob * np.exp(logs[other] - peak + 100)  # so a tiny chance stays normal
     return peak + (np.log(total) - 100)
 
 

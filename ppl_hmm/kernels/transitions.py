@@ -1,4 +1,8 @@
-"""pi and A as the kernels read them, and the matrix products that every recursion is made of."""
+"""pi and A as the kernels read them, and the matrix products that every recursion is made of.
+
+A matrix is (K, K), or else narrow: (K, columns), with `targets` of that shape giving the state that each entry leads
+to. The targets in a row differ, and all the entries that lead to one state lie in one column.
+"""
 
 from typing import NamedTuple
 
@@ -30,6 +34,7 @@ TRUSTED = 2.0**-270
 MOST_STATES = 4096
 _FOUR = (0,) * 4
 SAME_MATRIX = np.zeros(0, np.int64)
+SQUARE = np.zeros((0, 0), np.int64)  # the `targets` of a matrix whose column j leads to state j
 
 
 class Transitions(NamedTuple):
@@ -39,15 +44,18 @@ class Transitions(NamedTuple):
     states: int
     log_pi: np.ndarray  # (1 or sequences, K)
     pi: np.ndarray  # (1 or sequences, stride), floored
-    A: np.ndarray  # (matrices, K, K), as given
+    A: np.ndarray  # (matrices, K, columns), as given
+    targets: np.ndarray
     panels: np.ndarray  # flat: (forward or backward, matrices, stride / width, stride, width), floored or as logs
     which: np.ndarray  # the matrix that leads into each step; empty where there is one matrix
     firsts: np.ndarray  # where each state's links begin, forward and then backward; empty unless A is sparse
     others: np.ndarray  # the state at each link's other end
+    columns: np.ndarray  # the column that leads to each state; empty unless A is sparse
 
 
-def lanes_for(states: int) -> Lanes:
-    return (0,) * min(WIDEST, max(2, 1 << (states - 1).bit_length()))
+def lanes_for(states: int, targets: np.ndarray = SQUARE) -> Lanes:
+    """Only the widest kernels go link by link, as a narrow matrix must."""
+    return (0,) * (WIDEST if len(targets) else min(WIDEST, max(2, 1 << (states - 1).bit_length())))
 
 
 def _padded(lanes: Lanes, states: int) -> int:
@@ -58,8 +66,8 @@ def _padded(lanes: Lanes, states: int) -> int:
 padded = inlined(_padded)
 
 
-def stride_for(states: int) -> int:
-    return _padded(lanes_for(states), states)
+def stride_for(states: int, targets: np.ndarray = SQUARE) -> int:
+    return _padded(lanes_for(states, targets), states)
 
 
 @inlined
@@ -80,15 +88,17 @@ def floored_exp(logs: Vector) -> Vector:
 
 
 @kernel
-def make_transitions(lanes: Lanes, pi: np.ndarray, A: np.ndarray, which: np.ndarray, as_logs: bool) -> Transitions:
-    """Lay out pi (rows, K) and A (matrices, K, K). Viterbi wants the panels `as_logs`."""
+def make_transitions(
+    lanes: Lanes, pi: np.ndarray, A: np.ndarray, targets: np.ndarray, which: np.ndarray, as_logs: bool
+) -> Transitions:
+    """Lay out pi (rows, K) and A (matrices, K, columns). Viterbi wants the panels `as_logs`."""
     states, width = pi.shape[1], len(lanes)
     stride = padded(lanes, states)
     log_pi, floored_pi = np.empty(pi.shape), np.zeros((len(pi), stride))
     for row in range(len(pi)):
         for i in range(states):
             log_pi[row, i], floored_pi[row, i] = np.log(pi[row, i]), _floored(pi[row, i])
-    firsts, others = _find_links(lanes, A)
+    firsts, others, columns = _find_links(lanes, A, targets)
     size = len(others) // 2 if len(firsts) else stride * stride
     half, panels = len(A) * size, aligned(2 * len(A) * size)
     for index in range(2 * half):
@@ -97,9 +107,9 @@ def make_transitions(lanes: Lanes, pi: np.ndarray, A: np.ndarray, which: np.ndar
         for i in range(states):
             if len(firsts):
                 for link in range(firsts[i], firsts[i + 1]):
-                    panels[matrix * size + link] = A[matrix, others[link], i]
+                    panels[matrix * size + link] = A[matrix, others[link], columns[i]]
                 for link in range(firsts[states + i], firsts[states + i + 1]):
-                    panels[half + (matrix - 1) * size + link] = A[matrix, i, others[link]]
+                    panels[half + (matrix - 1) * size + link] = A[matrix, i, columns[others[link]]]
                 continue
             for first in range(0, stride, width):
                 row = at(panels, matrix * size + first * stride + i * width)
@@ -110,31 +120,42 @@ def make_transitions(lanes: Lanes, pi: np.ndarray, A: np.ndarray, which: np.ndar
     for index in range(0, half if as_logs else 2 * half, 4):
         probs = load(_FOUR, panels, index)
         store(panels, index, log(probs) if as_logs else where(probs > 0.0, maximum(probs, FLOOR), 0.0))
-    return Transitions(lanes, states, log_pi, floored_pi, A, panels, which, firsts, others)
+    return Transitions(lanes, states, log_pi, floored_pi, A, targets, panels, which, firsts, others, columns)
 
 
 @small
-def _find_links(lanes: Lanes, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The transitions that any of the matrices allows, if they are so few that going link by link is quicker."""
-    states, links, none = A.shape[1], 0, np.zeros(0, np.int64)
-    if len(lanes) < WIDEST or states <= 32:
-        return none, none
-    allowed = np.zeros((states, states), np.bool_)
+def _find_links(lanes: Lanes, A: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The transitions that any of the matrices allows, if they are narrow or so few that link by link is quicker."""
+    (_, states, width), is_square, links, none = A.shape, len(targets) == 0, 0, np.zeros(0, np.int64)
+    if len(lanes) < WIDEST or (is_square and states <= 32):
+        return none, none, none
+    allowed = np.zeros((states, width), np.bool_)
     for matrix in range(len(A)):
         for i in range(states):
-            for j in range(states):
-                links += A[matrix, i, j] > 0 and not allowed[i, j]
-                allowed[i, j] |= A[matrix, i, j] > 0
-            if links > states * states // 16:
-                return none, none
-    firsts, others, link = np.zeros(2 * states + 1, np.int64), np.zeros(2 * links, np.int64), 0
-    for backward in range(2):
-        for state in range(states):
-            for other in range(states):
-                if allowed[state, other] if backward else allowed[other, state]:
-                    others[link], link = other, link + 1
-            firsts[backward * states + state + 1] = link
-    return firsts, others
+            for column in range(width):
+                links += A[matrix, i, column] > 0 and not allowed[i, column]
+                allowed[i, column] |= A[matrix, i, column] > 0
+            if is_square and links > states * states // 16:
+                return none, none, none
+    # A counting sort: `firsts` holds where each state's links end, and is counted down as they are filled in.
+    firsts, others = np.zeros(2 * states + 1, np.int64), np.zeros(2 * links, np.int64)
+    columns = np.zeros(states, np.int64)
+    for i in range(states):
+        for column in range(width):
+            j = column if is_square else targets[i, column]
+            columns[j] = column
+            firsts[j] += allowed[i, column]
+            firsts[states + i] += allowed[i, column]
+    for place in range(2 * states):
+        firsts[place + 1] += firsts[place]
+    for i in range(states - 1, -1, -1):
+        for column in range(width - 1, -1, -1):
+            if allowed[i, column]:
+                j = column if is_square else targets[i, column]
+                firsts[j] -= 1
+                firsts[states + i] -= 1
+                others[firsts[j]], others[firsts[states + i]] = i, j
+    return firsts, others, columns
 
 
 @inlined
@@ -161,6 +182,18 @@ def linked(transitions: Transitions, link: int) -> int:
 @inlined
 def matrix_into(transitions: Transitions, step: int) -> int:
     return at(transitions.which, step)[0] if len(transitions.which) else 0
+
+
+@inlined
+def column_of(transitions: Transitions, state: int) -> int:
+    return at(transitions.columns, state)[0] if is_sparse(transitions) else state
+
+
+@inlined
+def chance_of(transitions: Transitions, step: int, i: int, j: int) -> float:
+    """The probability of going from i to j, which must be linked, into `step`."""
+    row = matrix_into(transitions, step) * transitions.states + i
+    return at(transitions.A, row * transitions.A.shape[2])[column_of(transitions, j)]
 
 
 @inlined

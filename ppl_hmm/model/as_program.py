@@ -87,7 +87,7 @@ class Program:
         observed = from_steps(torch.tensor(layout.numbers) if self._is_observed else None, layout.steps, None)
         observed = replace(observed, labels=labels if len(labels) else None)
         return declare_tables(
-            "z", pi, A, which, logs[0], codes and codes.at(EVERY), self._emits(values, space), observed
+            "z", pi, A, space.targets, which, logs[0], codes and codes.at(EVERY), self._emits(values, space), observed
         )
 
     def _space_at(self, values: Arrays) -> StateSpace:

@@ -55,13 +55,13 @@ def initial_at(model: Structure, values: Arrays, designs: Designs, space: StateS
 
 
 def matrices_at(model: Structure, values: Arrays, designs: Designs, space: StateSpace) -> Array:
-    """(draws, 1 or the designs' rows, size, size)."""
+    """(draws, 1 or the designs' rows, size, K)."""
 
     def matrices(rows: slice) -> Array:
         return space.matrices(model.arguments_at(model.moved, values, taken(designs, rows)))
 
     count = max((len(each[0].exists) for each in designs.values()), default=1)
-    return _by_block(matrices, values, count if space.owners is None else 1, space.size**2)
+    return _by_block(matrices, values, count if space.owners is None else 1, space.size * space.states)
 
 
 def log_probs_at(model: Structure, values: Arrays, layout: Layout, space: StateSpace) -> LogProbs:
@@ -97,7 +97,8 @@ def transitions_at(
     """At one draw."""
     designs, which = layout.matrices
     pi, A = initial_at(model, values, layout.starting, space), matrices_at(model, values, designs, space)
-    return make_transitions(lanes_for(space.size), packed(pi[0]), packed(A[0]), which, as_logs)
+    lanes = lanes_for(space.size, space.targets)
+    return make_transitions(lanes, packed(pi[0]), packed(A[0]), space.targets, which, as_logs)
 
 
 def chain_at(model: Structure, values: Values, layout: Layout, space: StateSpace, as_logs: bool = False) -> Chain:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy  # scipy.spatial is slow to import, and loads on first use
 
+from ppl_hmm.chain.declaration import as_square
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.symbols import Alphabet, plain
 from ppl_hmm.engine.binding import Model, bind_one
@@ -93,7 +94,7 @@ def _transitions(model: Model, data: Data, params: Any, chain: str | None) -> tu
             if len(transitions.which)
             else [0]
         )
-        pi, A = np.exp(transitions.log_pi), transitions.A[used]
+        pi, A = np.exp(transitions.log_pi), as_square(transitions.A[used], transitions.targets)
     if not (len(A) and np.allclose(A, A[0]) and np.allclose(pi, pi[0])):
         raise ValueError("model: its pi or A differs between steps or sequences, so it has no one state diagram.")
     return states, pi[0], A[0]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ppl_hmm.chain.declaration import as_square
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.engine.binding import Model, bind_one
 from ppl_hmm.engine.bound_chain import BoundChain
@@ -38,8 +39,9 @@ def trellis_of(bound: BoundChain) -> Trellis:
     log_probs[starts] += transitions.log_pi[steps.lengths > 0] if len(transitions.log_pi) > 1 else transitions.log_pi
     which = np.append(transitions.which if len(transitions.which) else np.zeros(count, np.int64), len(transitions.A))
     which[starts] = len(transitions.A)
+    A = as_square(transitions.A, transitions.targets)
     with np.errstate(divide="ignore"):
-        log_A = np.log(np.concatenate([transitions.A, np.ones_like(transitions.A[:1])]))
+        log_A = np.log(np.concatenate([A, np.ones_like(A[:1])]))
     weights = np.ones(count) if steps.weights is None else np.repeat(steps.weights, steps.lengths)
     return Trellis(log_probs, log_A, which, weights)
 

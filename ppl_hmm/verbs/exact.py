@@ -184,7 +184,7 @@ def best_of_chain(bound: BoundChain, gpu: Gpu | None = None) -> Path:
     if totals.min() == -np.inf:
         transitions = bound.chain.transitions
         transitions = make_transitions(
-            transitions.lanes, np.exp(transitions.log_pi), transitions.A, transitions.which, False
+            transitions.lanes, np.exp(transitions.log_pi), transitions.A, transitions.targets, transitions.which, False
         )
         replace(bound, chain=bound.chain._replace(transitions=transitions)).refuse_impossible()
     log_probs = bound.weighted(totals if gpu else bound.by_sequence(totals))

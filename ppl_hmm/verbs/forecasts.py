@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from ppl_hmm.data.angles import about_their_mean, circular_mean
 from ppl_hmm.data.sequences import Data
@@ -150,7 +151,11 @@ def _outlook(batch: Batch, steps: int, is_steady: bool) -> Outlook:
 def moved_on(batch: Batch, probs: np.ndarray, into: np.ndarray) -> np.ndarray:
     """Probabilities (draws, sequences, K) after the transitions into these rows."""
     which, A = batch.first.chain.transitions.which, batch.transitions()[1]
-    return (probs[:, :, None] @ A[:, which[into]])[:, :, 0] if len(which) else probs @ A[:, 0]
+    if not (size := batch.targets.size):
+        return (probs[:, :, None] @ A[:, which[into]])[:, :, 0] if len(which) else probs @ A[:, 0]
+    arrivals = csr_array((np.ones(size), batch.targets.reshape(-1), np.arange(size + 1)), (size, probs.shape[2]))
+    flows = probs[..., None] * (A[:, which[into]] if len(which) else A)
+    return (flows.reshape(-1, size) @ arrivals).reshape(*flows.shape[:3])
 
 
 def forecast_from(

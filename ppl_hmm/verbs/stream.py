@@ -29,16 +29,15 @@ class _Step(NamedTuple):
 
     logs: np.ndarray  # of the filtered probabilities
     A: np.ndarray
+    targets: np.ndarray
     log_probs: np.ndarray
 
     def widened(self, places: np.ndarray, like: Block) -> "_Step":
-        """With its states at these places among a block's, where the others cannot be reached."""
-        draws, states = like.log_pi.shape
-        logs, A = np.full((draws, states), -np.inf), np.zeros((draws, 1, states, states))
-        log_probs = np.full((draws, 1, like.log_probs.shape[-1]), -np.inf)
-        logs[:, places], A[..., places[:, None], places] = self.logs, self.A
-        log_probs[..., places] = self.log_probs[..., : len(places)]
-        return _Step(logs, A, log_probs)
+        """With its states at these places among a block's. Each further age is like the last that it had."""
+        logs, log_probs = np.full(like.log_pi.shape, -np.inf), np.full_like(like.log_probs[:, :1], -np.inf)
+        alike = np.searchsorted(places, np.arange(states := logs.shape[1]), "right") - 1
+        logs[:, places], log_probs[..., :states] = self.logs, self.log_probs[..., alike]
+        return _Step(logs, self.A.take(alike, 2), like.targets, log_probs)
 
 
 class Stream:
@@ -109,7 +108,9 @@ class Stream:
             self._recent = deque((step.widened(places, block) for step in self._recent), self.lag + 1)
         entries, A, log_probs = self._recent[-1].logs if self.steps else block.log_pi, block.A, block.log_probs
         kept = log_probs.shape[1] if self._source.ages else self.lag + 1
-        logs, probs, totals, possible = filter_block(self._source.lanes, entries, self.steps > 0, A, log_probs, kept)
+        logs, probs, totals, possible = filter_block(
+            self._source.lanes, entries, self.steps > 0, A, block.targets, log_probs, kept
+        )
         if self._source.ages and possible and self._source.is_short(block, logs[:, :possible]):
             with self._undone_on_error():
                 return self._take(self._source.longer(block))
@@ -119,11 +120,11 @@ class Stream:
                 "can be reached there emits it. The stream is unchanged; pass None to take the step as missing."
             )
         if len(probs) == 1:
-            self._recent.append(_Step(logs[:, 0], A, log_probs))
+            self._recent.append(_Step(logs[:, 0], A, block.targets, log_probs))
         else:  # copies, which do not hold on to the whole block
             for step in range(-min(self.lag + 1, len(probs)), 0):
                 into = A if A.shape[1] == 1 else A[:, step, None].copy()
-                self._recent.append(_Step(logs[:, step].copy(), into, log_probs[:, step, None].copy()))
+                self._recent.append(_Step(logs[:, step].copy(), into, block.targets, log_probs[:, step, None].copy()))
         self._totals, self.steps = self._totals + totals, self.steps + len(probs)
         self._source.context = block.context
         self._source.timed = None if block.steps is None else timed_after(self._source.timed, block.steps)
@@ -135,9 +136,9 @@ class Stream:
         with self._lock:
             if not self.steps:
                 raise ValueError("The stream has seen nothing yet. Call update first.")
-            logs, A, log_probs = zip(*self._recent)
+            logs, A, targets, log_probs = zip(*self._recent)
             transitions, emitted = np.concatenate(A, 1), np.concatenate(log_probs, 1)
-            beta = pass_messages(self._source.lanes, logs[-1], False, transitions, emitted, True)[0]
+            beta = pass_messages(self._source.lanes, logs[-1], False, transitions, targets[-1], emitted, True)[0]
             return self._source.marginal(softmax(np.stack(logs, 1) + beta, -1).mean(0))
 
     def forecast(self, steps: int, *, future: Any = None, draws: int = 4000, seed: Seed = None) -> Forecast:

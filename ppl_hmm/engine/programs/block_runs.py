@@ -104,6 +104,7 @@ def _stacked(first: BoundChain, found: list[np.ndarray], codes: np.ndarray | Non
         transitions.lanes,
         pi,
         A,
+        transitions.targets,
         transitions.which,
         log_probs,
         codes_of(codes, log_probs.shape[1] - 1),

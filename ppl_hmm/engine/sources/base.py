@@ -18,7 +18,8 @@ ONE = np.array([0, 1])
 
 class Block(NamedTuple):
     log_pi: np.ndarray  # (draws, K)
-    A: np.ndarray  # (draws, 1 or steps, K, K)
+    A: np.ndarray  # (draws, 1 or steps, K, columns)
+    targets: np.ndarray
     log_probs: np.ndarray  # (draws, steps, stride)
     context: Any = None  # what the next block needs of this one
     steps: Any = None  # the data, for their times and to score them again with more ages
@@ -43,10 +44,9 @@ class Source:
         self.lanes, which = bound.chain.transitions.lanes, bound.chain.transitions.which
         self._marginaliser = None if bound.space.owners is None else np.eye(len(bound.states))[bound.space.owners]
         log_probs = np.concatenate([batch.log_probs()[:, skipped:] for batch in batches])
+        A = np.ascontiguousarray(A[:, which[skipped:]] if len(which) else A)
         with np.errstate(divide="ignore"):
-            return Block(
-                np.log(pi[:, 0]), np.ascontiguousarray(A[:, which[skipped:]] if len(which) else A), log_probs, context
-            )
+            return Block(np.log(pi[:, 0]), A, batches[0].targets, log_probs, context)
 
 
 def one_sequence(steps: Steps) -> Steps:

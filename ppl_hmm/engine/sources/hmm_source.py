@@ -93,7 +93,8 @@ class HMMSource(Reader):
         while start < len(steps.values):
             states = len(self._model.states) * max(2 * self.ages, 1) if start or self._steady else MOST_STATES
             transitions_by_step = not self._model.moved.keys().isdisjoint(self._model.varying)
-            size = max(1, MOST_ENTRIES // (count_draws(self._values) * states ** (1 + transitions_by_step)))
+            entries = states * len(self._model.states) ** transitions_by_step
+            size = max(1, MOST_ENTRIES // (count_draws(self._values) * entries))
             rows = np.arange(start, start := min(start + size, len(steps.values)))
             times = None if steps.times is None else steps.times[rows]
             yield self._block(replace(steps.take(rows), offsets=len(rows) * ONE, times=times))
@@ -105,7 +106,7 @@ class HMMSource(Reader):
             if not log_probs.max() < np.inf:
                 BoundHMM(self._model, layout, self._values).check_possible()
             log_probs = log_probs if len(log_probs) == len(steady.A) else log_probs.repeat(len(steady.A), 0)
-            return Block(steady.log_pi, steady.A, padded_log_probs(log_probs, layout.labels), None, new)
+            return steady._replace(log_probs=padded_log_probs(log_probs, layout.labels, steady.targets), steps=new)
         whole = self._after_context(new if new.columns else self._named(new))
         count = len(whole.values)
         last = np.arange(max(count - self._kept, 0), count)
@@ -122,8 +123,8 @@ class HMMSource(Reader):
         return self._block_of(list(batches), count - len(new.values), context)._replace(steps=new)
 
     def _bound_to(self, layout: Layout, ages: int) -> BoundHMM:
-        size = min(self._pairs_an_age * ages, MOST_STATES)
-        check_size("durations: the stream's moves at all its draws", (count_draws(self._values), size, size))
+        shape = (count_draws(self._values), self._pairs_an_age * ages, len(self._model.states))
+        check_size("durations: the stream's moves at all its draws", shape)
         return BoundHMM(self._model, layout, self._values, self._model.state_space(ages))
 
     def places(self, size: int, wider: int) -> np.ndarray:
@@ -153,7 +154,7 @@ class HMMSource(Reader):
             return False
         states, ages = len(self._model.states), self.ages
         near = 3 * ages // 4 if ages < self._most_ages else ages - 1  # the margin is for forecasts
-        ends = ((block.A @ self._marginaliser) * (1 - self._marginaliser)).sum(-1)[:, : logs.shape[1]]
+        ends = (block.A * (1 - self._marginaliser)).sum(-1)[:, : logs.shape[1]]
         ends, logs = (each.reshape(*each.shape[:2], -1, states, ages) for each in (ends, logs))
         # A chance of ending that has stopped changing, as a geometric one, is exact at any greater age.
         changes = np.ptp(ends[..., near - 1 :], axis=-1) >= 1e-9 * ends[..., -1]

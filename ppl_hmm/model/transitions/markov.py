@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 from torch.distributions import Distribution
 
-from ppl_hmm.model.arrays import Array, Arrays, Coords, Pick, Values, library_of, picked
+from ppl_hmm.kernels.transitions import SQUARE
+from ppl_hmm.model.arrays import Array, Arrays, Coords, Values, library_of
 from ppl_hmm.model.default_priors import default_transitions
 from ppl_hmm.model.parameters import Immutable, Parameter
 from ppl_hmm.model.transitions.stationary import recurrent_states, stationary
@@ -22,6 +23,7 @@ class StateSpace:
     """
 
     owners: np.ndarray | None = None  # the model's state behind each of the chain's, if they differ
+    targets = SQUARE  # (size, K): `after` as a table, if they differ
     reach = 0  # how far it follows a stay, if it does
 
     def __init__(self, states: int) -> None:
@@ -31,12 +33,8 @@ class StateSpace:
         return pi
 
     def matrices(self, arguments: Arrays) -> Array:
-        """(draws, rows, size, size)."""
+        """(draws, rows, size, K): from each place in this space, the probabilities of the states a step later."""
         return arguments["A"]
-
-    def next_states(self, arguments: Values) -> Callable[[Pick], np.ndarray]:
-        """From the draws, rows and places in this space that are picked, the probabilities (picked, K) a step later."""
-        return lambda pick: picked(arguments["A"], pick)
 
     def after(self, places: np.ndarray, states: np.ndarray) -> np.ndarray:
         """Where a step into these states leads from these places."""

@@ -1,6 +1,6 @@
 """Semi-Markov transitions, whose dwell times have any distribution, as a Markov chain over pairs of state and age."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppl_hmm.kernels.transitions import MOST_STATES
-from ppl_hmm.model.arrays import Array, Arrays, Coords, Pick, Values, library_of, like, picked, prefixed, under
+from ppl_hmm.model.arrays import Array, Arrays, Coords, Values, library_of, like, prefixed, under
 from ppl_hmm.model.families.family import Family, check_family, in_torch
 from ppl_hmm.model.observations import Sample
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.transitions.markov import TRUNCATION_ERROR, Markov, StateSpace
 
 _IMPOSSIBLE = -1e15  # stands for the log of zero, whose gradient would be NaN
+_MOST_PAIRS = 2**15  # of state and age. The kernels' tables take up to 32 kB for each
 _MOST_ENTRIES = 2**27
 
 
@@ -89,7 +89,12 @@ class SemiMarkov(Markov):
 
     def reach_for(self, arguments: Values, longest: int, left: float) -> int:
         """It also passes every gap in their probabilities, over which more ages would seem to change nothing."""
-        probs = np.exp(self.log_draws(arguments, min(longest, MOST_STATES)))[..., ~self.is_absorbing, :]
+        count, most = 64, min(longest, _MOST_PAIRS // self.count)
+        while True:
+            probs = np.exp(self.log_draws(arguments, min(count, most)))[..., ~self.is_absorbing, :]
+            if count >= most or (1 - probs.sum(-1) < min(left, TRUNCATION_ERROR)).all():  # nothing likely lies beyond
+                break
+            count *= 2
         places, is_likely = np.arange(probs.shape[-1]), probs > TRUNCATION_ERROR
         in_gaps = ~is_likely & (places < (places * is_likely).max(-1, keepdims=True, initial=0))
         reach = (1 - probs.cumsum(-1).min((0, 1, 2), initial=1) > left).sum()
@@ -140,12 +145,16 @@ def _without_staying(A: Parameter, count: int) -> Parameter:
     return found._replace(prior=None if found.is_fixed else A.prior, formula=A.formula)
 
 
-def _log_tails(logs: Tensor, total: Any) -> Tensor:
-    """The log of the sum from each term on, in a series of this total. What is within its rounding is no remainder."""
+def _log_tails(logs: Tensor, total: Any, count: int) -> Tensor:
+    """The log of the sum from each of the first `count` terms on, in a series of this total.
+
+    What is within the total's rounding is no remainder.
+    """
     rest = total - logs.exp().sum(-1)
     is_left = rest > 1e-11 * total
     last = torch.where(is_left, torch.where(is_left, rest, 1.0).log(), _IMPOSSIBLE)
-    return torch.cat([last[..., None], logs.flip(-1)], -1).logcumsumexp(-1)[..., 1:].flip(-1)
+    beyond = torch.cat([logs[..., count - 1 :], last[..., None]], -1).logsumexp(-1, keepdim=True)
+    return torch.cat([beyond, logs[..., : count - 1].flip(-1)], -1).logcumsumexp(-1).flip(-1)
 
 
 class Ages(StateSpace):
@@ -166,25 +175,28 @@ class Ages(StateSpace):
         )
         self.owners = np.tile(np.repeat(np.arange(self.states), reach), self.blocks)
         self.size = len(self.owners)
+        self.targets = self.after(np.arange(self.size)[:, None], np.arange(self.states))
 
     def initial(self, pi: Array) -> Array:
         firsts = ((self.blocks - 1) * self.states + np.arange(self.states)) * self.reach
         return pi @ like(pi, (firsts[:, None] == np.arange(self.size)) * 1.0)
 
-    def _hazards(self, arguments: dict[str, Tensor]) -> Tensor:
-        """(2, draws, rows, size): the probabilities of staying and of leaving."""
-        ends = [self._transitions.log_draws(arguments, 2 * self.reach + 16)]
-        lasts = [_log_tails(ends[0], 1.0)]
+    def _hazards(self, arguments: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The probabilities (draws, rows, size) of staying and of leaving."""
+        reach, count = self.reach, 2 * self.reach + 16
+        ends = self._transitions.log_draws(arguments, count)
+        lasts = _log_tails(ends, 1.0, count if self.blocks > 1 else reach + 1)
         if self.blocks > 1:
-            ends, lasts = [ends[0], lasts[0]], [lasts[0], _log_tails(lasts[0], self._transitions.mean_dwell(arguments))]
-        end, last = torch.cat(ends, 2)[..., : self.reach], torch.cat(lasts, 2)
-        logs = torch.stack([last[..., 1 : self.reach + 1], end])
-        probs = torch.where(logs > _IMPOSSIBLE / 2, (logs - last[..., : self.reach]).clamp(-690, 0).exp(), 0.0).flatten(
-            3
-        )
-        stays, leaves = (torch.tensor(each, dtype=probs.dtype).reshape(2, 1, 1, 1) for each in ([1, 0], [0, 1]))
-        probs = torch.where((last[..., : self.reach] > _IMPOSSIBLE / 2).flatten(2), probs, leaves)
-        return torch.where(torch.tensor(self._transitions.is_absorbing[self.owners]), stays, probs)
+            under_way = _log_tails(lasts, self._transitions.mean_dwell(arguments), reach + 1)
+            ends, lasts = torch.cat([ends, lasts], 2), torch.cat([lasts[..., : reach + 1], under_way], 2)
+        lasted = lasts[..., :reach]
+
+        def given_lasted(logs: Tensor) -> Tensor:
+            return torch.where(logs > _IMPOSSIBLE / 2, (logs - lasted).clamp(-690, 0).exp(), 0.0)
+
+        leave = torch.where(lasted > _IMPOSSIBLE / 2, given_lasted(ends[..., :reach]), 1.0)
+        is_absorbing = torch.tensor(self._transitions.is_absorbing[self.owners])
+        return torch.where(is_absorbing, 1.0, given_lasted(lasts[..., 1:]).flatten(2)), leave.flatten(2)
 
     def after(self, places: np.ndarray, states: np.ndarray) -> np.ndarray:
         older = places + (places % self.reach < self.reach - 1)
@@ -192,30 +204,15 @@ class Ages(StateSpace):
 
     def matrices(self, arguments: Arrays) -> Array:
         rows = max(value.shape[1] for value in arguments.values())
-        if self.size > MOST_STATES or rows * self.size**2 > _MOST_ENTRIES:
+        if self.size > _MOST_PAIRS or rows * self.targets.size > _MOST_ENTRIES:
             raise ValueError(
-                f"durations: stays must be followed for {self.reach} steps, which takes {rows} matrices of "
-                f"{self.size} states, past the limit of {MOST_STATES} states or {_MOST_ENTRIES:,} entries. "
-                f"Use coarser steps{', or covariates with fewer distinct values' * (rows > 1)}."
+                f"durations: stays must be followed for {self.reach} steps, which takes {self.size:,} pairs of state "
+                f"and age and {rows * self.targets.size:,} moves, past the limit of {_MOST_PAIRS:,} pairs or "
+                f"{_MOST_ENTRIES:,} moves. Use coarser steps{', or fewer distinct covariate values' * (rows > 1)}."
             )
         return in_torch(self._matrices, arguments)
 
     def _matrices(self, arguments: dict[str, Tensor]) -> Tensor:
-        (stay, leave), every, index = self._hazards(arguments), np.arange(self.size), torch.from_numpy
-        origins, targets = np.nonzero(self.owners[:, None] != np.arange(self.states))
-        leaving = leave[..., index(origins)] * arguments["A"][..., index(self.owners[origins]), index(targets)]
-        matrices = leaving.new_zeros(*leaving.shape[:2], self.size**2)
-        matrices[..., index(every * self.size + self.after(every, self.owners))] = stay
-        matrices[..., index(origins * self.size + self.after(origins, targets))] = leaving
-        return matrices.unflatten(-1, (self.size, self.size))
-
-    def next_states(self, arguments: Values) -> Callable[[Pick], np.ndarray]:
-        stay, leave = in_torch(self._hazards, arguments)
-
-        def probabilities(pick: Pick) -> np.ndarray:
-            states = self.owners[pick[-1]]
-            probs = picked(leave, pick)[:, None] * picked(arguments["A"], (*pick[:-1], states))
-            probs[np.arange(len(states)), states] = picked(stay, pick)
-            return probs
-
-        return probabilities
+        stay, leave = self._hazards(arguments)
+        is_own = torch.tensor(self.owners[:, None] == np.arange(self.states))
+        return torch.where(is_own, stay[..., None], leave[..., None] * arguments["A"][:, :, torch.tensor(self.owners)])
