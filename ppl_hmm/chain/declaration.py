@@ -177,8 +177,12 @@ class Declaration:
         """Whether the emission is the same at every step of every sequence."""
         return math.prod(self.emission.batch_shape[:-1]) == 1
 
+    @property
+    def is_too_large_to_trace(self) -> bool:
+        return False
+
     def transitions(self) -> tuple[Tensor, Tensor, np.ndarray]:
-        """pi (1 or sequences, K), A (matrices, K, K), and the matrix that leads into each step if there are several."""
+        """pi (1 or sequences, K), A (matrices, K, columns), and which of several matrices leads into each step."""
         pi, A, which = self._laid_out()
         return normalised(pi), normalised(A), which
 

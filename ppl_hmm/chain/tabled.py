@@ -15,6 +15,9 @@ from ppl_hmm.chain.declaration import Declaration, as_square
 from ppl_hmm.chain.observed import Observed
 from ppl_hmm.chain.sites import _declare, _to_draw
 
+# Compiling takes about 3 kB for each move between ages, and torch, at a third of the speed, about 200 bytes.
+_MOST_TRACED_MOVES = 2**18
+
 
 class Emits(TorchDistribution):
     """`score` maps values (rows, ...) to (rows, K). `draw(rows)` is (rows, K, ...), with a row for each step."""
@@ -68,6 +71,10 @@ class Tabled(Declaration):
     @property
     def is_steady(self) -> bool:
         return False  # its emission's shape does not tell
+
+    @property
+    def is_too_large_to_trace(self) -> bool:
+        return len(self.targets) > 0 and self.matrices.numel() > _MOST_TRACED_MOVES
 
     def draw_every_state(self) -> Tensor:
         return self.observed.pad(self.emission.draw(len(self.observed.steps.values)), 0.0)

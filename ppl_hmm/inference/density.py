@@ -125,6 +125,8 @@ class Density:
                 declaration.log_probs()  # checks the observations; EM and Gibbs do without this table
         if self.survey.module_size * self.steps > _MOST_TRACED_PRODUCTS:
             return None
+        if any(chain.is_too_large_to_trace for chain in self.survey.chains.values()):
+            return None
         try:
             return compile_density(
                 lambda x: self.walk(x, self._traced), self.survey.centre, reference=lambda x: self.walk(x, self._eager)

@@ -139,6 +139,17 @@ def test_a_gradient_s_memory_grows_in_proportion_to_the_reach():
     assert peak_bytes(256) < 4.5 * peak_bytes(64)
 
 
+def test_a_long_series_with_a_covariate_on_its_stays_has_a_gradient_without_compiling():
+    model = ph.HMM(2, [0.5, 0.5], emission=ph.Normal([0, 2], 1), durations=ph.Poisson(ph.Formula("x")))
+    density = density_at(model, data := frame_of(2000, 50), 140)
+    point = density.locate({"durations_rate_coef": (coef := np.array([[3.9, 0.05], [3.8, 0]]))})[0]
+    value, slope = density.new_evaluator()(point)
+    assert density.compiled is None
+    assert value == pytest.approx(ph.log_likelihood(model, data, {"durations_rate_coef": coef}), abs=1e-6)
+    higher, lower = (density.log_likelihood(point + step) for step in (1e-5, -1e-5))
+    assert slope.sum() == pytest.approx((higher - lower) / 2e-5, rel=1e-5)
+
+
 def test_stays_of_thousands_of_steps_have_their_exact_likelihood():
     model = ph.HMM(2, [1, 0], emission=ph.Categorical(np.eye(2)), durations=ph.Poisson([2500, 2400]))
     expected = stats.poisson.logpmf([2519, 2379], [2500, 2400]).sum() + stats.poisson.logsf(2448, 2500)
