@@ -68,7 +68,7 @@ def test_the_workflow_over_several_blocks_equals_its_draws(name, monkeypatch):
     draws = scattered(model := model.resolve(data), case.values)
     posterior = posterior_of(*draws)
     for module in (vectorised, bound_hmm):
-        monkeypatch.setattr(module, "MOST_ENTRIES", 40_000 if "durations" in name else 400)
+        monkeypatch.setattr(module, "MOST_ENTRIES", 10_000 if "durations" in name else 400)
     assert 1 < len(sizes_of(model, data, draws)) < COUNT
     mean = assert_as_each_draw(model, data, draws)
     paths = ph.sample_paths(model, data, posterior, draws=400 * COUNT, seed=0)

@@ -80,6 +80,13 @@ def test_the_fit_with_an_absorbing_state_is_the_maximum_over_every_path():
     assert_allclose(fit.params["durations_rate"][:2], np.exp(best.x), rtol=2e-3)
 
 
+def test_an_absorbing_state_s_table_of_stays_is_not_learned():
+    model = ending(ph.Categorical(symbols=range(2)), emission=ph.Categorical(np.eye(3)))
+    fit = ph.fit(model, np.repeat([0, 1, 0, 1, 0, 1, 2], [1, 2, 1, 2, 2, 1, 5]), method="mle", seed=0)
+    assert fit.free_parameters == 2
+    assert_allclose(fit.params["durations_B"][:2], [[2 / 3, 1 / 3], [1 / 3, 2 / 3]], atol=1e-3)
+
+
 @pytest.mark.parametrize("method", ["nuts", "gibbs"])
 def test_the_posterior_with_an_absorbing_state_is_the_exact_one(method):
     # The symbols reveal the path, so the first rate's posterior is Gamma(2 + 3 + 5, 1 + 2) in closed form.

@@ -39,11 +39,15 @@ class SemiMarkov(Markov):
             )
         self._set(A=_without_staying(A, count), count=count, durations=durations)
         if self.is_absorbing.any():  # their stays never end, so there is nothing to learn about them
-            unused = np.where(self.is_absorbing, 0.5, np.nan)
-            own = {
-                k: p for k, p in durations.arguments(("state",)).items() if p.values is None and p.dims == ("state",)
+            unused: dict[tuple[str, ...], np.ndarray] = {("state",): np.where(self.is_absorbing, 0.5, np.nan)}
+            if symbols is not None:
+                is_unused = np.repeat(self.is_absorbing[:, None], len(symbols), 1)
+                unused["state", "symbol"] = np.where(is_unused, 1 / len(symbols), np.nan)
+            sites = {
+                name: p._replace(values=unused[p.dims])
+                for name, p in durations.arguments(("state",)).items()
+                if p.values is None and p.dims in unused and not (p.shared or p.formula)
             }
-            sites = {name: p._replace(values=unused) for name, p in own.items() if not (p.shared or p.formula)}
             self._set(durations=durations.holding(sites))
 
     @property
