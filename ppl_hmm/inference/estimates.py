@@ -15,6 +15,7 @@ from ppl_hmm.inference.output import Estimate, Ordered
 from ppl_hmm.inference.problem import NoClosedForm, Problem
 from ppl_hmm.inference.random_effects import Integrated
 from ppl_hmm.inference.starts import HMMStarts, started_at, without_effects
+from ppl_hmm.inference.subject_modes import with_best_effects
 from ppl_hmm.inference.trouble import warn_of_collapse
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.process import serial_blas
@@ -107,6 +108,9 @@ def _by_laplace(problem: HMMProblem, goal: Goal) -> Estimate:
         return run.climb(goal.max_iter, max(goal.tol, RACE_TOL)), integrated
 
     run, integrated = min((climbed(density.locate(start)[0]) for start in starts), key=lambda own: rank(own[0]))
+    x = integrated.whole(run.x)
+    if goal.init is None and not np.array_equal(better := with_best_effects(problem, x, goal.rng()), x):
+        run, integrated = min([(run, integrated), climbed(better)], key=lambda own: rank(own[0]))
     if run.climb(goal.max_iter, goal.tol).value == -np.inf:
         refuse_impossible(density, integrated.whole(run.x))
     values, _, ordered_by = _in_order(problem, integrated.whole(run.x), goal.init)

@@ -177,7 +177,7 @@ class HMMProblem:
         return found._replace(values=self.model.reported(found.values))
 
     def random_effects(self) -> np.ndarray:
-        return coupled_effects(self.model, self.layout, self.density.unknowns)
+        return coupled_effects(self.model, self.layout, self.density.unknowns)[0]
 
     def enlarge(self, values: Values, error: float) -> bool:
         if not 0 < (reach := self.space.reach) < (longest := int(self.layout.steps.lengths.max())):

@@ -28,8 +28,8 @@ def effect_sites(model: Structure) -> dict[str, tuple[str, int, str]]:
     }
 
 
-def coupled_effects(model: Structure, layout: Layout, unknowns: Mapping[str, Unknown]) -> np.ndarray:
-    """Their coordinates, a row for each set that sequences tie together, padded with -1."""
+def coupled_effects(model: Structure, layout: Layout, unknowns: Mapping[str, Unknown]) -> tuple[np.ndarray, np.ndarray]:
+    """Their coordinates, a row for each set that sequences tie together, padded with -1; and each sequence's set."""
     edges, places, owners, nodes = [], [], [], layout.steps.count
     for site, (name, number, _) in effect_sites(model).items():
         groups, unknown = layout.designs[name][number].groups, unknowns.get(site) or unknowns[f"{site}_free"]
@@ -40,13 +40,13 @@ def coupled_effects(model: Structure, layout: Layout, unknowns: Mapping[str, Unk
         owners.append(nodes + np.arange(unknown.shape[0]).repeat(len(places[-1]) // unknown.shape[0]))
         nodes += unknown.shape[0]
     if not places:
-        return np.zeros((0, 0), np.int64)
+        return np.zeros((0, 0), np.int64), np.zeros(0, np.int64)
     graph = scipy.sparse.coo_array((np.ones((pairs := np.hstack(edges)).shape[1]), tuple(pairs)), (nodes, nodes))
-    components = scipy.sparse.csgraph.connected_components(graph, directed=False)[1][np.concatenate(owners)]
-    _, sets, sizes = np.unique(components, return_inverse=True, return_counts=True)
+    components = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+    used, sets, sizes = np.unique(components[np.concatenate(owners)], return_inverse=True, return_counts=True)
     found = np.full((len(sizes), sizes.max()), -1)
     found[np.arange(sizes.max()) < sizes[:, None]] = np.concatenate(places)[np.argsort(sets, stable=True)]
-    return found
+    return found, np.searchsorted(used, components[: layout.steps.count]).clip(0, len(used) - 1)
 
 
 class Integrated:

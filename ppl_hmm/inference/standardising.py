@@ -17,6 +17,7 @@ from ppl_hmm.data.terms import Design
 from ppl_hmm.inference.gradient_search import GradientSearch, Sites
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.random_effects import effect_sites
+from ppl_hmm.inference.subject_modes import with_best_effects
 from ppl_hmm.model.arrays import Arrays
 
 _STEP = 1e-4
@@ -68,13 +69,17 @@ def _mimics(fixed: Design, random: Design, groups: int) -> Tensor:
     return torch.tensor(np.linalg.pinv(products[..., :size]) @ products[..., size:])
 
 
-def standardise(problem: HMMProblem, start: Sites) -> Sites:
-    """Give the problem these coordinates, as measured at the effects' mode given `start`, and return that point."""
+def standardise(problem: HMMProblem, start: Sites, rng: np.random.Generator | None) -> Sites:
+    """Give the problem these coordinates, as measured at the effects' mode given `start`, and return that point.
+
+    With a generator, it looks for each subject's best mode.
+    """
     problem.transforms = {}
     problem.forget()
     density, model = problem.density, problem.model
     x, is_effect = density.locate(start)[0], np.isin(np.arange(density.dimension), problem.random_effects())
     x, evaluate = GradientSearch(density, None, 1000, None).completed(x, is_effect), density.new_evaluator()
+    x = with_best_effects(problem, x, rng) if rng else x
     values, slope = problem.values_at(x[None]), evaluate(x)[1]
     for site, (name, number, scale_site) in effect_sites(model).items():
         if site not in density.unknowns:  # some of its entries are fixed

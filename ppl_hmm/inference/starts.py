@@ -129,8 +129,8 @@ def _unlike(problem: HMMProblem, runs: list[LBFGS]) -> list[LBFGS]:
 def _with_effects(
     problem: HMMProblem, starts: list[Sites], rng: np.random.Generator, executor: Executor | None
 ) -> list[LBFGS]:
-    for _ in range(2):  # the second time, the effects are measured at scales that the data chose
-        starts[0] = standardise(problem, starts[0])
+    for is_second in (False, True):  # the second time, the effects are measured at scales that the data chose
+        starts[0] = standardise(problem, starts[0], rng if is_second else None)
         search = GradientSearch(problem.density, None, 1000, executor)
         runs = distinct(search.advanced(search.runs_at(starts, rng), 200))
         starts = [problem.sites_of(problem.values_at(run.x[None]), 0) for run in rivals(runs)]

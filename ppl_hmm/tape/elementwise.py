@@ -39,8 +39,8 @@ def _divide(a: Symbolic, b: Any, rounding_mode: str | None = None) -> Symbolic:
 
 
 def _clamp(x: Symbolic, min: Any = None, max: Any = None) -> Symbolic:
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+    x = x if min is None else where(x <= min, min, x)
+    return x if max is None else where(x >= max, max, x)
 
 
 def _softplus(x: Symbolic, beta: float = 1, threshold: float = 20) -> Symbolic:
