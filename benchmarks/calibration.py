@@ -3,7 +3,7 @@
     python benchmarks/calibration.py [--quick] [part of a row's name ...]
 
 Parameters are drawn from the prior, and data from them. If a sampler is right, the rank of each true value among its
-posterior draws is uniform. The wrong samplers, which count the data twice or three times, must be rejected.
+posterior draws is uniform. The wrong samplers, which count the data two or four times, must be rejected.
 """
 
 import sys
