@@ -36,6 +36,7 @@ class Starts(Protocol):
 MOST_DENSE = 2000  # unknowns for which a covariance matrix is worth its cost
 FIT_ERROR = 1e-6  # in the log-likelihood, from a state space that is cut short
 _EVALUATIONS_A_START = 150
+_DEAR = 1e-3  # seconds of an evaluation, past which the races are leaner
 _ESCAPES = 4  # starts near the best optimum, in each round
 
 
@@ -59,6 +60,8 @@ class GradientSearch:
         return best_optima(self, restarts or int(np.clip(seconds / cost, 6, 32)), rng)
 
     def rounds(self, count: int, is_near: bool) -> list[tuple[int, int]]:
+        if self._density.seconds > _DEAR:
+            return [(8, 2), (25, 1), (60, 1)] if is_near else [(12, 3), (30, 2), (100, 2)]
         return [(updates, max(2 if is_near else 3, count // share)) for updates, share in ((20, 2), (50, 4), (400, 4))]
 
     def starts(self, count: int, rng: np.random.Generator) -> list[LBFGS]:
@@ -123,7 +126,7 @@ class GradientSearch:
         return run
 
     def run_from(self, x: np.ndarray, evaluate: Evaluator | None = None) -> LBFGS:
-        is_cheap = len(x) <= 300 and len(x) * self._density.seconds < 0.2
+        is_cheap = len(x) <= 300 and len(x) * self._density.seconds < 0.05
         return LBFGS(evaluate or self._evaluate, x, measures_curvature=is_cheap)
 
     def completed(self, point: np.ndarray, free: np.ndarray) -> np.ndarray:

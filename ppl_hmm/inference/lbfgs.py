@@ -10,6 +10,8 @@ from ppl_hmm.process import serial_blas
 
 Evaluator = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
+_PROBES = 13
+
 
 def checked(evaluate: Evaluator, x: np.ndarray) -> tuple[float, np.ndarray]:
     value, slope = evaluate(x)
@@ -27,6 +29,19 @@ def curvatures(evaluate: Evaluator, x: np.ndarray, widths: np.ndarray) -> tuple[
     # Where the density is almost linear, no step may promise more than its whole value.
     curvature = np.maximum(np.abs(hessian.diagonal()), slope**2 / (1 + abs(value)))
     return hessian, np.where(curvature > 1e-100, np.maximum(curvature, 1e-100) ** -0.5, widths)
+
+
+def rough_widths(evaluate: Evaluator, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """The same standard errors from a few gradients, by moving many coordinates at once, as most hardly interact."""
+    (value, slope), curvature = checked(evaluate, x), np.zeros(len(x))
+    steps = (1e-5 * widths + 1e-11 * np.abs(x)) * np.random.default_rng(0).choice([-1, 1], len(x))
+    for first in range(min(_PROBES, len(x))):
+        moved, own = x.copy(), slice(first, None, _PROBES)
+        moved[own] += steps[own]
+        if (found := checked(evaluate, moved))[0] > -np.inf:
+            curvature[own] = np.abs((slope - found[1]) / steps)[own]
+    curvature = np.maximum(curvature, slope**2 / (1 + abs(value)))
+    return np.minimum(np.maximum(curvature, 1e-100) ** -0.5, 3 * np.maximum(widths, 1))
 
 
 def covariance_root(evaluate: Evaluator, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
@@ -65,7 +80,7 @@ class LBFGS:
         """Until it has had `updates` in all, or less than `tol` is left to gain, or it can rise no further."""
         self.converged = False
         while len(self.history) <= updates and self.value > -np.inf:
-            if self._age >= (20 + 2 * len(self.x) if self._measures else 1e9):
+            if self._age >= (20 + 2 * len(self.x) if self._measures else max(40, len(self.history) // 3)):
                 self._restart()
             direction = self._direction()
             left = self.slope @ direction / 2
@@ -90,9 +105,12 @@ class LBFGS:
             with serial_blas:
                 self._metric, self._gain = root @ root.T, 1.0
             self.widths = np.minimum(np.sqrt(self._metric.diagonal()), 1e3 * (1 + np.abs(self.x)))
+        else:
+            for _ in range(1 + (len(self.history) == 1)):  # the first widths are no guide to the steps
+                self.widths, self._gain = rough_widths(self._evaluate, self.x, self.widths), 1.0
 
     def _scaled(self, vector: np.ndarray) -> np.ndarray:
-        return vector if self._metric is None else self._metric @ vector
+        return vector * self.widths**2 if self._metric is None else self._metric @ vector
 
     def _direction(self) -> np.ndarray:
         direction, shares = self.slope, []
