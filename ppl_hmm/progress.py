@@ -32,6 +32,8 @@ def obeying_progress[**Arguments, Result](verb: Callable[Arguments, Result]) -> 
     def obeying(*given: Arguments.args, **named: Arguments.kwargs) -> Result:
         if (wanted := named.get("progress")) is None:
             return verb(*given, **named)
+        if wanted not in (True, False):
+            raise TypeError(f"progress: expected True, False or None, got {wanted!r:.60}.")
         token = _WANTED.set(bool(wanted))
         try:
             return verb(*given, **named)
@@ -50,15 +52,9 @@ def progress_bar(
     is_quiet: bool = False,
 ) -> tqdm:
     wanted = _WANTED.get()
-    hidden = is_quiet or wanted is False
+    shown = {"disable": is_quiet or not wanted} if is_quiet or wanted is not None else {}  # else TQDM_DISABLE decides
     return _Bar(
-        desc=title,
-        unit=unit,
-        total=total,
-        initial=done,
-        disable=hidden,
-        delay=0 if wanted or done else _DELAY,
-        miniters=1,
+        desc=title, unit=unit, total=total, initial=done, delay=0 if wanted or done else _DELAY, miniters=1, **shown
     )
 
 

@@ -50,7 +50,7 @@ class Blocks:
         first: int = 0,
     ) -> None:
         self.model, self.states, self._layout, self._space, self._first = model, len(model.states), layout, space, first
-        self._density = density
+        self._density, self.steps = density, len(layout.steps.values)
         self._chain_sites, chain, chain_constant = _chain_prior(model, use)
         resolutions = () if use == "mle" else model.resolutions
         given = Given(

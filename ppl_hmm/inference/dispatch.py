@@ -21,6 +21,11 @@ def read_init(init: Any) -> Params | None:
     return None if init is None else given
 
 
+def sorts_states(model: Any, init: Params | None) -> bool:
+    """They stay in the order of `init`, unless the model names one."""
+    return init is None or getattr(model, "order_by", None) is not None
+
+
 def problem_for(model: Any, data: Data, use: Use, init: Params | None = None, executor: Any = None) -> Problem:
     """An HMM takes its symbols and codings from `init`, where that has them."""
     if kind_of(model) is not BoundHMM:

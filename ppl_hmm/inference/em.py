@@ -51,14 +51,17 @@ def climb(blocks: Blocks, run: Run, updates: int, tol: float, alone: bool = True
     """Until it has had so many `updates` in all. A run that is `alone` has all the cores for each."""
     is_compiled = isinstance(blocks.data, Passes) and not (alone and len(blocks.data.plan.groups) > 1)
     data: Any = blocks.data if is_compiled else _Counted(blocks.data)
+    seconds = 1e-9 * (blocks.steps + 1) * blocks.nanoseconds_a_step
+    most = min(int(0.3 / seconds) + 50, _MOST_A_CALL) if is_compiled else _MOST_A_CALL  # so that progress shows
     while True:
         done = max(len(run.history) - 1, 0)
-        history = np.empty(min(max(updates - done, 0), _MOST_A_CALL) + 1)
+        history = np.empty(min(max(updates - done, 0), most) + 1)
         result = (compiled_baum_welch if is_compiled else baum_welch)(data, blocks.learner, run.theta, tol, history)
         run.history[done:] = history[: result.updates + 1].tolist()
         run.log_likelihood, run.converged = result.log_likelihood, result.converged
         run.collapsed = max(run.collapsed, result.collapsed)
-        if result.updates < _MOST_A_CALL or run.converged:
+        tick(result.updates * (is_compiled and alone))
+        if result.updates < most or run.converged:
             return run
 
 
@@ -112,14 +115,14 @@ class EM:
         found = best_optima(self, count, rng)
         if not track.is_sample:
             return found
-        finalists = found.runs[:3]
+        finalists, times = distinct(found.runs)[:3], found.times_found
         if count > 1 and finalists[0].log_likelihood > -np.inf:
             track.add_worst(blocks.unpack(finalists[0].theta[None]))
             self._race_on(track.problem)
             again = Optima(race(self, [Run(finalists[0].theta.copy())]), 0)
             if (better := escaped(self, again, rng, is_plain=False)).times_found:
-                finalists = [better.runs[0], *finalists]
-        return found._replace(runs=self._final([Run(run.theta) for run in finalists]))
+                finalists, times = [better.runs[0], *finalists], min(times, better.times_found)
+        return Optima(self._final([Run(run.theta) for run in finalists]), times)
 
     def _final(self, runs: list[Run]) -> list[Run]:
         """A sample's best optima, on all the data. Passes are dear, so those that cannot catch up are dropped."""

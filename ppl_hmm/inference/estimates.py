@@ -30,6 +30,7 @@ class Goal(NamedTuple):
     tol: float
     rng: Any  # a function that gives the generator, which is slow to make
     executor: Executor | None = None
+    sorts: bool = True  # whether the states are put in order
 
 
 def estimate(problem: Problem, goal: Goal) -> Estimate:
@@ -47,7 +48,7 @@ def estimate(problem: Problem, goal: Goal) -> Estimate:
 
 
 def _by_em(problem: HMMProblem, goal: Goal) -> Estimate:
-    restarts, init, max_iter, tol, rng, executor = goal
+    restarts, init, max_iter, tol, rng, executor, sorts = goal
     em, blocks = EM(problem, max_iter, executor), problem.blocks
     if init is not None:
         runs, times = [em.start_at(init, rng)], 0
@@ -60,14 +61,14 @@ def _by_em(problem: HMMProblem, goal: Goal) -> Estimate:
     if em.worst_collapse and not run.collapsed:
         warn_of_collapse(em.worst_collapse, problem.outline.excerpt.numbers, problem.steps(), blocks.free[0].size)
     cause = f"a state's variance collapsed onto about {run.collapsed:.3g} repeated or collinear values"
-    values, _, ordered_by = (values, {}, "") if init is not None else problem.relabeller.in_order(values, 0, "sorted")
+    values, _, ordered_by = problem.relabeller.in_order(values, 0, "sorted") if sorts else (values, {}, "")
     history = np.add(run.history, blocks.log_constant)
     return Estimate(values, run.log_likelihood, history, run.converged, cause * bool(run.collapsed), ordered_by, times)
 
 
 def by_gradients(problem: Problem, starts: Starts | None, goal: Goal) -> Estimate:
     """If the stays prove longer than they were followed, it goes on with a larger state space."""
-    density, (restarts, init, max_iter, tol, rng, executor) = problem.density, goal
+    density, (restarts, init, max_iter, tol, rng, executor, sorts) = problem.density, goal
     if not density.dimension:
         if not np.isfinite(total := density.log_likelihood(np.zeros(0))):
             refuse_impossible(density, np.zeros(0))
@@ -87,10 +88,11 @@ def by_gradients(problem: Problem, starts: Starts | None, goal: Goal) -> Estimat
         search = GradientSearch(problem.density, None, max_iter, executor)
         run = search.climbed(search.run_from(run.x), max_iter, tol)
         history = history[:-1] + run.history
-    values, _, ordered_by = _in_order(problem, run.x, init)
-    history = history + [run.value] * (max_iter + 1 - len(history) if tol == 0 else 0)
+    values, _, ordered_by = _in_order(problem, run.x, sorts)
     cause = f"{run.collapsed!r} fell towards zero" * bool(run.collapsed)
-    return Estimate(values, problem.density.log_likelihood(run.x), history, run.converged, cause, ordered_by, times)
+    return Estimate(
+        values, problem.density.log_likelihood(run.x), _padded(history, goal), run.converged, cause, ordered_by, times
+    )
 
 
 @serial_blas
@@ -113,9 +115,14 @@ def _by_laplace(problem: HMMProblem, goal: Goal) -> Estimate:
         run, integrated = min([(run, integrated), climbed(better)], key=lambda own: rank(own[0]))
     if run.climb(goal.max_iter, goal.tol).value == -np.inf:
         refuse_impossible(density, integrated.whole(run.x))
-    values, _, ordered_by = _in_order(problem, integrated.whole(run.x), goal.init)
-    return Estimate(values, integrated.log_likelihood(run.x), run.history, run.converged, "", ordered_by)
+    values, _, ordered_by = _in_order(problem, integrated.whole(run.x), goal.sorts)
+    return Estimate(values, integrated.log_likelihood(run.x), _padded(run.history, goal), run.converged, "", ordered_by)
 
 
-def _in_order(problem: Problem, x: np.ndarray, init: Params | None) -> Ordered:
-    return problem.relabelled(x[None], 0, "sorted") if init is None else Ordered(problem.values_at(x[None]), {}, "")
+def _padded(history: list[float], goal: Goal) -> list[float]:
+    """`tol=0` asks for every update, though the last ones change nothing."""
+    return history + history[-1:] * (goal.max_iter + 1 - len(history) if goal.tol == 0 else 0)
+
+
+def _in_order(problem: Problem, x: np.ndarray, sorts: bool) -> Ordered:
+    return problem.relabelled(x[None], 0, "sorted") if sorts else Ordered(problem.values_at(x[None]), {}, "")

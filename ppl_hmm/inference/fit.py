@@ -11,7 +11,7 @@ from ppl_hmm.data.sequences import Data
 from ppl_hmm.engine.binding import Model
 from ppl_hmm.engine.limits import Seed, check_count, generator
 from ppl_hmm.engine.params import Draws
-from ppl_hmm.inference.dispatch import problem_for, read_init
+from ppl_hmm.inference.dispatch import problem_for, read_init, sorts_states
 from ppl_hmm.inference.estimates import Goal, estimate
 from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.problem import Problem
@@ -145,11 +145,12 @@ def fit(
         raise ValueError("data: every value is missing, so there is nothing to fit. Check the column.")
     try:
         goal = Goal(restarts, start, max_iter, float(tol), cache(lambda: generator(seed)), executor_for(executor, data))
+        goal = goal._replace(sorts=sorts_states(model, start))
         with counting("Fitting", " steps"):
             params = problem.params((found := estimate(problem, goal)).values)
         warn_unless_converged(found, max_iter, tol)
         if tol > 0 and not found.collapsed:
-            warn_of_light_states(problem.occupancy(params), has_priors=method == "map")
+            warn_of_light_states(problem, params, has_priors=method == "map")
     finally:
         problem.release()
     converged = found.converged and not found.collapsed

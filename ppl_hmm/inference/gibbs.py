@@ -17,7 +17,7 @@ from ppl_hmm.inference.em import EM
 from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.modes import Request
-from ppl_hmm.inference.multistart import RACE_TOL, rivals
+from ppl_hmm.inference.multistart import RACE_TOL, rivals, unlike
 from ppl_hmm.inference.output import Drawn, Labelling, Ordered
 from ppl_hmm.inference.problem import NoClosedForm, Problem
 from ppl_hmm.inference.relabel import Symmetry
@@ -99,7 +99,9 @@ class Gibbs:
         )
         if optima[0].log_likelihood == -np.inf:
             problem.refuse_impossible(at_mode.blocks.unpack(optima[0].theta[None]))
-        return np.array([run.theta for run in rivals(optima)])
+        if len(optima := rivals(optima, None)) > 1:
+            optima = unlike(optima, at_mode.blocks.unpack(np.array([run.theta for run in optima])), any_order=True)
+        return np.array([run.theta for run in optima])
 
     def _near_symmetries(self) -> np.ndarray:
         """Pairs of states that differ, but whose free parameters can be exchanged and stay valid."""

@@ -76,7 +76,7 @@ class GradientSearch:
 
     def near(self, best: LBFGS, failures: int, rng: np.random.Generator) -> list[LBFGS]:
         is_stuck = not self._has_revived and np.abs(best.x[self._is_prob]).max(initial=0) > 8
-        self._has_revived = True
+        self._has_revived |= bool(is_stuck)
         runs = self._proposed(best.x, lambda segmentation: segmentation.proposals(_ESCAPES, failures), rng)
         return [*runs, self.run_from(self._revived(best.x))] if is_stuck else runs
 

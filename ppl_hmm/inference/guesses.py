@@ -101,7 +101,7 @@ class Neighbours:
     ) -> Values:
         """Empty where there are none."""
         problem = self._problem
-        if self._states == 1 or problem.steps() * problem.space.size > MOST_ENTRIES:
+        if self._states == 1 or not problem.has_data or problem.steps() * problem.space.size > MOST_ENTRIES:
             return {}
         proposals = propose(segmentation := self._segmentation(best, rng))
         return self._guesses(best, proposals, segmentation.firsts, rng) if proposals else {}

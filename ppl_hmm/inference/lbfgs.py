@@ -24,7 +24,11 @@ def curvatures(evaluate: Evaluator, x: np.ndarray, widths: np.ndarray) -> tuple[
     for index, step in enumerate(1e-5 * widths + 1e-11 * np.abs(x)):
         moved = x.copy()
         moved[index] += step
-        if (found := checked(evaluate, moved))[0] > -np.inf:
+        while -np.inf < (found := checked(evaluate, moved))[0] < value - 1 - abs(
+            slope[index]
+        ) * step * 2 and step > 1e-13 * abs(x[index]):
+            moved[index] = x[index] + (step := step / 30)  # it had stepped off a narrow peak
+        if found[0] > -np.inf:
             hessian[index] = (slope - found[1]) / (moved[index] - x[index])
     # Where the density is almost linear, no step may promise more than its whole value.
     curvature = np.maximum(np.abs(hessian.diagonal()), slope**2 / (1 + abs(value)))
@@ -86,7 +90,7 @@ class LBFGS:
             left = self.slope @ direction / 2
             # Without the curvature, what is left is only a guess, so the last updates must have gained little too.
             is_near = left < tol and (
-                self._measures or self.value - self.history[-10:][0] < tol < len(self.history) - 1
+                self._measures or (len(self.history) > 1 and self.value - self.history[-10:][0] < tol)
             )
             if not is_near and self._step(direction):
                 self._age += 1

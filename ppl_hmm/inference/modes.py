@@ -51,6 +51,7 @@ def across_modes(sampler: Sampler, request: Request, rng: np.random.Generator) -
         return sampler.sample(every, request)
     logs, errors, _ = _masses(sampler.problem, pilot.points().reshape(sampler.modes, 1, _PILOT_DRAWS, -1)[leaders], rng)
     is_weighty = logs + 3 * errors > (logs - 3 * errors).max() + np.log(_NEGLIGIBLE)
+    is_weighty[logs.argmax()] = True
     runs = [sampler.sample([leader], request) for leader in np.array(leaders)[is_weighty]]
     if len(runs) == 1:
         return runs[0]

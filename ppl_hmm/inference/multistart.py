@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import scipy
 
 from ppl_hmm.process import serial_blas
 
@@ -39,7 +40,7 @@ class Optimiser[Run: Climbing](Protocol):
 
 
 class Optima[Run: Climbing](NamedTuple):
-    runs: list[Run]  # distinct, best first, each close to converged
+    runs: list[Run]  # best first, each close to converged. Several may be at one optimum
     times_found: int  # how many starts of one race reached the best
 
 
@@ -57,7 +58,7 @@ def may_rival(run: Climbing, height: float) -> bool:
 @serial_blas
 def best_optima[Run: Climbing](optimiser: Optimiser[Run], count: int, rng: np.random.Generator) -> Optima[Run]:
     runs = race(optimiser, optimiser.starts(count, rng))
-    found = Optima(distinct(runs), _times_found(runs))
+    found = Optima(runs, _times_found(runs))
     return escaped(optimiser, found, rng, is_plain=found.times_found > max(2, len(runs) / 2)) if count > 1 else found
 
 
@@ -72,7 +73,7 @@ def escaped[Run: Climbing](
         if failures >= (1 if is_plain else optimiser.patience) or not height > -np.inf:
             break
         nearby = race(optimiser, optimiser.near(best, failures, rng), -np.inf if best.collapsed else height)
-        runs, failures = distinct(runs + nearby), failures + 1
+        runs, failures = sorted(runs + nearby, key=rank), failures + 1
         if runs[0].history[-1] > height + _SAME_OPTIMUM or runs[0].collapsed != best.collapsed:
             times, is_plain = _times_found(nearby), False
             failures *= runs[0].history[-1] < height + 1  # creeping along a ridge must come to an end
@@ -104,7 +105,20 @@ def distinct[Run: Climbing](runs: list[Run]) -> list[Run]:
     return [run for run, gap in zip(runs, gaps) if gap > _SAME_OPTIMUM]
 
 
-def rivals[Run: Climbing](runs: list[Run], most: int = MOST_RIVALS) -> list[Run]:
+def rivals[Run: Climbing](runs: list[Run], most: int | None = MOST_RIVALS) -> list[Run]:
     """The best, and the next few within MODE_GAP of it."""
     near = [run for run in runs[1:] if not run.collapsed and run.history[-1] > runs[0].history[-1] - MODE_GAP]
     return [runs[0], *near][:most]
+
+
+def unlike[Run: Climbing](runs: list[Run], values: dict[str, np.ndarray], *, any_order: bool) -> list[Run]:
+    """One run for each optimum. Two may be equally high, so their `values` (runs, ...) count too."""
+    heights = np.array([max(run.history[-1], -1e300) for run in runs])
+    are_alike = np.abs(heights - heights[:, None]) <= _SAME_OPTIMUM
+    for value in values.values():
+        if len(value) == len(runs) and value[0].size > 1:
+            rows = np.sort(value.reshape(len(runs), -1)) if any_order else value.reshape(len(runs), -1)
+            are_alike &= (
+                scipy.spatial.distance.cdist(rows, rows, "chebyshev") <= 0.2 * np.ptp(rows) + 1e-3 * np.abs(rows).max()
+            )
+    return [run for number, run in enumerate(runs) if not are_alike[number, :number].any()][:MOST_RIVALS]

@@ -12,7 +12,7 @@ from ppl_hmm.inference.diagnostics import (
     ConvergenceWarning,
     warn,
 )
-from ppl_hmm.inference.dispatch import problem_for, read_init
+from ppl_hmm.inference.dispatch import problem_for, read_init, sorts_states
 from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.gibbs import Gibbs, path_steps
 from ppl_hmm.inference.hmm_problem import HMMProblem
@@ -79,7 +79,9 @@ def sample_posterior(
     hmm = _for_gibbs(problem, method)
     method = "gibbs" if hmm else "nuts" if method == "auto" else method
     warmup = _WARMUP[method] if warmup is None or method == "laplace" else warmup
-    request = Request(chains, draws, warmup, thin, "raw" if not relabel else "sorted" if init is None else "aligned")
+    request = Request(
+        chains, draws, warmup, thin, "raw" if not relabel else "sorted" if sorts_states(model, init) else "aligned"
+    )
     with counting("Searching", " steps"):
         if hmm:
             sampler: Any = Gibbs(problem, hmm, init, rng, executor)
@@ -90,7 +92,7 @@ def sample_posterior(
     drawn = across_modes(sampler, request, rng) if sampler else drawn
     check_reach(problem, drawn.values)
     best = draws_at(drawn.values, np.array([drawn.stats["lp"].argmax()]))
-    warn_of_light_states(problem.occupancy(problem.params(best)), has_priors=True)
+    warn_of_light_states(problem, problem.params(best), has_priors=True)
     if "warning" in drawn.record:
         warn(drawn.record["warning"], ConvergenceWarning)
     posterior, coords = problem.variables(drawn.values, chains, drawn.axes)

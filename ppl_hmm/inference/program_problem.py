@@ -68,7 +68,7 @@ class ProgramProblem:
         problem.density = Density(self._declared.program, self._declared.data, "map", stored)
         goal = Goal(restarts=None, init=None, max_iter=1000, tol=1e-6, rng=lambda: generator(0))
         if self._survey.of_modules & present.keys():  # a module may have been loaded with a fit, which is then kept
-            start = goal._replace(init=Params(present), max_iter=_TRIAL_UPDATES)
+            start = goal._replace(init=Params(present), max_iter=_TRIAL_UPDATES, sorts=False)
             if (trial := by_gradients(problem, None, start)).history[-1] - trial.history[0] < 1:
                 return self.params(trial.values) | present
         found = by_gradients(problem, None, goal)

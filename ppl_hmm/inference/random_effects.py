@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import scipy
 
+from ppl_hmm.engine.limits import check_size
 from ppl_hmm.inference.coordinates import Unknown
 from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.lbfgs import checked
@@ -62,6 +63,7 @@ class Integrated:
                 f"model: {effects.shape[1]} random effects share sequences, past the limit of {MOST_COUPLED} that fit "
                 "integrates out together. Use ph.sample_posterior, or make each group a sequence with Sequences(by=)."
             )
+        check_size("The random effects' curvature", (8, *effects.shape, effects.shape[1]))  # through a few copies
         self._density, self._is_used, self._inner = density, effects >= 0, effects[effects >= 0]
         self._evaluate = density.new_evaluator() if is_compiled or effects.size else density.evaluate_eagerly
         self.is_outer = ~np.isin(np.arange(len(start)), self._inner)
@@ -147,6 +149,9 @@ class Integrated:
         x, root, before = self._best.copy(), self._root, np.inf if self._height > -np.inf else 0.0
         x[self.is_outer] = outer
         value, slope = self._joint(x)
+        if -np.inf < value <= floor:  # where the data pin the effects tightly, one full step makes up a great fall
+            root = self._curvature(x, root)[0]
+            value, slope = self._joint(x := self._moved(x, np.matvec(root, np.vecmat(self._blocked(slope), root))))
         if not value > floor:
             return x, -np.inf, np.zeros_like(x)
         for _ in range(200):

@@ -10,6 +10,7 @@ import torch
 
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.data.angles import about_their_mean
+from ppl_hmm.inference.diagnostics import warn
 from ppl_hmm.inference.ordering import default_keys, moments
 from ppl_hmm.inference.output import Labelling, Ordered
 from ppl_hmm.inference.relabel import Symmetry
@@ -37,6 +38,12 @@ class Relabeller:
         self._designs, self._typical = taken(outline.excerpt.designs, rows), outline.excerpt.numbers[:1]
         self._marks = {name: list(_marks(p, model.shapes[name], with_priors)) for name, p in model.parameters.items()}
         self.symmetry = _symmetry_of_states(model, labelled, self._marks)
+        if model.order_by and len(self.symmetry.classes) > 1:
+            warn(
+                f"order_by={model.order_by!r} orders only states that are interchangeable, but a fixed value, a prior "
+                "or a label tells some of these apart. Make those alike for every state, or leave order_by out.",
+                UserWarning,
+            )
 
     def in_order(self, values: Values, pivot: int, labelling: Labelling) -> Ordered:
         """The free sites' draws."""
@@ -71,22 +78,22 @@ class Relabeller:
         return (key, name) if name == order_by else (-key, f"{name}, descending")
 
     def _means_and_spreads(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
-        """Of each state's first column, over some steps; or NaN. Symbols and angles have no spread on that scale."""
-        emission, unknown = self._model.emission, np.full(len(self._model.states), np.nan)
-        arguments, kind = (
-            self._model.arguments_at(self._model.emitted, values, self._designs),
-            emission.column_kinds()[0],
+        """Over some steps, of the first column but for angles, which wrap; or NaN. Symbols have no spread."""
+        model, emission, kinds = self._model, self._model.emission, self._model.emission.column_kinds()
+        arguments, place = (
+            model.arguments_at(model.emitted, values, self._designs),
+            np.argmin([k.is_angle for k in kinds]),
         )
-        means = spreads = unknown
-        with suppress(NotImplementedError):
-            means = np.median(emission.expectation(arguments, 1).mean(1), 0)
-        if not (kind.symbols or kind.is_angle):
-            about = torch.tensor(np.nan_to_num(self._typical), dtype=torch.float64)[None, None]
-            shifts, squares = in_torch(
-                lambda own: emission.measured(own, about, moments)[(..., *[0] * emission.event_dim)], arguments
+        means = spreads = np.full(len(model.states), np.nan)
+        if not (kinds[place].symbols or kinds[place].is_angle):
+            about, own = (
+                torch.tensor(np.nan_to_num(self._typical)).double()[None, None],
+                (..., *[place] * emission.event_dim),
             )
-            spreads = np.median(np.sqrt(np.maximum(squares - shifts**2, 0)).mean(1), 0)
-            means = means if np.isfinite(means).all() else np.median(shifts.mean(1), 0)
+            shifts, squares = in_torch(lambda given: emission.measured(given, about, moments)[own], arguments)
+            means, spreads = (np.median(each.mean(1), 0) for each in (shifts, np.sqrt((squares - shifts**2).clip(0))))
+        with suppress(NotImplementedError):
+            means = means if place else np.median(emission.expectation(arguments, 1).mean(1), 0)
         return means, spreads
 
 
@@ -156,13 +163,17 @@ def _symmetry_of_states(model: Structure, labelled: np.ndarray, marks: dict[str,
 
 
 def _is_mere_coding(model: Structure, name: str, marks: list[np.ndarray], dim: str, choices: int) -> bool:
-    """Whether these logits can be taken against another reference. Independent random effects can't, among three."""
+    """Whether these logits can be taken against another reference. Among three, a user's own prior can't."""
     site = model.parameters[name]
     is_even = all(not np.ptp(mark, site.dims.index(dim)).any() for mark in marks)
     prior = site.prior
     is_centred = prior is None or isinstance(prior, OrthogonalNormal | HalfStudentT) or site.support == "positive"
-    is_centred = is_centred or (is_exactly(prior, "Normal") and not prior.loc.any())  # type: ignore[union-attr]
-    return site.values is None and is_even and is_centred and (choices == 2 or name.endswith("_coef"))
+    is_plain = is_exactly(prior, "Normal") and not prior.loc.any()  # type: ignore[union-attr]
+    return (
+        site.values is None
+        and is_even
+        and ((is_centred or is_plain) if choices == 2 else is_centred and name.endswith("_coef"))
+    )
 
 
 def _along(value: np.ndarray, axis: int, orders: np.ndarray) -> np.ndarray:

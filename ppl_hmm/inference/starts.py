@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from ppl_hmm.inference.approximations import Gaussian
+from ppl_hmm.inference.diagnostics import ConvergenceWarning, warn
 from ppl_hmm.inference.em import EM, Run, climb
 from ppl_hmm.inference.gradient_search import FIT_ERROR, MOST_DENSE, GradientSearch, Propose, Sites, refuse_impossible
 from ppl_hmm.inference.guesses import Neighbours, fresh_guesses
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.lbfgs import LBFGS, covariance_root
-from ppl_hmm.inference.multistart import RACE_TOL, distinct, rank, rivals
+from ppl_hmm.inference.multistart import MODE_GAP, RACE_TOL, distinct, rank, rivals, unlike
 from ppl_hmm.inference.nested import from_nested, nested_in
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.standardising import standardise
@@ -36,9 +37,9 @@ class HMMStarts:
             return []
         if simpler.blocks.numerical:
             runs = GradientSearch(simpler.density, HMMStarts(simpler), 1000, None).optima(None, rng, seconds=0.2).runs
-            values = simpler.values_at(np.array([run.x for run in choose(runs)]))
+            values = simpler.values_at(np.array([run.x for run in choose(distinct(runs))]))
         else:
-            thetas = [run.theta for run in choose(EM(simpler, 1000).optima(None, rng).runs)]
+            thetas = [run.theta for run in choose(distinct(EM(simpler, 1000).optima(None, rng).runs))]
             values = simpler.blocks.unpack(np.array(thetas))
         return self._each(from_nested(self._at_mode, simpler, values))
 
@@ -71,10 +72,15 @@ def started_at(problem: Problem, search: GradientSearch, init: Params, rng: np.r
     return search.runs_at([sites], rng)[0]
 
 
+def _far_apart(most: int, runs: list[Any]) -> list[Any]:
+    """The best and its rivals, but for those so close that they are likely the same, less far climbed."""
+    return [run for run in rivals(runs) if run is runs[0] or run.history[-1] < runs[0].history[-1] - 0.5][:most]
+
+
 def without_effects(problem: HMMProblem, init: Params | None, rng: np.random.Generator) -> list[Sites]:
     """Random effects would fit any guess, so they start at zero, from the best optima of the model without them."""
     given = problem.to_sites(init) if init else {}
-    return [{**own, **given} for own in HMMStarts(problem).nested(partial(rivals, most=1 if init else 2), rng)]
+    return [{**own, **given} for own in HMMStarts(problem).nested(partial(_far_apart, 1 if init else 2), rng)]
 
 
 def modes_of(
@@ -100,7 +106,7 @@ def modes_of(
 def _optima(problem: Problem, init: Params | None, rng: np.random.Generator, executor: Executor | None) -> list[LBFGS]:
     hmm = problem if isinstance(problem, HMMProblem) else None
     if hmm and hmm.has_random_effects:
-        return _with_effects(hmm, without_effects(hmm, init, rng), rng, executor)
+        return [_with_effects(hmm, without_effects(hmm, init, rng), rng)]
     search, start = (
         GradientSearch(problem.density, HMMStarts(hmm) if hmm else None, 1000, executor),
         problem.density.start,
@@ -109,29 +115,33 @@ def _optima(problem: Problem, init: Params | None, rng: np.random.Generator, exe
         return [search.climbed(started_at(problem, search, init, rng), 1000, 1e-6)]
     if start is not None:
         return [search.climbed(search.run_from(start), 1000, 1e-6)]
-    runs = search.optima(None, rng, seconds=0.2).runs
-    if runs[0].value == -np.inf or (hmm and len(hmm.relabeller.symmetry.classes) == 1):
+    runs = rivals(search.optima(None, rng, seconds=0.2).runs, None)
+    if runs[0].value == -np.inf:
         return runs
-    runs += search.relabellings(runs[0], rng)
-    return _unlike(hmm, rivals(sorted(runs, key=rank), len(runs))) if hmm else distinct(runs)
+    others = [] if hmm and len(hmm.relabeller.symmetry.classes) == 1 else search.relabellings(runs[0], rng)
+    # A program whose labels change nothing is left in one of them, even where its sites cannot be aligned.
+    if is_symmetric := not others or (not hmm and len(distinct([runs[0], *others])) == 1):
+        others = []
+    runs = rivals(sorted(runs + others, key=rank), None)
+    points = np.array([run.x for run in runs])
+    values = problem.values_at(points) if is_symmetric else problem.relabelled(points, 0, "aligned").values
+    return unlike(runs, values, any_order=is_symmetric)
 
 
-def _unlike(problem: HMMProblem, runs: list[LBFGS]) -> list[LBFGS]:
-    """Two labellings may be equally high, so these are told apart by their values."""
-    values = problem.relabelled(np.array([run.x for run in runs]), 0, "aligned").values.values()
-    rows = [value.reshape(len(runs), -1) for value in values if len(value) == len(runs)]
-    are_alike = np.all(
-        [np.abs(own - own[:, None]).max(-1) <= 0.05 * np.ptp(own) + 1e-3 * np.abs(own).max() for own in rows], 0
-    )
-    return [run for number, run in enumerate(runs) if not are_alike[number, :number].any()]
+def _with_effects(problem: HMMProblem, starts: list[Sites], rng: np.random.Generator) -> LBFGS:
+    """The best mode, in coordinates that are made for it and would not suit another."""
 
+    def climbed(start: Sites, rng_of_subjects: np.random.Generator | None) -> tuple[LBFGS, Values]:
+        start = standardise(problem, start, rng_of_subjects)
+        search = GradientSearch(problem.density, None, 1000, None)
+        run = search.climbed(search.runs_at([start], rng)[0], 200, RACE_TOL)
+        return run, problem.values_at(run.x[None])
 
-def _with_effects(
-    problem: HMMProblem, starts: list[Sites], rng: np.random.Generator, executor: Executor | None
-) -> list[LBFGS]:
-    for is_second in (False, True):  # the second time, the effects are measured at scales that the data chose
-        starts[0] = standardise(problem, starts[0], rng if is_second else None)
-        search = GradientSearch(problem.density, None, 1000, executor)
-        runs = distinct(search.advanced(search.runs_at(starts, rng), 200))
-        starts = [problem.sites_of(problem.values_at(run.x[None]), 0) for run in rivals(runs)]
-    return runs
+    (best, values), *others = sorted((climbed(start, None) for start in starts), key=lambda own: rank(own[0]))
+    if any(1 < best.value - other.value < MODE_GAP for other, _ in others):
+        warn(
+            "The posterior may have a second mode, and with random effects only the best is sampled. Look for it with "
+            "init=, or choose between them with stronger priors, some labels or another number of states.",
+            ConvergenceWarning,
+        )
+    return climbed(problem.sites_of(values, 0), rng)[0]  # the effects are now measured at scales that the data chose

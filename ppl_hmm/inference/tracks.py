@@ -36,7 +36,11 @@ class Track:
         # A stretch from mid-sequence does not start from pi, which matters if the model rules some starts out.
         is_short, self._can_cut = lengths.sum() <= 2 * _STEPS, not (pi and np.any(pi.values == 0))
         span = _SPAN if self._can_cut and not is_short else int(lengths.max())
-        if (is_short and whole.has_data) or (span > _STEPS and not is_short) or whole.source.starting:
+        if (
+            (is_short and whole.has_data and steps.copies.all())
+            or (span > _STEPS and not is_short)
+            or whole.source.starting
+        ):
             return
         self._kept, self.is_sample = _stretches(steps, span), not is_short
         if self.is_sample:

@@ -2,9 +2,13 @@
 
 import numpy as np
 
+from ppl_hmm.engine.bound_chain import ImpossibleData
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning, warn
 from ppl_hmm.inference.output import Estimate
-from ppl_hmm.inference.problem import Occupancy
+from ppl_hmm.inference.problem import Occupancy, Problem
+from ppl_hmm.model.observations import evenly_spaced
+from ppl_hmm.model.parameters import Params
+from ppl_hmm.model.scales import is_ordinary
 
 _AVOID_COLLAPSE = 'Use method="map" with priors that keep scales from zero, as the default ones do, or fewer states.'
 _FEW_STEPS = 2.5
@@ -45,12 +49,16 @@ def warn_of_collapse(weight: float, sample: np.ndarray, steps: int, parameters: 
         )
 
 
-def warn_of_light_states(occupancy: Occupancy | None, *, has_priors: bool) -> None:
-    """A state that holds a step or two has as a rule been spent on a mistake in the data."""
+def warn_of_light_states(problem: Problem, params: Params, *, has_priors: bool) -> None:
+    """A state that holds a step or two, or one wild value, has as a rule been spent on a mistake in the data."""
+    try:
+        occupancy = problem.occupancy(params)
+    except ImpossibleData:  # a sequence of weight zero may be
+        return
     if occupancy is None or occupancy.totals.sum() < 10 * len(occupancy.totals):
         return
     names, totals, steps, probs = occupancy
-    for state in np.flatnonzero(totals < _FEW_STEPS):
+    for state in np.flatnonzero((totals < _FEW_STEPS) | _hold_a_fill_value(occupancy)):
         rows = [] if probs is None else np.flatnonzero(probs[:, state] > 0.5)[:3].tolist()
         if rows or (probs is None and totals[state] > 0.5):
             places = "; ".join(f"{steps.values[row : row + 1].tolist()[0]!r:.60} at {steps.where(row)}" for row in rows)
@@ -66,3 +74,17 @@ def warn_of_light_states(occupancy: Occupancy | None, *, has_priors: bool) -> No
                 "of its parameters. Try fewer states, or other starts.",
                 ConvergenceWarning,
             )
+
+
+def _hold_a_fill_value(occupancy: Occupancy) -> np.ndarray:
+    """Which states have one value of some column at all their steps, wildly far from the rest of it."""
+    _, totals, steps, probs = occupancy
+    found = np.zeros(len(totals), bool)
+    if probs is None or steps.values.dtype.kind not in "fiu":
+        return found
+    values = steps.values.reshape(len(probs), -1)
+    for state in np.flatnonzero(totals < totals.sum() / 2):
+        own = values[evenly_spaced(np.flatnonzero(probs[:, state] > 0.5), 50)]
+        for column in np.flatnonzero((own == own[:1]).all(0) & (own[:1] != 0).all(0)) if len(own) else ():
+            found[state] |= not is_ordinary(np.append(evenly_spaced(values[:, column], 1000), own[0, column]) * 1.0)[-1]
+    return found

@@ -29,6 +29,10 @@ class Comparison(pd.DataFrame):
 
     _metadata = ["posteriors"]  # noqa: RUF012
 
+    @property
+    def _constructor(self) -> type:
+        return Comparison  # pandas' hook, by which a sorted or selected table keeps them
+
 
 @obeying_progress
 def compare(

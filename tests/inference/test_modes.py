@@ -77,3 +77,10 @@ def test_labellings_of_equal_height_all_count():
     assert (sampled([0.5, 0.3, 0.2]) > 9).mean((0, 1)) == pytest.approx([0.25, 0.35, 0.4], abs=0.05)
     with pytest.warns(ph.ConvergenceWarning, match="at least 8 modes"):
         sampled([0.4, 0.3, 0.2, 0.1])
+
+
+@pytest.mark.parametrize(("spelling", "method"), ROUTES)
+def test_modes_of_equal_height_both_count(spelling, method):
+    truth = by_quadrature([0.5, 0.5], 6.0, THREE_LEVELS) @ (GRID.min(1) < 1.5)
+    posterior = ph.sample_posterior(model_of([0.5, 0.5], 6.0, spelling), THREE_LEVELS, method=method, draws=400, seed=0)
+    assert (draws_of(posterior, "loc")[..., 0] < 1.5).mean() == pytest.approx(truth, abs=0.05)

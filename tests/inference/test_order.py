@@ -72,3 +72,27 @@ def test_a_programs_states_and_components_are_aligned():
         posterior = quick_posterior(program, y, warmup=60, seed=seed)
         assert np.abs(draws_of(posterior, "loc") - [[0, 6], [20, 26]]).max() < 1.2
         assert draws_of(posterior, "weights")[..., 1].mean() == pytest.approx(0.3, abs=0.07)
+
+
+def test_order_by_overrules_init_and_says_when_it_cannot_act():
+    y = regimes([0, 4], 1, 200)
+    fit = ph.fit(ph.HMM(2, emission=ph.Normal(), order_by="-mean"), y, init={"loc": [0, 4]}, seed=0)
+    assert fit.params["loc"] == pytest.approx([4, 0], abs=0.3)
+    with pytest.warns(UserWarning, match="only states that are interchangeable"):
+        ph.fit(ph.HMM(2, [0.6, 0.4], emission=ph.Normal(), order_by="-mean"), y, seed=0)
+
+
+def test_an_angle_does_not_decide_the_order():
+    model = ph.HMM(2, emission=ph.Independent(angle=ph.WrappedCauchy(), step=ph.Exponential()))
+    truth = {"pi": [0.5, 0.5], "A": [[0.9, 0.1]] * 2, "angle_loc": [2.5, 0], "angle_concentration": 0.8}
+    drawn = ph.simulate(model, 300, truth | {"step_rate": [1, 0.05]}, seed=0).observations
+    fit = ph.fit(model, pd.DataFrame(drawn, columns=["angle", "step"]), seed=0)
+    assert fit.params["step_rate"] == pytest.approx([1, 0.05], rel=0.4)
+
+
+def test_a_users_prior_on_three_logits_keeps_its_reference():
+    frame = pd.DataFrame({"y": regimes([0, 4, 8], 1, 300), "id": np.arange(300) // 6})
+    data = ph.Sequences(frame.assign(x=np.sin(frame.id)), columns="y", by="id")
+    model = ph.HMM(3, ph.Formula("x", dist.Normal(0.0, 0.3)), emission=ph.Normal())
+    fit = ph.fit(model, data, restarts=2, seed=0)
+    assert ph.fit(model, data, init=fit).history[0] == pytest.approx(fit.history[-1])

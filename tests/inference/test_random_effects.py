@@ -98,3 +98,12 @@ def test_too_many_coupled_effects_are_refused():
     data = ph.Sequences(grouped(600, 2), columns="y")
     with pytest.raises(ValueError, match=r"1200 random effects share sequences.*sample_posterior"):
         ph.fit(MULTILEVEL, data, seed=0)
+
+
+def test_subjects_that_differ_by_far_more_than_the_noise():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(6, 1)) + rng.normal(0, 1e-3, (6, 30))
+    within, between = y.var(1, ddof=1).mean(), 30 * y.mean(1).var()
+    expected = -90 * (np.log(2 * np.pi) + 1) - 87 * np.log(within) - 3 * np.log(between)
+    fit = ph.fit(ph.HMM(1, emission=ph.Normal(ph.Formula("1 + (1 | sequence)"))), list(y), method="mle", max_iter=150)
+    assert fit.log_likelihood == pytest.approx(expected, abs=1e-3)

@@ -9,7 +9,7 @@ import torch
 
 import ppl_hmm as ph
 from benchmarks.recovery_problems import problem
-from tests.support.common import GAUSSIAN, simulated
+from tests.support.common import GAUSSIAN, STICKY, simulated
 
 
 def shortfall(model, data, truth, **options):
@@ -65,3 +65,23 @@ def test_a_fit_says_when_its_optimum_was_reached_once(tmp_path):
     assert "Only one start" in repr(ph.load(tmp_path / "fit.json"))
     assert (fit := ph.fit(model, y, seed=0)).times_found > 2
     assert "Only one start" not in repr(fit)
+
+
+def test_a_sequence_of_weight_zero_may_be_impossible():
+    rolls = simulated(STICKY, 200).tolist()
+    data = ph.Sequences([rolls[:100], rolls[100:], [3, 3]], weights=[1, 1, 0])
+    alone = ph.fit(ph.HMM(2), [rolls[:100], rolls[100:]], method="mle", seed=0)
+    assert ph.fit(ph.HMM(2), data, method="mle", seed=0).log_likelihood == pytest.approx(alone.log_likelihood, abs=1e-3)
+
+
+def test_a_state_spent_on_a_repeated_fill_value_is_named():
+    y = simulated(GAUSSIAN, 300)
+    y[[10, 100, 200, 250, 260]] = -999
+    with pytest.warns(ph.DegenerateWarning, match=r"only 5 of the steps: -999.0 at step 10"):
+        fit = ph.fit(ph.HMM(2, emission=ph.Normal()), y, seed=0)
+    assert not fit.standard_errors["loc"][0] > 1e-3
+
+
+def test_a_gamma_refuses_zero_by_name():
+    with pytest.raises(ValueError, match=r"step 1.*ZeroInflated"):
+        ph.fit(ph.HMM(2, emission=ph.Gamma()), [1.0, 0.0, 2.0, 3.0])

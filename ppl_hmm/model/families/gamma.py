@@ -5,9 +5,11 @@ import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ppl_hmm.data.steps import Steps
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.families.family import Family, seen_in
-from ppl_hmm.model.observations import Sample
+from ppl_hmm.model.families.generic import refuse_illegal
+from ppl_hmm.model.observations import Observations, Sample
 
 
 class Gamma(Family):
@@ -20,6 +22,11 @@ class Gamma(Family):
 
     def distribution(self, mean: Tensor, sd: Tensor) -> Distribution:
         return dist.Gamma((mean / sd) ** 2, mean / sd**2)
+
+    def observe(self, steps: Steps) -> Observations:
+        observations = super().observe(steps)
+        refuse_illegal(observations.rows, observations.rows != 0, steps, "Gamma, which is above 0")
+        return observations
 
     def guess(self, sample: Sample, weights: np.ndarray, rng: np.random.Generator) -> Values:
         """From the moments of the logs, as states may lie orders of magnitude apart."""
