@@ -106,18 +106,18 @@ class EM:
         return runs
 
     def optima(self, restarts: int | None, rng: np.random.Generator) -> Optima[Run]:
-        """Long data are raced on a sample, and then on that with the stretches that it explains worst."""
+        """Long data are raced on a sample, and escape on a smaller one with the stretches that it explains worst."""
         blocks, track = self._blocks, Track(self._problem, rng)
         cost = blocks.nanoseconds_a_step + blocks.nanoseconds_a_pass / 1000
         count = restarts or min(int(np.clip(1600 / cost, 8, 48)), 2**25 // blocks.free.size + 1)
         check_size("The starts", (4, count, blocks.free.size))  # they are made through a few copies
         self._race_on(track.problem)
-        found = best_optima(self, count, rng)
+        found = best_optima(self, count, rng, escapes=not track.is_sample)
         if not track.is_sample:
             return found
         finalists, times = distinct(found.runs)[:3], found.times_found
         if count > 1 and finalists[0].log_likelihood > -np.inf:
-            track.add_worst(blocks.unpack(finalists[0].theta[None]))
+            track.turn_to_worst(blocks.unpack(finalists[0].theta[None]))
             self._race_on(track.problem)
             again = Optima(race(self, [Run(finalists[0].theta.copy())]), 0)
             if (better := escaped(self, again, rng, is_plain=False)).times_found:

@@ -1,7 +1,7 @@
 """Starting values for an HMM: each state is fitted to some steps, chosen afresh or near an optimum."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -78,7 +78,7 @@ class Neighbours:
         problem, model, states, outline = self._problem, self._problem.model, self._states, self._outline
         paths, sources = map(np.array, zip(*proposals))
         # A sample of the steps, in which small states are whole.
-        sizes = np.min([np.bincount(path)[path] for path in paths], 0)
+        sizes = reduce(np.minimum, (np.bincount(path)[path] for path in paths))
         chances = np.minimum(max(150, 30 * _steps_a_state(outline)) / sizes, 1)
         rows = np.flatnonzero(rng.random(len(chances)) < chances)
         weights = (paths[:, None, rows] == np.arange(states)[:, None]) / chances[rows]

@@ -56,10 +56,16 @@ def may_rival(run: Climbing, height: float) -> bool:
 
 
 @serial_blas
-def best_optima[Run: Climbing](optimiser: Optimiser[Run], count: int, rng: np.random.Generator) -> Optima[Run]:
+def best_optima[Run: Climbing](
+    optimiser: Optimiser[Run], count: int, rng: np.random.Generator, escapes: bool = True
+) -> Optima[Run]:
     runs = race(optimiser, optimiser.starts(count, rng))
     found = Optima(runs, _times_found(runs))
-    return escaped(optimiser, found, rng, is_plain=found.times_found > max(2, len(runs) / 2)) if count > 1 else found
+    return (
+        escaped(optimiser, found, rng, is_plain=found.times_found > max(2, len(runs) / 2))
+        if escapes and count > 1
+        else found
+    )
 
 
 @serial_blas

@@ -21,7 +21,7 @@ class Proposal(NamedTuple):
 
 def transition_counts(path: np.ndarray, firsts: np.ndarray, states: int) -> np.ndarray:
     """(1 + K, K): the starts, and then the transitions from each state."""
-    origins = np.roll(path + 1, 1)
+    origins = np.roll(path, 1).astype(np.int64) + 1
     origins[firsts] = 0
     return np.bincount(origins * states + path, minlength=(1 + states) * states).reshape(-1, states)
 
@@ -35,7 +35,7 @@ class Segmentation:
         batch.draw_paths(np.array([0, 1]), rng, drawn)
         self._points, self._allowed, self._rng, self.states = points, allowed, rng, space.states
         self.path, self.firsts = (
-            space.path(drawn[0]).astype(np.int64),
+            space.path(drawn[0]).astype(np.int16),
             bound.steps.offsets[:-1][bound.steps.lengths > 0],
         )
         self._log_probs = batch.log_probs()[0][:, np.unique(space.path(np.arange(space.size)), return_index=True)[1]]
@@ -49,7 +49,7 @@ class Segmentation:
         return [self._arranged(proposal) for proposal in found if proposal]
 
     def relabelled(self, order: np.ndarray) -> Proposal:
-        return Proposal(np.argsort(order)[self.path], order)
+        return Proposal(np.argsort(order).astype(np.int16)[self.path], order)
 
     @cached_property
     def _merges(self) -> list[tuple[float, int, int]]:
@@ -148,4 +148,4 @@ class Segmentation:
             if not (best := np.sqrt(kept).sum(1).argmax()):
                 break
             order = orders[best]
-        return Proposal(np.argsort(order)[proposal.path], proposal.sources[order])
+        return Proposal(np.argsort(order).astype(np.int16)[proposal.path], proposal.sources[order])

@@ -33,7 +33,7 @@ def splits_of(points: Points, path: np.ndarray, state: int) -> list[Split]:
         slopes = (residuals[:, :, None] * design[:, None, 1:].clip(-3, 3)).reshape(len(steps), -1)
         features = np.column_stack([residuals, np.abs(residuals), slopes])[:, :_MOST_FEATURES]
     else:
-        features = _indicators(points.values[steps])
+        features = _indicators(points.values[steps]) * 1.0
     neighbours = [_indicators(path[(steps + shift) % len(path)]) for shift in (-1, 1)]
     gain, key = _most_predictable(features - features.mean(0), neighbours)
     share = (is_upper := _halves(key)[1]).mean()
@@ -57,7 +57,7 @@ def _standardised(columns: np.ndarray) -> np.ndarray:
 def _indicators(codes: np.ndarray) -> np.ndarray:
     """Of the commonest."""
     counts = np.bincount(codes)
-    return (codes[:, None] == np.argsort(-counts)[: min(np.count_nonzero(counts), 32)]).astype(float)
+    return codes[:, None] == np.argsort(-counts)[: min(np.count_nonzero(counts), 32)]
 
 
 def _halves(key: np.ndarray) -> tuple[float, np.ndarray]:

@@ -13,6 +13,8 @@ from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import Layout
 
 _STEPS = 50_000
+_MOST_WINDOWS = 20_000
+_STEPS_A_STATE = 2000
 _SPAN = 2000  # steps of a stretch
 _WINDOW, _WORST = 64, 24  # the steps of a stretch that is scored, and how many of those are taken
 
@@ -54,26 +56,33 @@ class Track:
         excerpt = source.excerpt(np.repeat(firsts - offsets[:-1], sizes) + np.arange(offsets[-1]))
         self.problem = self._whole.on(excerpt, offsets, source.steps.copies[sequences])
 
-    def add_worst(self, values: Values) -> None:
-        """A sample misses rare states, which lie where these values explain the data worst."""
-        whole = self._whole
-        span = _WINDOW if self._can_cut else int(whole.source.steps.lengths.max())
-        stretches = _stretches(whole.source.steps, span)
-        scores = np.concatenate(whole.each_layout(partial(_scores, whole.model, values, span, self._can_cut)))
-        worst = stretches[np.argsort(scores)[: max(_WORST * _WINDOW // span, 1)]]
-        holder = self._kept[np.searchsorted(self._kept[:, 0], worst[:, 0], "right") - 1]
-        is_new = (worst[:, 0] < holder[:, 0]) | (worst[:, 0] >= holder[:, 0] + holder[:, 1])
-        both = np.concatenate([self._kept, worst[is_new]])
+    def turn_to_worst(self, values: Values) -> None:
+        """A sample misses rare states, which lie where these values explain the data worst. Part of it stays."""
+        whole, steps = self._whole, self._whole.source.steps
+        span = max(_WINDOW, len(steps.values) // _MOST_WINDOWS) if self._can_cut else int(steps.lengths.max())
+        most = max(_WORST * _WINDOW // span, 4 if self._can_cut else 1)
+        found, sizes = zip(*whole.each_layout(partial(_worst, whole.model, values, span, most, self._can_cut)))
+        thinning = int(np.clip(_STEPS // (_STEPS_A_STATE * len(whole.model.states)), 1, 5))
+        # Each part numbers its own steps and sequences.
+        before = np.cumsum(sizes, 0) - sizes
+        rows = np.concatenate(
+            [own + np.array([first, 0, sequence, 0]) for own, (first, sequence) in zip(found, before)]
+        )
+        worst, kept = rows[np.argsort(rows[:, 3])[:most], :3].astype(np.int64), self._kept[::thinning]
+        overlaps = (kept[:, None, 0] < worst[:, 0] + worst[:, 1]) & (worst[:, 0] < kept[:, None, 0] + kept[:, None, 1])
+        both = np.concatenate([kept[~overlaps.any(1)], worst])
         self._kept = both[np.argsort(both[:, 0])]
         self._lay_out()
 
 
-def _scores(model: HMM, values: Values, span: int, from_anywhere: bool, layout: Layout) -> np.ndarray:
-    """Each stretch's log-likelihood a step."""
-    stretches = _stretches(layout.steps, span)
-    offsets = np.union1d(stretches[:, 0], layout.steps.offsets)
+def _worst(
+    model: HMM, values: Values, span: int, most: int, from_anywhere: bool, layout: Layout
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """The stretches of least log-likelihood a step, with that as a fourth column; and its steps and sequences."""
+    stretches = _stretches(steps := layout.steps, span)
+    offsets = np.union1d(stretches[:, 0], steps.offsets)
     if from_anywhere and "pi" in values:
         values = values | {"pi": np.full((1, len(model.states)), 1 / len(model.states))}
-    cut = replace(layout, steps=Steps(layout.steps.values, offsets, True))
-    totals = BoundHMM(model, cut, values).first.log_likelihoods()
-    return totals[np.searchsorted(offsets, stretches[:, 0])] / np.maximum(stretches[:, 1], span / 2)
+    totals = BoundHMM(model, replace(layout, steps=Steps(steps.values, offsets, True)), values).first.log_likelihoods()
+    scores = totals[np.searchsorted(offsets, stretches[:, 0])] / np.maximum(stretches[:, 1], span / 2)
+    return np.column_stack([stretches, scores])[np.argsort(scores)[:most]], (len(steps.values), steps.count)

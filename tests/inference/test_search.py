@@ -77,7 +77,7 @@ def test_a_sequence_of_weight_zero_may_be_impossible():
 def test_a_state_spent_on_a_repeated_fill_value_is_named():
     y = simulated(GAUSSIAN, 300)
     y[[10, 100, 200, 250, 260]] = -999
-    with pytest.warns(ph.DegenerateWarning, match=r"only 5 of the steps: -999.0 at step 10"):
+    with pytest.warns(ph.DegenerateWarning, match=r"only 5 of the steps: -999.0 at sequence 0, step 10"):
         fit = ph.fit(ph.HMM(2, emission=ph.Normal()), y, seed=0)
     assert not fit.standard_errors["loc"][0] > 1e-3
 

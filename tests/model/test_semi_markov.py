@@ -92,7 +92,11 @@ def test_the_posterior_with_an_absorbing_state_is_the_exact_one(method):
     # The symbols reveal the path, so the first rate's posterior is Gamma(2 + 3 + 5, 1 + 2) in closed form.
     model = ending(ph.Poisson(dist.Gamma(2.0, 1.0)), emission=ph.Categorical(np.eye(3)))
     path = np.repeat([0, 1, 0, 2], [4, 2, 6, 30])
-    rate = ph.sample_posterior(model, path, method=method, draws=500, seed=0).posterior["durations_rate"].values[..., 0]
+    rate = (
+        ph.sample_posterior(model, path, method=method, draws=500, thin=1, seed=0)
+        .posterior["durations_rate"]
+        .values[..., 0]
+    )
     assert abs(rate.mean() - 10 / 3) < 4 * az.mcse(rate, method="mean") < abs(rate.mean() - 12 / 3)
 
 

@@ -39,7 +39,7 @@ def test_a_warning_is_ignored_only_on_its_own_thread_and_only_meanwhile():
 @pytest.mark.parametrize("word", ["catch_warnings(", "import tqdm", "numba.core", "numba.np", "_nrt", "cache=True"])
 def test_what_reaches_beyond_the_package_is_kept_in_one_place(word):
     users = {path.name for path in (ROOT / "ppl_hmm").rglob("*.py") if word in path.read_text()}
-    assert users <= {"process.py", "internals.py", "jit.py"}
+    assert users <= {"process.py", "progress.py", "internals.py", "jit.py"}
 
 
 def test_each_vector_width_has_a_cache_of_its_own(monkeypatch):
