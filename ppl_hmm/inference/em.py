@@ -120,8 +120,8 @@ class EM:
             track.turn_to_worst(blocks.unpack(finalists[0].theta[None]))
             self._race_on(track.problem)
             again = Optima(race(self, [Run(finalists[0].theta.copy())]), 0)
-            if (better := escaped(self, again, rng, is_plain=False)).times_found:
-                finalists, times = [better.runs[0], *finalists], min(times, better.times_found)
+            better = escaped(self, again, rng, is_plain=False)
+            finalists, times = [better.runs[0], *finalists], min(times, better.times_found or times)
         return Optima(self._final([Run(run.theta) for run in finalists]), times)
 
     def _final(self, runs: list[Run]) -> list[Run]:

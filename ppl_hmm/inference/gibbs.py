@@ -1,7 +1,6 @@
 """Blocked Gibbs: draw every path given the parameters, then each block of the parameters given the paths."""
 
 import itertools
-import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -197,10 +196,11 @@ class Gibbs:
         if thin is None:
             settled = slice(warmup // 4, None)
             ess = self._aligned(thetas[:, settled], lp[:, settled])[1].ess if warmup >= 40 else np.inf
-            needed = (
-                lp[:, settled].size / ess
-            )  # sweeps for an independent draw, which is worth having if they are cheap
-            thin = int(np.clip(math.ceil(min(needed, max(0.4 * needed, 1e5 / self._nanoseconds))), 1, most // 4))
+            # The sweeps for an independent draw, which is worth having if they are cheap.
+            needed = lp[:, settled].size / ess
+            thin = int(np.clip(round(min(needed, max(0.4 * needed + 0.5, 1e5 / self._nanoseconds))), 1, most // 4))
+        # What already mixes well is only mirrored by strong overrelaxation, and comes back at every other sweep.
+        self._relax = 0.8 if thin > 2 else 0.4
         self._expect(draws * thin)
         thetas, lp, _ = self._advance(draws, thin)
         while True:

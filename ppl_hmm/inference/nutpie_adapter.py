@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -49,11 +49,12 @@ def sample_nuts(
     seed: int | None = None,
     target_accept: float = 0.8,
     max_depth: int = 10,
+    adaptation: Literal["low_rank", "diag"] = "low_rank",
     is_quiet: bool = True,
     threads: int | None = None,
     first_chain: int = 0,
 ) -> NutsResult:
-    """Run one chain from each row of `starts` (chains, dimension), with a low-rank mass matrix.
+    """Run one chain from each row of `starts` (chains, dimension), with a low-rank or diagonal mass matrix.
 
     `new_density` is called once for each chain, and returns its function `x -> (log density, gradient)`.
     A point where either is not finite counts as a divergence; an exception stops every chain and is raised here.
@@ -73,7 +74,8 @@ def sample_nuts(
     stop = threading.Event()
     chains = [_Chain(number, new_density(), start, warmup + draws, stop) for number, start in enumerate(starts)]
     seeds = np.random.SeedSequence(seed).generate_state(first_chain + len(chains), np.uint64)[first_chain:].tolist()
-    settings = {"draws": draws, "tune": warmup, "target_accept": target_accept, "maxdepth": max_depth}
+    settings: dict[str, Any] = {"draws": draws, "tune": warmup, "target_accept": target_accept, "maxdepth": max_depth}
+    settings |= {"adaptation": adaptation}
     bar = progress_bar("NUTS", "draw", total=len(chains) * (warmup + draws), is_quiet=is_quiet)
     # One sampler for each chain: nutpie does not say which chain is asking for a start or a density.
     submitted = threading.Event()  # The pool cannot join a thread whose start was interrupted, so none works yet.
@@ -153,7 +155,6 @@ class _Chain:
             progress_bar=False,
             return_raw_trace=True,
             blocking=False,
-            adaptation="low_rank",
             **settings,
         )
         while not self.stop.is_set():

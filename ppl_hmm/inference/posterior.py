@@ -25,6 +25,7 @@ from ppl_hmm.model.tables import draws_at
 from ppl_hmm.progress import counting, obeying_progress
 
 MOST_OBSERVED = 2_000_000  # steps, past which a posterior holds no copy of the data
+_MANY_UNKNOWNS = 100
 _WARMUP = {"gibbs": 300, "nuts": 300, "svi": 400, "laplace": 0}
 
 
@@ -47,7 +48,7 @@ def sample_posterior(
 ) -> Any:
     """Draw from the posterior of the unknown parameters, and return ArviZ's `DataTree`.
 
-    - "auto" is Gibbs where every prior is conjugate, else NUTS.
+    - "auto" is Gibbs where the priors are conjugate and that is the quicker, else NUTS.
     - Gibbs runs `warmup` sweeps, then `thin` for each draw; by default, as many as the chains need to mix.
     - NUTS adapts for `warmup` draws, to the acceptance rate `target_accept`.
     - "laplace" is a Gaussian at the mode, and "svi" improves it by `warmup` variational steps. Trust either only if
@@ -102,7 +103,7 @@ def sample_posterior(
 
 
 def _for_gibbs(problem: Problem, method: str) -> HMMProblem | None:
-    """By default Gibbs takes what has closed forms. Where a block has none, NUTS is the quicker."""
+    """Gibbs is the quicker where all of it is compiled. With closed forms in NumPy it is so only for many unknowns."""
     if method not in ("auto", "gibbs"):
         return None
     try:
@@ -111,4 +112,6 @@ def _for_gibbs(problem: Problem, method: str) -> HMMProblem | None:
         if method == "gibbs":
             raise ValueError(f'{reason} Or use method="nuts", which takes any model.') from None
         return None
-    return hmm if method == "gibbs" or not hmm.blocks.numerical else None
+    if method == "gibbs" or hmm.blocks.is_compiled or not hmm.has_data:
+        return hmm
+    return hmm if not hmm.blocks.numerical and hmm.free_parameters() > _MANY_UNKNOWNS else None

@@ -150,8 +150,10 @@ class Integrated:
         x[self.is_outer] = outer
         value, slope = self._joint(x)
         if -np.inf < value <= floor:  # where the data pin the effects tightly, one full step makes up a great fall
-            root = self._curvature(x, root)[0]
-            value, slope = self._joint(x := self._moved(x, np.matvec(root, np.vecmat(self._blocked(slope), root))))
+            whitened = np.vecmat(self._blocked(slope), root := self._curvature(x, root)[0])
+            gain, found = np.square(whitened).sum() / 2, self._joint(moved := self._moved(x, np.matvec(root, whitened)))
+            if abs(found[0] - value - gain) < 1 + 1e-6 * gain:  # so it is the same peak
+                x, (value, slope) = moved, found
         if not value > floor:
             return x, -np.inf, np.zeros_like(x)
         for _ in range(200):

@@ -89,6 +89,8 @@ class Nuts:
         check_size("The posterior", (chains, draws * thin + warmup, density.dimension))
         points = [_scattered(density, self._modes[starts[chain % len(starts)]], self._rng) for chain in range(chains)]
         settings: dict[str, Any] = {"draws": draws * thin, "warmup": warmup, "target_accept": self._target_accept}
+        # Standardised random effects leave little correlation, and a low-rank metric of so many is slow to learn.
+        settings["adaptation"] = "diag" if self.problem.random_effects().size else "low_rank"
         settings["seed"] = int(self._rng.integers(2**63))
         if self._executor is None:
             threads = None if density.compiled else 1

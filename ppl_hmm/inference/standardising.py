@@ -19,6 +19,7 @@ from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.random_effects import effect_sites
 from ppl_hmm.inference.subject_modes import with_best_effects
 from ppl_hmm.model.arrays import Arrays
+from ppl_hmm.model.as_program import Transforms
 
 _STEP = 1e-4
 
@@ -69,18 +70,17 @@ def _mimics(fixed: Design, random: Design, groups: int) -> Tensor:
     return torch.tensor(np.linalg.pinv(products[..., :size]) @ products[..., size:])
 
 
-def standardise(problem: HMMProblem, start: Sites, rng: np.random.Generator | None) -> Sites:
-    """Give the problem these coordinates, as measured at the effects' mode given `start`, and return that point.
+def standardised(problem: HMMProblem, start: Sites, rng: np.random.Generator | None) -> tuple[Transforms, Sites]:
+    """These coordinates, as measured at the effects' mode given `start`; and that point.
 
     With a generator, it looks for each subject's best mode.
     """
-    problem.transforms = {}
-    problem.forget()
     density, model = problem.density, problem.model
     x, is_effect = density.locate(start)[0], np.isin(np.arange(density.dimension), problem.random_effects())
     x, evaluate = GradientSearch(density, None, 1000, None).completed(x, is_effect), density.new_evaluator()
     x = with_best_effects(problem, x, rng) if rng else x
     values, slope = problem.values_at(x[None]), evaluate(x)[1]
+    transforms: Transforms = {}
     for site, (name, number, scale_site) in effect_sites(model).items():
         if site not in density.unknowns:  # some of its entries are fixed
             continue
@@ -100,8 +100,7 @@ def standardise(problem: HMMProblem, start: Sites, rng: np.random.Generator | No
             entries.shape
         )
         pull = (slope + x)[entries] / scale + np.matvec(information, own)
-        problem.transforms[site] = partial(
+        transforms[site] = partial(
             _given, torch.tensor(information), torch.tensor(pull), mimics, (f"{name}_coef", scale_site)
         )
-    problem.forget()
-    return problem.sites_of(values, 0)
+    return transforms, problem.sites_of(values, 0)

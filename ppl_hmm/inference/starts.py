@@ -17,7 +17,7 @@ from ppl_hmm.inference.lbfgs import LBFGS, covariance_root
 from ppl_hmm.inference.multistart import MODE_GAP, RACE_TOL, distinct, rank, rivals, unlike
 from ppl_hmm.inference.nested import from_nested, nested_in
 from ppl_hmm.inference.problem import Problem
-from ppl_hmm.inference.standardising import standardise
+from ppl_hmm.inference.standardising import standardised
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.tables import count_draws
@@ -130,9 +130,11 @@ def _optima(problem: Problem, init: Params | None, rng: np.random.Generator, exe
 
 def _with_effects(problem: HMMProblem, starts: list[Sites], rng: np.random.Generator) -> LBFGS:
     """The best mode, in coordinates that are made for it and would not suit another."""
+    plain = problem.for_use(problem.use)
 
     def climbed(start: Sites, rng_of_subjects: np.random.Generator | None) -> tuple[LBFGS, Values]:
-        start = standardise(problem, start, rng_of_subjects)
+        problem.transforms, start = standardised(plain, start, rng_of_subjects)
+        problem.forget()
         search = GradientSearch(problem.density, None, 1000, None)
         run = search.climbed(search.runs_at([start], rng)[0], 200, RACE_TOL)
         return run, problem.values_at(run.x[None])

@@ -265,8 +265,8 @@ def exact_posterior(kind):
 )
 def test_posteriors_are_the_exact_one(kind, name):
     spelling, (mean, sd) = spellings(kind)[name], exact_posterior(kind)
-    posterior = quick_posterior(spelling.model, observed(kind, 12)[0], draws=400, warmup=100, chains=1)
-    assert posterior.posterior.attrs["method"] == ("nuts" if name == "subclass" else "gibbs")
+    method = "nuts" if name == "subclass" else "gibbs"
+    posterior = quick_posterior(spelling.model, observed(kind, 12)[0], method=method, draws=400, warmup=100, chains=1)
     drawn = draws_of(posterior, spelling.site).reshape(400, 2, -1)[..., 0]
     assert np.abs((drawn.mean(0) - mean) / sd).max() < 0.3  # four standard errors, if 180 of the draws count
     assert_allclose(drawn.std(0), sd, rtol=0.25)
@@ -284,10 +284,9 @@ FRAME = pd.DataFrame({"y": Y, "other": Y[::-1], "x": np.cos(np.arange(60))})
         (ph.Normal(scale=ph.Shared()), "y"),
         (ph.MultivariateNormal(covariance="diagonal"), ["y", "other"]),
         (ph.Independent(y=ph.Normal(), other=ph.Normal()), ["y", "other"]),
-        (ph.Mixture(ph.Normal()), "y"),
         (ph.Normal(ph.Formula("x")), "y"),
     ],
-    ids=["shared", "diagonal", "Independent", "Mixture", "Formula"],
+    ids=["shared", "diagonal", "Independent", "Formula"],
 )
 def test_gibbs_is_still_the_default(emission, columns):
     posterior = quick_posterior(ph.HMM(2, emission=emission), ph.Sequences(FRAME, columns=columns), chains=1)
@@ -335,3 +334,9 @@ def test_a_subclass_of_a_built_in_family_is_its_own_distribution_everywhere():
     assert_drawn_from(stats.poisson(np.array([1, 7])[drawn.path]), drawn.observations)
     fit = ph.fit(ph.HMM(1, emission=Doubled()), y, method="mle", restarts=1, seed=0)
     assert_allclose(fit.params["rate"], np.nanmean(y) / 2, rtol=1e-3)
+
+
+def test_a_mixture_has_gibbs_though_nuts_is_its_default():
+    model, data = ph.HMM(2, emission=ph.Mixture(ph.Normal())), ph.Sequences(FRAME, columns="y")
+    found = [quick_posterior(model, data, chains=1, method=method) for method in ("auto", "gibbs")]
+    assert [each.posterior.attrs["method"] for each in found] == ["nuts", "gibbs"]

@@ -95,7 +95,7 @@ def test_a_mixture_reaches_by_em_the_optimum_of_its_gradients(method):
     assert ph.log_likelihood(mixed, y, general) == pytest.approx(general.log_likelihood, abs=1e-9)
     assert ph.fit(mixed, y, method=method, seed=0).history[-1] > general.history[-1] - 3  # pi tells the states apart
     with warnings.catch_warnings(action="ignore", category=ph.ConvergenceWarning):  # the run is short
-        assert ph.sample_posterior(mixed, y, draws=20, seed=0).posterior.attrs["method"] == "gibbs"
+        assert ph.sample_posterior(mixed, y, method="gibbs", draws=20, seed=0).posterior.attrs["method"] == "gibbs"
 
 
 @pytest.mark.filterwarnings("error")

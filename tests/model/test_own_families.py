@@ -53,9 +53,8 @@ def test_em_climbs_as_it_does_for_the_normal_of_the_logs(name, method):
 def test_gibbs_draws_a_shared_parameter_from_all_the_states():
     states = (SIZES > 3).astype(int)
     model = ph.HMM(2, PI, A, LogNormal([0, 2], ph.Shared(VARIANCE)))
-    posterior = quick_posterior(model, ph.Sequences(SIZES, labels=states), draws=100, chains=1)
+    posterior = quick_posterior(model, ph.Sequences(SIZES, labels=states), method="gibbs", draws=100, chains=1)
     exact = stats.invgamma(3 + len(SIZES) / 2, scale=1 + np.square(np.log(SIZES) - 2 * states).sum() / 2)
-    assert posterior.posterior.attrs["method"] == "gibbs"
     assert stats.kstest(draws_of(posterior, "variance")[0], exact.cdf).pvalue > 0.001
 
 
