@@ -20,7 +20,7 @@ STATES, SYMBOLS, STEPS = 3, 6, 2000
 
 def program(rolls):
     pi = numpyro.sample("pi", dist.Dirichlet(jnp.full(STATES, 0.5)))
-    A = numpyro.sample("A", dist.Dirichlet(jnp.full((STATES, STATES), 0.5)).to_event(1))
+    A = numpyro.sample("A", dist.Dirichlet(0.25 + 0.25 * jnp.eye(STATES)).to_event(1))
     B = numpyro.sample("B", dist.Dirichlet(jnp.full((STATES, SYMBOLS), 0.5)).to_event(1))
 
     def step(predicted, likelihood):
