@@ -1,6 +1,7 @@
-"""Does the default answer recover the truth? `python benchmarks/recovery.py FIRST LAST [peers] [posteriors] [effects]`.
+"""Does the default answer recover the truth? `python benchmarks/recovery.py FIRST LAST METHOD... [effects]`.
 
-Each seed from FIRST up to LAST is a problem of recovery_problems.py. The search was tuned on seeds below 1,000.
+Each seed from FIRST up to LAST is a problem of recovery_problems.py, or with `effects` a multilevel one. The methods
+are fit, posterior, hmmlearn and dynamax. The search was tuned on seeds below 1,000.
 """
 
 import logging
@@ -102,8 +103,8 @@ def of_dynamax(own, seed):
 
 
 def main(first, last, *flags):
-    methods = {"fit": of_fit} | ({"hmmlearn": of_hmmlearn, "dynamax": of_dynamax} if "peers" in flags else {})
-    methods |= {"posterior": of_posterior} if "posteriors" in flags else {}
+    known = {"fit": of_fit, "posterior": of_posterior, "hmmlearn": of_hmmlearn, "dynamax": of_dynamax}
+    methods = {name: known[name] for name in flags if name != "effects"}
     rows = []
     for seed in range(int(first), int(last)):
         own = (multilevel if "effects" in flags else problem)(seed)

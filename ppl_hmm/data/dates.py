@@ -63,7 +63,8 @@ def _dates(times: pd.Index, argument: str) -> pd.Index:
 
 
 def _attempt(times: pd.Index, **options: Any) -> pd.DatetimeIndex | None:
-    with suppress(TypeError, ValueError):
-        if not (dates := pd.to_datetime(times, **options)).hasnans:
+    # pandas 2 warns of mixed offsets and gives objects, where pandas 3 refuses them.
+    with suppress(TypeError, ValueError), ignoring(FutureWarning, ".*mixed time zones"):
+        if isinstance(dates := pd.to_datetime(times, **options), pd.DatetimeIndex) and not dates.hasnans:
             return dates
     return None

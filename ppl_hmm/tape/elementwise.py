@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from ppl_hmm.tape.opcodes import Op
 from ppl_hmm.tape.symbolic import Symbolic, apply, exp, log, where
 
@@ -38,9 +40,13 @@ def _divide(a: Symbolic, b: Any, rounding_mode: str | None = None) -> Symbolic:
     return truncate(a / b) if rounding_mode == "trunc" else apply(Op.FLOOR, a / b)
 
 
+with torch.inference_mode(False), torch.enable_grad():  # torch's versions differ on the slope at a bound
+    _IS_FLAT_AT_BOUND = not torch.autograd.grad((_zero := torch.zeros((), requires_grad=True)).clamp(min=0), _zero)[0]
+
+
 def _clamp(x: Symbolic, min: Any = None, max: Any = None) -> Symbolic:
-    x = x if min is None else where(x <= min, min, x)
-    return x if max is None else where(x >= max, max, x)
+    x = x if min is None else where(x <= min if _IS_FLAT_AT_BOUND else x < min, min, x)
+    return x if max is None else where(x >= max if _IS_FLAT_AT_BOUND else x > max, max, x)
 
 
 def _softplus(x: Symbolic, beta: float = 1, threshold: float = 20) -> Symbolic:
