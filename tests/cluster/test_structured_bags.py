@@ -33,7 +33,7 @@ def test_em_takes_the_same_steps(client, name):
 
 @pytest.mark.parametrize("name", ["autoregression", "the manual's family"])
 def test_gibbs_takes_the_same_steps(client, name):
-    options = {"draws": 4, "warmup": 2, "chains": 1}
+    options = {"method": "gibbs", "draws": 4, "warmup": 2, "chains": 1}
     found, expected = (quick_posterior(CASES[name].model, data, **options).posterior for data in both_ways(name))
     for site, drawn in expected.data_vars.items():
         assert_allclose(found[site], drawn, 1e-6, 1e-9)
