@@ -1,6 +1,7 @@
 """Markov transitions, and what any other kind of transitions provides."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
@@ -50,6 +51,7 @@ class StateSpace:
         return places if self.owners is None else self.owners[places]
 
 
+Reported = dict[str, tuple[tuple[str, ...], np.ndarray]]  # by name: its dimensions, and its values (draws, rows, ...)
 LogLikelihoods = Callable[[StateSpace], np.ndarray]  # (draws, sequences)
 
 
@@ -99,11 +101,29 @@ class Markov(Immutable):
 
     def mean_dwell(self, arguments: Arrays) -> Array:
         """(draws, rows, K): the mean steps from one use of `A` to the next."""
-        return library_of(arguments["A"]).ones_like(arguments["A"][..., 0])
+        return library_of(moves := self.between_states(arguments)).ones_like(moves[..., 0])
 
     def stationary(self, arguments: Arrays) -> Array:
         """(draws, rows, K): the long-run share of the steps in each state."""
-        return stationary(arguments["A"], self.recurrent)
+        return stationary(self.between_states(arguments), self.recurrent)
+
+    def between_states(self, arguments: Arrays) -> Array:
+        """(draws, rows, K, K): off the diagonal, how much leaves each state for each other in a `mean_dwell`."""
+        return arguments["A"]
+
+    def reported(self, arguments: Values, gap: float | None = None) -> Reported:
+        """What people report of it. A chain whose long run depends on its start has no `stationary`."""
+        if gap is not None:
+            raise ValueError("gap: this chain moves a step at a time. Leave it out, or use A=ph.ContinuousTime().")
+        return {"A": (("state", "to_state"), arguments["A"])} | self._long_run(arguments)
+
+    @np.errstate(divide="ignore")
+    def _long_run(self, arguments: Values) -> Reported:
+        leaving = (self.between_states(arguments) * (1 - np.eye(self.count))).sum(-1)  # 1 - A[i, i] loses rare exits
+        found: Reported = {"mean_stay": (("state",), self.mean_dwell(arguments) / leaving)}
+        with suppress(ValueError):
+            found = {"stationary": (("state",), self.stationary(arguments))} | found
+        return found
 
     def default_priors(self, longest: int | None) -> dict[str, Distribution]:
         """By argument, for data whose longest sequence has so many steps, if there are data."""
