@@ -92,7 +92,7 @@ class _Assembler:
         out = self._borrow(len(node.outputs), max(time, last_use))
         operands = [self._locate(operand) for operand in node.operands]
         if node.op is Op.FOREIGN:
-            self._add_call(node.foreign, out, operands[0], time)
+            self._add_call(node.foreign, out, len(node.outputs) - 1, operands[0], time)
         elif node.op is Op.SUM:
             self._add_sums(node.sizes, out, operands[0], time)
         else:
@@ -129,10 +129,10 @@ class _Assembler:
         groups = np.searchsorted(firsts, starts, side="right") - 1
         self._emit(Op.SUM, np.diff(starts, append=len(terms)), out + groups, starts != firsts[groups], terms[starts])
 
-    def _add_call(self, foreign: Foreign, out: int, values: Addresses, time: int) -> None:
+    def _add_call(self, foreign: Foreign, out: int, written: int, values: Addresses, time: int) -> None:
         self.routines.append(foreign)
         start = self._gather(values, time)[0]
-        self._emit(Op.FOREIGN, len(values), out, foreign.routine.address, start, 0, foreign.integers.ctypes.data)
+        self._emit(Op.FOREIGN, written, out, foreign.routine.address, start, 0, foreign.integers.ctypes.data)
 
     def _gather(self, addresses: Addresses, time: int) -> Addresses:
         start = self._borrow(len(addresses), time)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ppl_hmm.tape.foreign import ForeignMap
 from ppl_hmm.tape.graph import FIRST_VARIABLE, ONE, ZERO, Cells, Graph, Node, is_variable
 from ppl_hmm.tape.opcodes import Op
 from ppl_hmm.tape.symbolic import Symbolic, apply, exp, log, where
@@ -64,7 +65,10 @@ def _contributions(graph: Graph, node: Node, upstream: Cells) -> Iterator[tuple[
     if node.op is Op.SUM:
         upstream, outputs = np.repeat(upstream, node.sizes), np.repeat(outputs, node.sizes)
         rules = [lambda g, *_: g]
-    elif node.op is Op.FOREIGN:
+    elif isinstance(node.foreign, ForeignMap) and node.foreign.adjoint and (upstream != ZERO).any():
+        upstream = outputs = graph.call(node.foreign.adjoint, np.concatenate([node.operands[0], upstream[1:]]))
+        rules = [lambda g, *_: g]
+    elif node.op is Op.FOREIGN and upstream[0] != ZERO:
         upstream, outputs = np.repeat(upstream[0], len(outputs) - 1), outputs[1:]
         rules = [lambda g, partials, _: g * partials]
     for position, (rule, operand) in enumerate(zip(rules, node.operands)):

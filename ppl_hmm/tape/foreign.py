@@ -1,4 +1,4 @@
-"""The one opaque operation: a compiled routine that returns a scalar and its gradient."""
+"""The opaque operations: compiled routines that give a scalar and its gradient, or a vector and its adjoint."""
 
 import ctypes
 from typing import Any
@@ -51,16 +51,49 @@ class Foreign:
         """The routine's result for these CPU tensors, as a float64 scalar with first derivatives."""
         if has_torch_function(tensors):  # This is how a tracer sees the call as one operation.
             return handle_torch_function(self, tensors, *tensors)
-        return _EagerCall.apply(self, torch.cat([tensor.double().reshape(-1) for tensor in tensors]))
+        return self._eagerly(torch.cat([tensor.double().reshape(-1) for tensor in tensors]))
+
+    def _eagerly(self, flat: torch.Tensor) -> torch.Tensor:
+        return _EagerCall.apply(self, flat)
+
+    def run(self, values: np.ndarray, size: int) -> tuple[float, np.ndarray]:
+        """What it returns, and the so many numbers that it writes."""
+        written = np.zeros(size)
+        pointers = (array.ctypes.data for array in (values, written, self.integers))
+        return _C_FUNCTION(self.routine.address)(*pointers), written
+
+
+class ForeignMap(Foreign):
+    """A routine that writes its result, `size` numbers, where a `Foreign` writes its gradient.
+
+    Its `adjoint` maps the same values, followed by the gradient in that result, to the gradient in the values.
+    """
+
+    def __init__(self, routine: Any, integers: ArrayLike, size: int, adjoint: "ForeignMap | None" = None):
+        super().__init__(routine, integers)
+        self.size, self.adjoint = size, adjoint
+
+    def _eagerly(self, flat: torch.Tensor) -> torch.Tensor:
+        return _EagerMap.apply(self, flat)
+
+
+class _EagerMap(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, foreign: ForeignMap, flat: torch.Tensor) -> torch.Tensor:
+        context.adjoint = foreign.adjoint
+        context.save_for_backward(flat)
+        return torch.from_numpy(foreign.run(flat.detach().numpy(), foreign.size)[1])
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, upstream: torch.Tensor) -> tuple[None, torch.Tensor]:
+        return None, context.adjoint(context.saved_tensors[0], upstream)
 
 
 class _EagerCall(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, foreign: Foreign, flat: torch.Tensor) -> torch.Tensor:
-        values = flat.detach().numpy()
-        gradient = np.zeros_like(values)
-        pointers = (array.ctypes.data for array in (values, gradient, foreign.integers))
-        result = _C_FUNCTION(foreign.routine.address)(*pointers)
+        result, gradient = foreign.run(flat.detach().numpy(), len(flat))
         context.save_for_backward(torch.from_numpy(gradient))
         return flat.new_tensor(result)
 

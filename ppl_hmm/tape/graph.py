@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from ppl_hmm.tape.foreign import Foreign
+from ppl_hmm.tape.foreign import Foreign, ForeignMap
 from ppl_hmm.tape.opcodes import Op
 
 Cells = NDArray[np.int64]
@@ -52,7 +52,7 @@ class Node:
     operands: Sequence[Cells]
     outputs: Cells
     sizes: Any = None  # SUM: how many consecutive terms make each output.
-    foreign: Any = None  # FOREIGN: the routine. The outputs are its result, then its gradient.
+    foreign: Any = None  # FOREIGN: the routine. The outputs are what it returns, then what it writes.
 
 
 class Graph:
@@ -94,6 +94,8 @@ class Graph:
         return self.apply(Op.ADD, [totals, constants])
 
     def call(self, foreign: Foreign, values: Cells) -> Cells:
+        if isinstance(foreign, ForeignMap):
+            return self._record(Op.FOREIGN, [values], 1 + foreign.size, foreign=foreign)[1:]
         return self._record(Op.FOREIGN, [values], 1 + len(values), foreign=foreign)[:1].reshape(())
 
     def _sum_consecutive(self, terms: Cells, sizes: NDArray[np.int64]) -> Cells:

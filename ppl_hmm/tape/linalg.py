@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_hmm.tape.exponential import exponentials
 from ppl_hmm.tape.opcodes import Op
 from ppl_hmm.tape.symbolic import Symbolic, apply, log, stack, where
 
@@ -106,6 +107,13 @@ def _slogdet(a: Symbolic) -> tuple[Any, Symbolic]:
     return math.prod((x > 0) - (x < 0) for x in factors), log(abs(stack(factors))).sum()  # type: ignore[call-overload]
 
 
+def _matrix_exp(a: Symbolic) -> Symbolic:
+    count = math.prod(a.shape[:-2])
+    values = np.concatenate([a.cells.ravel(), a.like(np.ones(count)).cells])
+    routine = exponentials(a.shape[-1], count, np.arange(count), are_generators=False)
+    return Symbolic(a.graph, a.graph.call(routine, values).reshape(a.shape))
+
+
 RULES: dict[str, Callable[..., Any]] = {
     "mm": _matmul,
     "bmm": _matmul,
@@ -123,5 +131,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "linalg_inv_ex": lambda a, check_errors=False: _solve(a, _identity(a)),
     "_linalg_det": lambda a: (math.prod(_determinant_factors(a)),),  # type: ignore[arg-type]
     "_linalg_slogdet": _slogdet,
+    "linalg_matrix_exp": _matrix_exp,
     "_linalg_check_errors": lambda *_, **__: (),  # A singular matrix is a bad point, and gives NaN.
 }
