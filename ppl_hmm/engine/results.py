@@ -1,4 +1,4 @@
-"""What the exact verbs return. Several sequences lie end to end, and `result[i]` is sequence i's."""
+"""What the exact verbs return. Several sequences lie end to end, and `result[i]` or `result[name]` is one's."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -9,17 +9,29 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.data.symbols import Alphabet, plain
 
 
-def checked_sequence(number: Any, count: int) -> int:
-    if not isinstance(number, int | np.integer):
+def checked_sequence(key: Any, count: int, names: pd.Index | None = None) -> int:
+    """A sequence's number, from that or from its name. A name that could be a number is given as text."""
+    is_number = isinstance(key, int | np.integer)
+    if is_number and -count <= key < count:
+        return int(key % count)
+    if names is not None and not isinstance(key, slice):
+        known = [plain(name) for name in names]
+        is_unclear = is_number and any(type(name) is int and -count <= name < count for name in known)
+        for own, wanted in ((known, plain(key)), (list(map(str, known)), str(plain(key)))):
+            if wanted in own and not is_unclear:
+                return own.index(wanted)
+        if not is_number:
+            raise KeyError(f"No sequence is named {key!r:.60}. Their names are {known!r:.200}.")
+    if not is_number:
         raise TypeError(
-            f"Expected a sequence's number, got {number!r}. Steps are in the result's arrays and in to_frame()."
+            f"Expected a sequence's number, or its name from Sequences(by=), got {key!r:.60}. "
+            "Steps are in the result's arrays and in to_frame()."
         )
-    if not -count <= number < count:
-        raise IndexError(f"There are {count} sequence(s), so none numbered {number}. Steps are in the result's arrays.")
-    return int(number % count)
+    remedy = "Steps are in the result's arrays." if names is None else f"For a name, write it as text: [{str(key)!r}]."
+    raise IndexError(f"There are {count} sequence(s), so none numbered {key}. {remedy}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +45,8 @@ class _BySequence:
     def __iter__(self) -> Iterator[Self]:
         return (self[number] for number in range(len(self)))
 
-    def __getitem__(self, number: int) -> Self:
-        number = checked_sequence(number, len(self))
+    def __getitem__(self, key: Any) -> Self:
+        number = checked_sequence(key, len(self), self._steps.names)
         rows, index = slice(*self._steps.offsets[number : number + 2]), self._steps.index
         steps = Steps(
             self._steps.values[rows],
