@@ -9,7 +9,7 @@ import pandas as pd
 
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.engine.binding import Model
-from ppl_hmm.engine.limits import Seed, check_count, generator
+from ppl_hmm.engine.limits import Seed, check_count, check_size, generator
 from ppl_hmm.engine.params import Draws
 from ppl_hmm.inference.dispatch import problem_for, read_init, sorts_states
 from ppl_hmm.inference.estimates import Goal, estimate
@@ -18,6 +18,7 @@ from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.report import Report
 from ppl_hmm.inference.trouble import warn_of_light_states, warn_unless_converged
 from ppl_hmm.inference.uncertainty import Uncertainty, uncertainty_of
+from ppl_hmm.inference.unconstrained import bounds_of, check_prob
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.priors import Use
 from ppl_hmm.progress import counting, obeying_progress
@@ -70,30 +71,60 @@ class Fit:
         errors = self._uncertainty.errors if self._uncertainty else {}
         return {} if all(np.isnan(each).all() for each in errors.values()) else errors
 
+    @cached_property
+    def covariance(self) -> pd.DataFrame:
+        """Of the estimates that have a standard error, on their own scales and under their names in `summary()`."""
+        if (uncertainty := self._uncertainty) is None:
+            raise ValueError(f"covariance: this fit has none. {self.why_no_errors()}")
+        table = self.summary()
+        table = table.assign(entry=self._report(self.standard_errors).entries())[table["se"].notna()]
+        check_size("The covariance", (2, len(table), len(table)))
+        root = uncertainty.root[table["entry"].to_numpy()]
+        return pd.DataFrame((root @ root.T).toarray(), table.index, table.index)
+
     def draws(self, data: Data, count: int, rng: np.random.Generator) -> Draws | None:
-        """From the Gaussian that its standard errors describe, if there is one. A stored fit needs its `data` again."""
+        """From the Gaussian that its covariance describes, if there is one. A fit that lacks it tries the `data`."""
         problem, uncertainty = self._problem, self._uncertainty
-        if self.converged and not problem.has_data:
+        if uncertainty is None and self.converged and not problem.has_data and data is not None:
             problem = problem_for(self.resolved, data, cast(Use, self.method))
             uncertainty = uncertainty_of(problem, self.params, self.log_likelihood)
         if uncertainty is None:
             return None
-        values = uncertainty.draws(problem, count, rng)
-        return Draws({name: own for name, own in values.items() if len(own) == count}, self.params.coords, count)
+        return Draws(uncertainty.draws(problem, self.params, count, rng), self.params.coords, count)
 
     def quick_errors(self) -> dict[str, np.ndarray]:
         """`standard_errors`, if they are known or take at most a few seconds."""
         is_quick = self.free_parameters <= 60 and self.free_parameters * self.observations <= 1e6
-        return self.standard_errors if is_quick or "standard_errors" in vars(self) else {}
+        return self.standard_errors if is_quick or vars(self).keys() & {"standard_errors", "_uncertainty"} else {}
 
-    def _report(self, errors: dict[str, np.ndarray]) -> Report:
-        is_known = "_uncertainty" in vars(self)
-        is_open = self._uncertainty.is_open if is_known and self._uncertainty else {}
-        return Report(self, errors, is_open, is_known, self._problem.has_data)
+    def why_no_errors(self) -> str:
+        if not self.converged:
+            return "There are no standard errors, as the fit has not converged."
+        if not self._problem.has_data:
+            return (
+                "There are no standard errors or intervals: working them out needs the data, which this fit does not "
+                "hold. Fit again on data in memory with init=fit, and call .summary() before saving."
+            )
+        if "_uncertainty" not in vars(self):
+            return "Standard errors take a while at this size; .summary() computes them."
+        return "There are no standard errors: the estimate is on a boundary, or the data leave some of it open."
 
-    def summary(self) -> pd.DataFrame:
-        """A row for each entry of each parameter: its `estimate`, its `se`, and a `note` where it has none."""
-        return self._report(self.standard_errors).table()
+    def unsettled(self) -> str:
+        """In words, the entries that are known to be not identified, if any are."""
+        return self._report({}).unsettled()
+
+    def _report(self, errors: dict[str, np.ndarray], prob: float = 0.95) -> Report:
+        uncertainty = vars(self).get("_uncertainty")
+        bounds = bounds_of(self._problem, self.params) if errors else {}
+        return Report(self, errors, uncertainty.is_open if uncertainty else {}, bounds, prob)
+
+    def summary(self, prob: float = 0.95) -> pd.DataFrame:
+        """A row for each entry of each parameter: its `estimate`, `se`, `lower`, `upper`, and a `note` if it has none.
+
+        An interval is symmetric on the scale of logs for what is positive, and of logits for a probability.
+        """
+        check_prob(prob)
+        return self._report(self.standard_errors, prob).table()
 
     def __repr__(self) -> str:
         return self._report(self.quick_errors()).as_text()

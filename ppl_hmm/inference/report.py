@@ -1,84 +1,193 @@
-"""A Fit as a table."""
+"""A Fit as one long table, and as a person would lay it out."""
 
-from itertools import islice
+import math
+import textwrap
+from collections.abc import Iterator
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ppl_hmm.inference.random_effects import effect_sites
+from ppl_hmm.inference.unconstrained import UNBOUNDED, Bounds, interval
 from ppl_hmm.model.arrays import Values
-from ppl_hmm.model.display import as_html, entry_names
+from ppl_hmm.model.display import as_html, entry_names, names_along
+from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.links import Link
+from ppl_hmm.model.parameters import Parameter
 
-_MOST_ROWS = 60
-_OPEN = "not identified"
+_MOST_ROWS, _MOST_COLUMNS, _WIDTH = 40, 12, 120
+_FIXED, _BOUNDARY, _OPEN = "fixed", "at a boundary", "not identified"
+_NUMBERS = ["estimate", "se", "lower", "upper"]
+_SCALES = {"simplex": "logits", "unit": "logits", "positive": "logs", "nonnegative": "logs"}
+
+type Section = tuple[str, pd.DataFrame]
 
 
 class Report(NamedTuple):
     fit: Any
     errors: Values
     is_open: Values  # which entries run away, or are left open by the data
-    was_measured: bool  # whether the curvature has been
-    has_data: bool
+    bounds: dict[str, Bounds]
+    prob: float
 
-    def table(self, most: int | None = None) -> pd.DataFrame:
-        """A row for each entry of each parameter, or for the first `most` of each."""
-        fit, parts, parameters = self.fit, [], getattr(self.fit.resolved, "parameters", {})
-        parameters = parameters if isinstance(parameters, dict) else {}  # a torch module has a method of that name
-        repeated = [p.alias.name for p in parameters.values() if p.alias]
-        for name, value in fit.params.items():
-            if np.size(value) and name not in repeated:
-                own, shape = parameters.get(name), np.shape(value)
-                dims = own.dims if own else ("state",) * bool(parameters)
-                error = np.ravel(self.errors.get(name, np.full(shape, np.nan)))[:most]
-                is_free, is_open = (
-                    np.broadcast_to(each, shape).ravel()[:most]
-                    for each in (own.free(shape) if own else True, self.is_open.get(name, False))
-                )
-                unsure = np.where(is_open, _OPEN, "at a boundary" if self.errors and own else "")
-                note = np.where(is_free, np.where(np.isnan(error), unsure, ""), "fixed")
-                names = list(islice(entry_names(name, shape, dims, fit.params.coords), most))
-                parts.append(pd.DataFrame({"estimate": np.ravel(value)[:most], "se": error, "note": note}, names))
-        return pd.concat(parts) if parts else pd.DataFrame(columns=["estimate", "se", "note"])
+    @property
+    def _model(self) -> HMM | None:
+        return model if isinstance(model := self.fit.resolved, HMM) else None
 
-    def _pieces(self) -> tuple[str, pd.DataFrame, str]:
-        fit, errors = self.fit, self.errors
-        heading = (
-            f"{fit.method.upper()} fit, {'converged' if fit.converged else 'not converged'} after "
-            f"{len(fit.history) - 1} updates: log-likelihood {fit.log_likelihood:.4f}, AIC {fit.aic:.2f}, "
-            f"BIC {fit.bic:.2f}\n{fit.free_parameters} free parameters, {fit.observations:.10g} observations"
+    def _site(self, name: str) -> Parameter | None:
+        return self._model.parameters.get(name) if self._model else None
+
+    def _dims(self, name: str) -> tuple[str, ...]:
+        return site.dims if (site := self._site(name)) else ("state",) * bool(self._model)
+
+    def _names(self) -> list[str]:
+        """Without a variance's scale, which repeats it."""
+        repeated = [site.alias.name for site in self._model.parameters.values() if site.alias] if self._model else []
+        return [name for name, value in self.fit.params.items() if np.size(value) and name not in repeated]
+
+    def _columns(self, name: str) -> dict[str, np.ndarray]:
+        value, site = np.asarray(self.fit.params[name]), self._site(name)
+        error = self.errors.get(name, np.full(value.shape, np.nan))
+        unsure = np.where(self.is_open.get(name, False), _OPEN, _BOUNDARY if self.errors and site else "")
+        note = np.where(site.free(value.shape) if site else True, np.where(np.isnan(error), unsure, ""), _FIXED)
+        ends = interval(value, error, self.bounds.get(name, UNBOUNDED), self.prob)
+        return dict(zip([*_NUMBERS, "note"], np.broadcast_arrays(value, error, *ends, note)))
+
+    def _entry_names(self, name: str) -> Iterator[str]:
+        return entry_names(name, np.shape(self.fit.params[name]), self._dims(name), self.fit.params.coords)
+
+    def _rows(self, name: str, most: int | None = None) -> pd.DataFrame:
+        columns = {key: column.ravel()[:most] for key, column in self._columns(name).items()}
+        return pd.DataFrame(columns, list(islice(self._entry_names(name), most)))
+
+    def table(self) -> pd.DataFrame:
+        """A row for each entry of each parameter."""
+        parts = [self._rows(name) for name in self._names()]
+        return pd.concat(parts) if parts else pd.DataFrame(columns=[*_NUMBERS, "note"])
+
+    def entries(self) -> np.ndarray:
+        """The place of each of those rows, among the entries of `params` end to end."""
+        params = self.fit.params
+        return np.flatnonzero(np.repeat(np.isin(list(params), self._names()), list(map(np.size, params.values()))))
+
+    # As a person would lay it out.
+
+    def _index(self, name: str, axes: slice, most: int) -> pd.Index:
+        shape, dims = np.shape(self.fit.params[name]), self._dims(name)
+        along = [list(map(str, names)) for names in names_along(shape, dims, self.fit.params.coords)[axes]]
+        return pd.MultiIndex.from_tuples(list(islice(product(*along), most))) if along else pd.Index([""])
+
+    @np.errstate(invalid="ignore")
+    def _cells(self, name: str, places: Any, *, marks_fixed: bool = True) -> np.ndarray:
+        """Some entries of a parameter laid out as (rows, its last dimension), as text."""
+        columns = {key: each.reshape(-1, each.shape[-1])[places] for key, each in self._columns(name).items()}
+        is_probability = (site := self._site(name)) is not None and site.support in ("simplex", "unit")
+
+        def cell(value: float, error: float, note: str) -> str:
+            value = round(value, 8) if is_probability and not error > 0 and note != _FIXED else value
+            remark = (
+                f"{error:.2g}" if error > 0 else "" if note == _FIXED and not marks_fixed else note.split(" a ")[-1]
+            )
+            return f"{value:.4g} ({remark})" if remark else f"{value:.4g}"
+
+        return np.frompyfunc(cell, 3, 1)(columns["estimate"], columns["se"], columns["note"])
+
+    def _matrix(self, name: str) -> Section:
+        shape, dims, is_fixed = (
+            np.shape(self.fit.params[name]),
+            self._dims(name),
+            getattr(self._site(name), "is_fixed", 0),
         )
-        table, notes = self.table(_MOST_ROWS), []
-        if any(np.size(value) > _MOST_ROWS for value in fit.params.values()):
-            notes.append(f"Each parameter shows its first {_MOST_ROWS} entries; .summary() has all.")
+        is_turned = math.prod(shape[:-1]) <= _MOST_COLUMNS // 2 < shape[-1]  # a long row reads better as a column
+        rows, columns = (_MOST_COLUMNS, _MOST_ROWS) if is_turned else (_MOST_ROWS, _MOST_COLUMNS)
+        cells = self._cells(name, np.s_[:rows, :columns], marks_fixed=not is_fixed)
+        table = pd.DataFrame(cells, self._index(name, np.s_[:-1], rows), self._index(name, np.s_[-1:], columns))
+        over = [" and ".join(dims[:-1]), *dims[-1:]][:: -1 if is_turned else 1]
+        said = ["from row to column" if dims == ("state", "to_state") else " by ".join(over)] * bool(dims)
+        said += [_FIXED] * is_fixed + [f"the first of {' x '.join(map(str, shape))}"] * (cells.size < math.prod(shape))
+        return ", ".join([name, *said]), table.T if is_turned else table
+
+    def _listed(self, table: pd.DataFrame) -> pd.DataFrame:
+        """With the ends named by their shares, and without the columns that say nothing."""
+        ends = {"lower": f"{50 * (1 - self.prob):g}%", "upper": f"{50 * (1 + self.prob):g}%"}
+        return table.loc[:, (table.notna() & (table != "")).any()].rename(columns=ends)
+
+    def _coefficients(self, title: str, name: str) -> Section:
+        size, table = np.size(self.fit.params[name]), self._rows(name, 2 * _MOST_ROWS)
+        title += f", the first of {size}" * (size > len(table))
+        return title, self._listed(table.set_axis(self._index(name, np.s_[:], len(table))))
+
+    def _of_formula(self, link: Any) -> Iterator[Section]:
+        scale = _SCALES.get(link.argument.support)
+        yield f"{link.name} ~ {link.formula.text}" + f", in {scale}" * bool(scale), pd.DataFrame()
+        effects = link.effects()
+        for name in link.sites():
+            if not any(name in pair for pair in effects.values()):
+                yield self._coefficients(name, name)
+        for number, (name, scale) in effects.items():
+            group, members = link.blocks[number].group, len(self.fit.params[name])
+            yield self._coefficients(f"{scale}, the standard deviation over {members} values of {group}", scale)
+
+    def _sections(self) -> Iterator[Section]:
+        links: list[Link] = [link for link in self._model.links.values() if link.blocks] if self._model else []
+        behind = {name for link in links for name in link.sites()}
+        names = [name for name in self._names() if name not in behind]
+        by_state = [name for name in names if self._dims(name) == ("state",)]
+        if by_state:
+            cells = {name: self._cells(name, np.s_[0, :_MOST_ROWS]) for name in by_state}
+            yield "By state", pd.DataFrame(cells, self._index(by_state[0], np.s_[:], _MOST_ROWS))
+        if lone := [name for name in names if name not in by_state and np.ndim(self.fit.params[name]) < 2]:
+            table = self._listed(pd.concat([self._rows(name, _MOST_ROWS) for name in lone]))
+            is_cut = any(np.size(self.fit.params[name]) > _MOST_ROWS for name in lone)
+            yield "In all states" * bool(self._model) + f" (the first {_MOST_ROWS} entries of each)" * is_cut, table
+        yield from (self._matrix(name) for name in names if np.ndim(self.fit.params[name]) > 1)
+        for link in links:
+            yield from self._of_formula(link)
+
+    def _pieces(self) -> Iterator[str | pd.DataFrame]:
+        fit, is_marginal = self.fit, bool(self._model and effect_sites(self._model))
+        yield (
+            f"{fit.method.upper()} fit, {'converged' if fit.converged else 'not converged'} after "
+            f"{len(fit.history) - 1} updates: {'marginal ' * is_marginal}log-likelihood {fit.log_likelihood:.4f}, "
+            f"AIC {fit.aic:.2f}, BIC {fit.bic:.2f}\n"
+            f"{fit.free_parameters} free parameters, {fit.observations:.10g} observations"
+        )
+        is_under_heading = False
+        for title, table in self._sections():
+            yield "\n" * bool(title and not is_under_heading) + title.strip()
+            is_under_heading = table.empty
+            yield from [] if table.empty else [table]
+        yield "\n" + "\n".join(filter(None, self._notes(is_marginal)))
+
+    def _notes(self, is_marginal: bool) -> Iterator[str]:
+        fit = self.fit
+        if is_marginal:
+            yield "Random effects and splines are integrated out of the likelihood, AIC and BIC, by Laplace's method."
         if fit.ordered_by:
-            notes.append(f"The states are in order of {fit.ordered_by}.")
+            yield f"The states are in order of {fit.ordered_by}."
         if fit.times_found == 1:
-            notes.append("Only one start reached this optimum, so another seed or more restarts may find a better.")
-        if errors:
-            notes.append(f"se is from the curvature of the log-{'likelihood' if fit.method == 'mle' else 'posterior'}.")
-        elif not fit.converged:
-            notes.append("There are no standard errors, as the fit has not converged.")
-        elif not self.has_data:
-            notes.append(
-                "There are no standard errors, and working them out needs the data, which this fit does not hold."
-            )
-        elif not self.was_measured:
-            notes.append("Standard errors take a while at this size; .summary() computes them.")
+            yield "Only one start reached this optimum, so another seed or more restarts may find a better."
+        if self.errors:
+            objective = "likelihood" if fit.method == "mle" else "posterior"
+            yield f"Standard errors (se) are from the curvature of the log-{objective}. .summary() has intervals."
         elif fit.free_parameters:
-            notes.append(
-                "There are no standard errors: the estimate is on a boundary, or the data leave some of it open."
-            )
-        if len(unsettled := table.index[table["note"] == _OPEN]):
-            notes.append(
-                f"The data do not settle {', '.join(unsettled[:6])}: each runs away, or trades off with another."
-            )
-        shown = ["estimate", *["se"] * bool(errors), *["note"] * bool((table["note"] != "").any())]
-        return heading, table[shown], " ".join(notes)
+            yield fit.why_no_errors()
+        yield self.unsettled()
+
+    def unsettled(self) -> str:
+        names = [name for name in self._names() if np.any(self.is_open.get(name, False))]
+        each = (entry for name in names for entry, own in zip(self._entry_names(name), self.is_open[name].flat) if own)
+        listed = ", ".join(islice(each, 6))
+        return listed and f"The data do not settle {listed}: each runs away, or trades off with another."
 
     def as_text(self) -> str:
-        heading, table, notes = self._pieces()
-        rows = table.to_string(float_format="{:.4g}".format, na_rep="") if len(table) else ""
-        return "\n".join(line.rstrip() for line in f"{heading}\n{rows}\n{notes}".splitlines() if line.strip())
+        style: Any = {"float_format": "{:.4g}".format, "na_rep": "", "line_width": _WIDTH - 2}
+        parts = (
+            part if isinstance(part, str) else textwrap.indent(part.to_string(**style), "  ") for part in self._pieces()
+        )
+        return "\n".join(line.rstrip() for line in "\n".join(parts).splitlines()).strip()
 
     def in_notebook(self) -> str:
-        return as_html(*self._pieces())
+        return as_html(*(part.strip() if isinstance(part, str) else part for part in self._pieces()))

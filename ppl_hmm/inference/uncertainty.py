@@ -1,14 +1,18 @@
 """The uncertainty of a point estimate, from the curvature of its objective."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
+from ppl_hmm.engine.limits import check_size
 from ppl_hmm.inference.lbfgs import Evaluator, checked, covariance_root, curvatures
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.random_effects import Integrated
+from ppl_hmm.inference.unconstrained import moved_by
 from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.parameters import Params
 
 _FLAT = 1e-2  # a curvature in log or logit coordinates, below which a value is taken to lie on its boundary
@@ -17,20 +21,32 @@ _LEAST_FALL = 0.05  # of the objective over one standard error. A parabola falls
 
 
 class Uncertainty(NamedTuple):
-    """A Gaussian about the estimate, in the density's coordinates, over the directions that the data settle."""
+    """A Gaussian about the estimate, over the directions that the data settle."""
 
-    point: np.ndarray
-    root: np.ndarray  # (coordinates, directions): the covariance is root @ root.T
-    errors: dict[str, np.ndarray]  # in the shapes of `params`. NaN is fixed, on its boundary or open
-    is_open: dict[str, np.ndarray]  # which entries run away, or are left open by the data
-    has_effects: bool  # random ones, which also vary given the rest
+    root: Any  # sparse (entries of `params` end to end, directions): their covariance is root @ root.T
+    errors: Values  # in the shapes of `params`. NaN is fixed, on its boundary or open
+    is_open: Values  # which entries run away, or are left open by the data
+    in_coordinates: tuple[np.ndarray, np.ndarray] | None = None  # the density's point and root, unless it was stored
 
-    def draws(self, problem: Problem, count: int, rng: np.random.Generator) -> Values:
-        points = self.point + rng.standard_normal((count, self.root.shape[1])) @ self.root.T
-        if self.has_effects:
-            integrated = Integrated(problem.density, problem.random_effects(), self.point)
-            points += integrated.conditional_draws(self.point[integrated.is_outer], count, rng)
-        return problem.values_at(points)
+    def draws(self, problem: Problem, params: Params, count: int, rng: np.random.Generator) -> Values:
+        """An HMM's need no data. Only a run of a program tells what its sites may be."""
+        check_size("The draws of the fit", (3, count, self.root.shape[0]))
+        noise = rng.standard_normal((count, self.root.shape[1]))
+        if isinstance(model := problem.resolved, HMM):
+            return moved_by(by_site((self.root @ noise.T).T, params), model, params)
+        assert self.in_coordinates is not None
+        point, root = self.in_coordinates
+        return {name: own for name, own in problem.values_at(point + noise @ root.T).items() if len(own) == count}
+
+
+def by_site(entries: np.ndarray, params: Params) -> Values:
+    """Entries that lie end to end along the last axis, in the shapes of `params`."""
+    parts = np.split(entries, np.cumsum([np.size(value) for value in params.values()])[:-1], -1)
+    return {name: part.reshape(entries.shape[:-1] + np.shape(params[name])) for name, part in zip(params, parts)}
+
+
+def end_to_end(values: Values, params: Params) -> np.ndarray:
+    return np.concatenate([np.ravel(values[name]) for name in params])
 
 
 def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> Uncertainty | None:
@@ -45,6 +61,7 @@ def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> U
     point, is_real = whole[evaluate.is_outer], density.of_kind("real")[evaluate.is_outer]
     if not len(point) or not np.isclose(evaluate.log_likelihood(point), log_likelihood, 1e-6, 1e-4):
         return None
+    check_size("The curvature behind the standard errors", (8, len(point), len(point)))
     widths = np.linalg.norm(covariance_root(evaluate, point, np.where(is_real, np.abs(point) + 1e-6, 1.0)), axis=1)
     widths = np.minimum(widths, 30 * _own_widths(evaluate, point, widths))
     steps = 1e-3 * np.where(is_real, widths, np.minimum(widths, 1.0))
@@ -55,26 +72,34 @@ def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> U
         return np.array(each) / np.where(steps > 0, steps, np.inf)[:, None] / 2
 
     def flat(x: np.ndarray) -> np.ndarray:
-        values = problem.values_at(x[None])
-        return np.concatenate([np.ravel(values[name]) for name in params], dtype=float)
+        return end_to_end(problem.values_at(x[None]), params).astype(float)
 
     gradients, curvature = slopes(lambda x: flat(evaluate.whole(x))), np.nan_to_num(-slopes(lambda x: evaluate(x)[1]))
     # A fixed entry beside free ones has a coordinate too, which moves nothing.
     moves, on_boundary = gradients.any(1), ~is_real & (np.abs(curvature.diagonal()) <= _FLAT)
     root, open_directions = _settled(evaluate, point, (curvature + curvature.T) / 2, moves & ~on_boundary)
-    errors, sizes = np.linalg.norm(gradients.T @ root, axis=1), np.abs(flat(whole))
-    if has_effects := len(point) < len(whole):
-        errors = np.hypot(errors, flat(whole + evaluate.conditional_deviations(point)) - flat(whole))
-        root = slopes(evaluate.whole).T @ root
+    spread, sizes = scipy.sparse.csr_array(gradients.T @ root), np.abs(flat(whole))
+    if len(point) < len(whole):  # random effects also vary given the rest
+        spread = scipy.sparse.hstack([spread, _conditional_spread(problem, evaluate, point, params)], "csr")
+    errors = np.sqrt(spread.multiply(spread).sum(1))
     is_open = np.linalg.norm(gradients.T @ open_directions, axis=1) > 0.03 * errors
     is_valid = (errors > 1e-14 * sizes) & (np.abs(gradients[on_boundary]).sum(0) <= 0.01 * sizes) & ~is_open
     is_valid &= (errors > 1e-9 * sizes) | gradients[is_real].any(0)
+    spread = scipy.sparse.diags_array((is_valid | is_open) * 1.0) @ spread  # what is on its boundary stays there
+    errors = np.where(is_valid, errors, np.nan)
+    return Uncertainty(spread.sorted_indices(), by_site(errors, params), by_site(is_open, params), (whole, root))
 
-    def by_site(flat: np.ndarray) -> dict[str, np.ndarray]:
-        parts = np.split(flat, np.cumsum([np.size(value) for value in params.values()])[:-1])
-        return {name: part.reshape(np.shape(value)) for (name, value), part in zip(params.items(), parts)}
 
-    return Uncertainty(whole, root, by_site(np.where(is_valid, errors, np.nan)), by_site(is_open), has_effects)
+def _conditional_spread(problem: Problem, integrated: Integrated, point: np.ndarray, params: Params) -> Any:
+    """A root (entries, effects) of the effects' covariance given the rest. Their entries are their coordinates."""
+    places = by_site(np.arange(count := sum(map(np.size, params.values()))), params)
+    entries = np.zeros(problem.density.dimension, np.int64)
+    for name, unknown in problem.density.unknowns.items():
+        if not integrated.is_outer[unknown.place].all():
+            entries[unknown.place] = places[name if name in places else name.removesuffix("_free")].ravel()
+    blocks = [own[used] for own, used in zip(integrated._root_at(point), integrated._is_used)]
+    root = scipy.sparse.block_diag(blocks, "coo")
+    return scipy.sparse.csr_array((root.data, (entries[integrated._inner[root.row]], root.col)), (count, root.shape[1]))
 
 
 def _own_widths(evaluate: Evaluator, point: np.ndarray, widths: np.ndarray) -> np.ndarray:

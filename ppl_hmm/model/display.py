@@ -2,7 +2,7 @@
 
 import html
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,18 @@ import pandas as pd
 from ppl_hmm.model.structure import Structure
 
 
+def names_along(shape: tuple[int, ...], dims: tuple[str, ...], coords: Mapping[str, list[Any]]) -> list[Sequence[Any]]:
+    """Each axis's names, or else its numbers."""
+    dims = ("",) * (len(shape) - len(dims)) + dims[max(len(dims) - len(shape), 0) :]
+    return [coords[dim] if len(coords.get(dim, ())) == size else range(size) for dim, size in zip(dims, shape)]
+
+
 def entry_names(
     name: str, shape: tuple[int, ...], dims: tuple[str, ...], coords: Mapping[str, list[Any]]
 ) -> Iterator[str]:
     """As ArviZ writes them: "A[rain, sun]"."""
-    dims = ("",) * (len(shape) - len(dims)) + dims[max(len(dims) - len(shape), 0) :]
-    along = [coords[dim] if len(coords.get(dim, ())) == size else range(size) for dim, size in zip(dims, shape)]
-    return (f"{name}[{', '.join(map(str, place))}]" if place else name for place in itertools.product(*along))
+    places = itertools.product(*names_along(shape, dims, coords))
+    return (f"{name}[{', '.join(map(str, place))}]" if place else name for place in places)
 
 
 def as_html(*parts: str | pd.DataFrame) -> str:
@@ -25,7 +30,7 @@ def as_html(*parts: str | pd.DataFrame) -> str:
     shown = [
         f"<pre>{html.escape(part)}</pre>"
         if isinstance(part, str)
-        else part.to_html(max_rows=60, max_cols=20, na_rep="", float_format="{:.4g}".format)
+        else part.to_html(max_rows=80, max_cols=20, na_rep="", float_format="{:.4g}".format)
         for part in parts
     ]
     text = "".join(shown).replace("$", "<span>$</span>")

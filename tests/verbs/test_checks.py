@@ -137,7 +137,11 @@ def test_no_standard_errors_where_they_are_not_valid():
 def test_names_stay_text_in_a_notebook():
     model = ph.HMM(["<b>", "$x$"], PI, A, ph.Normal(scale=1))
     fit = ph.fit(model, simulated(GAUSSIAN, 100), seed=0)
-    assert "A[<b>, $x$]" in repr(fit) and fit.summary().loc["scale[<b>]", "note"] == "fixed"
+    assert (
+        "<b>" in repr(fit)
+        and "A[<b>, $x$]" in fit.summary().index
+        and fit.summary().loc["scale[<b>]", "note"] == "fixed"
+    )
     for shown in (fit, model, fit.model, ph.HMM(["<b>", "$x$"]), ph.HMM(["<b>", "$x$"], "stationary", A)):
         assert "&lt;b&gt;" in shown._repr_html_() and "<b>" not in shown._repr_html_()
         assert "$x$" not in shown._repr_html_()
