@@ -1,6 +1,7 @@
 """The columns that a formula reads, lagged ones included."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -48,13 +49,29 @@ class Covariates:
             self._found[name] = found
         return self._found[name]
 
-    def observation_named(self, name: str, lag: int) -> np.ndarray | None:
-        """A lone observed column also answers to y, and one that has no name to whatever is lagged."""
+    def observation_named(self, name: str, lag: int) -> list[np.ndarray] | None:
+        """The observed columns behind a name. If no column is y, they all are; and a lone unnamed one is any lag."""
         if name in self.observed:
-            return self.observed[name]
-        if lag and len(self.observed) == 1 and (name == "y" or None in self.observed) and self.column(name) is None:
-            return next(iter(self.observed.values()))
+            return [self.observed[name]]
+        if lag and self.observed and (name == "y" or None in self.observed) and self.column(name) is None:
+            return list(self.observed.values())
         return None
+
+    @property
+    def observed_names(self) -> list[str]:
+        """An array's columns are y[0], y[1] and so on."""
+        return [name if isinstance(name, str) else f"y[{name}]" for name in self.observed]
+
+    def under(self, argument: str, names: list[str]) -> Self:
+        """With its observations under the names that a formula was learned on: matched if they can be, or in order."""
+        if len(names) != len(self.observed):
+            raise ValueError(
+                f"{argument}: its formula was learned on lags of the columns {names!r:.200}, but the data have "
+                f"{self.observed_names!r:.200}. Pass the same columns."
+            )
+        other, own = copy.copy(self), self.observed_names
+        other.observed = dict(zip(own if set(own) == set(names) else names, self.observed.values()))
+        return other
 
     def read(self, argument: str, name: str, lag: int, rows: np.ndarray) -> tuple[Any, np.ndarray]:
         """The values `lag` steps before these rows, and which of them exist."""
@@ -66,7 +83,7 @@ class Covariates:
                     f"{argument}: {name!r} is observed, so it cannot be its own covariate. Write lag({name}), "
                     "or say which columns are observed with Sequences(frame, columns=...)."
                 )
-            values = observed[sources]
+            values = observed[0][sources]
             if values.dtype == object and set(map(type, values)) in ({float}, {int}):  # which pandas is slow to find
                 values = np.array(values.tolist())
             return values, exists & _is_given(values)
@@ -77,13 +94,26 @@ class Covariates:
                 f"{argument}: the formula reads the column {name!r}, but the data have {known or 'no columns'}. "
                 "Pass Sequences(frame, columns=...) with that column in the frame."
             )
-        return column[sources], exists
+        values = column[sources]
+        if not (is_given := _is_given(np.asarray(values))).all():
+            exists &= is_given | ~self._is_yet_to_begin(column)[sources]
+        return values, exists
+
+    def _is_yet_to_begin(self, column: Any) -> np.ndarray:
+        """The steps before a covariate's first value in their sequence, as `shift` and `diff` leave them."""
+        given, lengths = np.flatnonzero(_is_given(np.asarray(column))), self.steps.lengths
+        begun, firsts = np.unique(self.sequence[given], return_index=True)
+        delays = self.position[given[firsts]]
+        # A sequence may end before it begins. One that outlasts every delay simply lacks it.
+        waits = np.where(lengths <= delays.max(initial=0 if len(given) else len(column)), lengths, 0)
+        waits[begun] = delays
+        return self.position < waits[self.sequence]
 
     def check_given(self, argument: str, name: str, values: Any, sources: np.ndarray) -> None:
         for source in sources[~_is_given(np.asarray(values))][:1]:
             raise ValueError(
-                f"{argument}, {self.where(source)}: the covariate {name!r} is missing. Only observations "
-                "may be missing: fill it in, or end the sequence there."
+                f"{argument}, {self.where(source)}: the covariate {name!r} is missing. It may be so only "
+                "before its first value in a sequence: fill it in, or end the sequence there."
             )
 
 

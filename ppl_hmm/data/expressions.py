@@ -57,6 +57,7 @@ class Terms:
         self.numeric: set[str] = set()  # those that are computed with
         self.widths: dict[str, int] = {}  # the columns that each factor gives, as far as its text tells
         self.learners: dict[str, Learner] = {}  # by their text
+        self._factor = "1"  # that is being checked
         parts = [part.strip() for part in text.split("+")]
         self.is_plain = all(part.isidentifier() or part == "1" for part in parts)  # a sum of columns
         if self.is_plain:
@@ -73,6 +74,17 @@ class Terms:
                     self._constant(tree, is_numeric=False)
         if self.width({}) > MOST_COLUMNS:
             raise ValueError(f"it multiplies out to too many terms, past the limit of {MOST_COLUMNS:,}.")
+
+    @classmethod
+    def number(cls, node: ast.expr) -> float:
+        """The value of arithmetic on numbers alone, or NaN."""
+        with np.errstate(all="ignore"):
+            value = cls("1")._constant(node)
+        return math.nan if value is None else value
+
+    @property
+    def has_intercept(self) -> bool:
+        return self._terms[:1] == [["1"]]
 
     def width(self, levels: Mapping[str, int]) -> int:
         """No fewer than the design's columns, given how many levels some factors have."""

@@ -1,105 +1,29 @@
-"""The text of a formula, read into design matrices. New data are coded as the first were."""
+"""The design matrices of a formula's blocks. New data are coded as the first were."""
 
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.covariates import Covariates
-from ppl_hmm.data.expressions import DEEPEST, MOST_COLUMNS, Terms, looked_up
+from ppl_hmm.data.expressions import MOST_COLUMNS, looked_up
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.symbols import plain, refuse_near_duplicates
+from ppl_hmm.data.syntax import Block
 
-# What was learned from the first data, as plain JSON values: "terms", "means", "transforms", "levels", "groups"
-# and "observed"; and where `sequence` is read, how many sequences were "unnamed".
+# What was learned from the first data, as plain JSON values: "terms", their "means", "transforms", "levels", "groups",
+# the covariates' "ranges", the "columns" that y stands for, and a "spline"; and where `sequence` is read, how many
+# sequences were "unnamed".
 Coding = dict[str, Any]
 
-_NAME = r"[^\W\d]\w*|`[^`]+`"
-_LAG = re.compile(rf"\blag\(\s*({_NAME})\s*(?:,\s*([1-9]\d*)\s*)?\)")
-_RANDOM = re.compile(rf"(?:^|\+)\s*\(((?:[^()|]|\((?:[^()]|\([^()]*\))*\))+)\|\s*({_NAME})\s*\)")
 _NUMERAL = re.compile(r"\W*\d[\d\s.,']*(e[+-]?\d+)?\W*", re.IGNORECASE)  # "1,5", "$3" and "12%" too
 _PI = re.compile(r"\bpi\b")
-_BRACKETS = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
-_LONGEST_TEXT, _LONGEST_LAG, _MOST_ENTRIES = 10**4, 10**6, 2**31
-
-
-class Block(NamedTuple):
-    """The fixed terms of a formula, or those that vary by one `group` column."""
-
-    text: str  # with a placeholder for each lag and quoted name
-    group: str | None
-    reads: dict[str, tuple[str, int]]  # by its name in the text, each column and its lag
-    shown: dict[str, str]  # what each placeholder stands for
-    terms: Terms
-    titles: list[str]  # of the terms, if they are all numbers
-
-    def is_in_category(self, key: str) -> bool:
-        return re.search(rf"\bC\([^)]*\b{key}\b", self.text) is not None
-
-
-def _titled(terms: Iterable[str], shown: dict[str, str]) -> list[str]:
-    return [re.sub(r"_column\d+_", lambda match: shown[match[0]], term) for term in terms]
-
-
-@lru_cache(maxsize=256)
-def blocks_of(text: str) -> tuple[Block, ...]:
-    if len(text) > _LONGEST_TEXT:
-        raise ValueError(f"Formula({text!r:.60}): expected at most {_LONGEST_TEXT} characters, got {len(text)}.")
-    if (depth := max(accumulate(_BRACKETS.get(letter, 0) for letter in text), default=0)) > DEEPEST:
-        raise ValueError(
-            f"Formula({text!r:.60}): it cannot be read, as it is nested {depth:,} deep, past the limit of {DEEPEST}."
-        )
-    side = text.strip().removeprefix("~")
-    random = [(terms, group.strip("`")) for terms, group in _RANDOM.findall(side)]
-    fixed = _RANDOM.sub("", side).strip().removeprefix("+") or "1"
-    if "~" in side or "|" in fixed or len({group for _, group in random}) < len(random):
-        raise ValueError(
-            f"Formula({text!r}): expected only a right-hand side, with each group once, as in 'x + (1 + x | subject)'."
-        )
-    return tuple(_block(terms.strip(), group, text) for terms, group in [(fixed, None), *random])
-
-
-def _block(text: str, group: str | None, whole: str) -> Block:
-    reads: dict[str, tuple[str, int]] = {}
-    shown: dict[str, str] = {}
-
-    def placeholder(name: str, lag: int) -> str:
-        if lag > _LONGEST_LAG:
-            raise ValueError(
-                f"Formula({whole!r:.200}): its lag of {name!r} is past the limit of {_LONGEST_LAG:,} steps."
-            )
-        label = name if not lag else f"lag({name})" if lag == 1 else f"lag({name}, {lag})"
-        key = next((key for key, other in shown.items() if other == label), f"_column{len(shown)}_")
-        reads[key], shown[key] = (name, lag), label
-        return key
-
-    text = _LAG.sub(lambda match: placeholder(match[1].strip("`"), int(match[2] or 1)), text)
-    text = re.sub("`([^`]+)`", lambda match: placeholder(match[1], 0), text)
-    text = re.sub(r"\b(?:np|numpy)\.", "", text)
-    if re.search(r"\blag\(", text):
-        raise ValueError(
-            f"Formula({whole!r}): expected lag(column, steps), with a column's name and 1 or more steps. "
-            "Put functions outside it, as in log(lag(y))."
-        )
-    try:
-        terms = Terms(text)
-    except (RecursionError, MemoryError):  # the second is how Python's parser says it
-        raise ValueError(
-            f"Formula({whole!r:.60}): it cannot be read, as it is nested too deeply. Compute that term as a column."
-        ) from None
-    except SyntaxError as error:
-        raise ValueError(f"Formula({whole!r:.200}): it cannot be read. {str(error).splitlines()[0]}") from None
-    except ValueError as error:
-        raise ValueError(f"Formula({whole!r:.200}): {error}") from None
-    reads = {name: reads.get(name, (name, 0)) for name in terms.names}
-    return Block(text, group, reads, shown, terms, _titled(terms.titles(), shown))
+_MOST_ENTRIES = 2**31
 
 
 def read_codings(stored: Any, formulas: Mapping[str, Sequence[Block]]) -> dict[str, list[Coding]]:
@@ -127,15 +51,20 @@ def _fault_in(coding: Any, block: Block) -> str:
     """In words, the first thing in it that this block could not have learned."""
     if not isinstance(coding, dict):
         return f"{coding!r:.60} is no JSON object"
-    needed = {"terms", "means", "levels"} | ({"groups"} if block.group else set())
-    if odd := (coding.keys() - {"transforms", "unnamed"}) ^ needed:
+    needed = {"terms", "means", "levels", *["groups"] * bool(block.group), *["spline"] * bool(block.spline)}
+    if odd := (coding.keys() - {"transforms", "unnamed", "ranges", "columns"}) ^ needed:
         return f"it {'lacks the' if min(odd) in needed else 'has the unknown'} entry {min(odd)!r:.60}"
     terms, means, levels, states = coding["terms"], coding["means"], coding["levels"], coding.get("transforms", {})
+    if "columns" in coding and not _are_names(coding["columns"]):
+        return f"it has the columns {coding['columns']!r:.120}"
+    block, ranges = block.over(coding.get("columns", ())), coding.get("ranges", {})
     learners, widths = block.terms.learners, block.terms.widths
     is_sound = {
         "terms": _holds(terms, str),
         "means": _holds(means, float) and _holds(terms, str) and len(means) == len(terms) and math.isfinite(sum(means)),
-        "groups": not block.group or (_holds(groups := coding["groups"], str) and len(set(groups)) == len(groups)),
+        "groups": not block.group or _are_names(coding["groups"]),
+        "ranges": isinstance(ranges, dict) and all(_holds(ends, float) and len(ends) == 2 for ends in ranges.values()),
+        "spline": not block.spline or (_holds(terms, str) and block.spline.is_sound(coding["spline"], len(terms))),
         "unnamed": type(coding.get("unnamed", 0)) is int,
         "levels": isinstance(levels, dict)
         and levels.keys() <= widths.keys()
@@ -150,6 +79,10 @@ def _fault_in(coding: Any, block: Block) -> str:
 
 def _holds(values: Any, *kinds: type) -> bool:
     return isinstance(values, list) and len(values) > 0 and set(map(type, values)) <= set(kinds)
+
+
+def _are_names(values: Any) -> bool:
+    return _holds(values, str) and len(set(values)) == len(values)
 
 
 def _are_levels(values: Any) -> bool:
@@ -186,6 +119,8 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
     reads_sequence = block.group == "sequence" or any(name == "sequence" for name, _ in block.reads.values())
     if reads_sequence and coding is not None:
         _refuse_unmatched(argument, covariates.unnamed, coding)
+    block, covariates, vector = _over_observations(argument, block, covariates, coding)
+    _check_width(argument, len(block.reads), len(rows))
     columns, exists = {}, rows >= 0
     for key, (name, lag) in block.reads.items():
         columns[key], found = covariates.read(argument, name, lag, rows)
@@ -208,15 +143,10 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
                 with suppress(ValueError):  # observations may be numbers that are stored as text
                     column = as_numbers(column, argument, str)
             existing[key] = _cleaned(column)
-        values, learned = _evaluated(argument, block, existing, coding, covariates, used)
-        coding = coding or _as_json(learned | {"means": values.mean(0)})
-    coding = coding or _coding_without_lags(argument, block, columns, covariates, rows)
+        values, learned = _values_of(argument, block, existing, coding, covariates, used)
+        coding = coding or _as_json(learned | vector | {"means": values.mean(0), "ranges": _ranges(block, existing)})
+    coding = coding or _coding_without_lags(argument, block, columns, covariates, rows) | vector
     coding = {"unnamed": covariates.unnamed} | coding if reads_sequence else coding
-    for row, term in np.argwhere(is_wild)[:1] if np.count_nonzero(is_wild := ~np.isfinite(values)) else ():
-        raise ValueError(
-            f"{argument}, {covariates.where(used[row])}: the term {coding['terms'][term]!r} is "
-            f"{values[row, term]}, but must be finite. Check the covariate and the functions applied to it."
-        )
     if len(matrix := values) < len(rows):
         matrix = np.concatenate([[coding["means"]], values] if len(values) else [[coding["means"]]])
         matrix = matrix.take(exists.cumsum() * exists, 0)
@@ -231,6 +161,51 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
     if ((members := pd.Index(coding["groups"]).get_indexer(names)) < 0).any():
         _refuse_unseen(argument, block.group, names[codes], coding["groups"], covariates, rows)
     return Design(matrix, exists, members[codes], coding)
+
+
+def _over_observations(
+    argument: str, block: Block, covariates: Covariates, coding: Coding | None
+) -> tuple[Block, Covariates, Coding]:
+    """Where y stands for several columns: the block written out for them, those under its names, and the names."""
+    is_vector = any(len(covariates.observation_named(*read) or ()) > 1 for read in block.reads.values())
+    if not (names := (coding or {}).get("columns") or covariates.observed_names * is_vector):
+        return block, covariates, {}
+    try:
+        block = block.over(names)
+    except ValueError as error:
+        raise ValueError(f"{argument}: {error}") from None
+    return block, covariates.under(argument, names), {"columns": names}
+
+
+def _values_of(
+    argument: str, block: Block, columns: dict[str, Any], coding: Coding | None, covariates: Covariates, rows: Any
+) -> tuple[np.ndarray, Coding]:
+    """Its design at rows that have all their lags, and what was learned."""
+    plain_coding = coding | {"terms": block.titled(block.terms.titles())} if coding and block.spline else coding
+    values, learned = _evaluated(argument, block, columns, plain_coding, covariates, rows)
+    for row, term in np.argwhere(is_wild)[:1] if np.count_nonzero(is_wild := ~np.isfinite(values)) else ():
+        raise ValueError(
+            f"{argument}, {covariates.where(rows[row])}: the term {learned['terms'][term]!r} is "
+            f"{values[row, term]}, but must be finite. Check the covariate and the functions applied to it."
+        )
+    if (block.spline or block.kind == "offset") and (learned["levels"] or values.shape[1] > 1):
+        raise ValueError(
+            f"{argument}: a spline or an offset takes one number a step, got the terms {learned['terms']!r:.200}. "
+            "Make the covariate numbers, or add it as an ordinary term."
+        )
+    if not block.spline:
+        return values, learned
+    state = coding["spline"] if coding else block.spline.learned(f"{argument}, s({learned['terms'][0]})", values[:, 0])
+    values = block.spline.design(values[:, 0], state)
+    return values, learned | {"spline": state, "terms": [str(number + 1) for number in range(values.shape[1])]}
+
+
+def _ranges(block: Block, columns: dict[str, Any]) -> dict[str, list[float]]:
+    """Of the numbers that it reads, by their columns' names. An offset holds at any value, and so does a cycle."""
+    if block.kind == "offset" or (block.spline and block.spline.period):
+        return {}
+    numbers = {key: v for key, v in columns.items() if v.dtype.kind in "iuf" and not block.is_in_category(key)}
+    return {block.reads[key][0]: np.nan_to_num([v.min(), v.max()]).astype(float).tolist() for key, v in numbers.items()}
 
 
 def _refuse_unmatched(argument: str, unnamed: int, coding: Coding) -> None:
@@ -251,10 +226,13 @@ def _coding_without_lags(
     argument: str, block: Block, columns: dict[str, Any], covariates: Covariates, rows: np.ndarray
 ) -> Coding:
     """Before anything is observed, a lag counts as zero. That will not do for terms that learn from its values."""
-    lagged = [key for key, (_, lag) in block.reads.items() if lag]
+    lagged = [
+        key for key, (name, lag) in block.reads.items() if lag or not covariates.read(argument, name, 0, rows)[1].all()
+    ]
     columns = {key: np.zeros(len(rows)) if key in lagged else _cleaned(column) for key, column in columns.items()}
     values, learned = _evaluated(argument, block, columns, None, covariates, rows)
-    if any(key in term for key in lagged for term in (*learned["levels"], *learned.get("transforms", ()))):
+    taught = [*learned["levels"], *learned.get("transforms", ())]
+    if block.spline or any(key in term for key in lagged for term in taught):
         raise ValueError(
             f"{argument}: its formula takes levels or scales from a lag, but no step has one. "
             "Pass data with observations, or params from a fit."
@@ -276,13 +254,13 @@ def _evaluated(
 ) -> tuple[np.ndarray, Coding]:
     levels = {} if coding is None else coding["levels"]
     if not levels and all(values.dtype.kind in "biuf" for values in columns.values()):
-        terms = block.titles
+        terms = block.titled(block.terms.titles())
         if block.terms.is_plain and coding is not None and terms != coding["terms"]:
             raise ValueError(f"params: {argument} was learned with the terms {coding['terms']}, but here has {terms}.")
         # Once the library has found each term to be a product of numbers, it has nothing to add but milliseconds.
         is_known = block.terms.is_plain or (coding and terms == coding["terms"])
         if is_known and (matrix := block.terms.products(columns, len(rows))) is not None:
-            return matrix, {"terms": terms, "levels": {}}
+            return np.ascontiguousarray(matrix[:, block.drops_intercept :]), {"terms": terms, "levels": {}}
     from formulaic import ModelSpec
     from formulaic.parser.types import Factor
 
@@ -319,12 +297,13 @@ def _evaluated(
     except Exception as error:  # whatever a transform makes of wrong arguments
         raise ValueError(f"{argument}: its formula cannot be applied to these data. {error}") from None
     learned: Any = found.model_spec
-    terms = _titled(learned.column_names, block.shown)
+    terms = block.titled(learned.column_names)
     if not terms or (coding is not None and terms != coding["terms"]):
         wanted = "at least one term" if coding is None else f"the terms {coding['terms']}"
         raise ValueError(f"{argument}: expected {wanted}, got {terms!r:.200}.")
     levels = {name: state["categories"] for name, (_, state) in learned.encoder_state.items() if "categories" in state}
-    return np.array(found, float, order="C"), {"terms": terms, "levels": levels, "transforms": transforms}
+    matrix = np.array(np.asarray(found)[:, block.drops_intercept :], float, order="C")
+    return matrix, {"terms": terms, "levels": levels, "transforms": transforms}
 
 
 def _as_learned(state: dict[str, Any]) -> dict[Any, Any]:
@@ -353,11 +332,14 @@ def _check_categories(argument: str, block: Block, columns: dict[str, Any], codi
         refuse_near_duplicates(f"{argument}, covariate {name!r}", found)
         sizes[factor] = len(found)
     # The library's work doubles with each category in a term, even one that has a single level.
-    width = block.terms.width({factor: max(size, 2) for factor, size in sizes.items()})
+    _check_width(argument, block.terms.width({factor: max(size, 2) for factor, size in sizes.items()}), count)
+
+
+def _check_width(argument: str, width: int, count: int) -> None:
     if width > MOST_COLUMNS or width * count > _MOST_ENTRIES:
         raise ValueError(
             f"{argument}: its formula makes about {width:,} terms at {count:,} steps, past the limit of "
-            f"{MOST_COLUMNS:,} terms or {_MOST_ENTRIES:,} entries. For many levels, write (1 | column)."
+            f"{MOST_COLUMNS:,} terms or {_MOST_ENTRIES:,} entries. Use fewer lags, or for many levels (1 | column)."
         )
 
 

@@ -13,20 +13,23 @@ from ppl_hmm.model.structure import Structure
 def linear_lags(model: Structure, covariates: Covariates) -> list[tuple[int, int, int]]:
     """For each term of `loc` that is an earlier observation: its place, its column and its lag.
 
-    There are none if the model reads its observations in any other way.
+    Shared terms are placed after the others. There are none if the model reads its observations in any other way.
     """
     others = [name for name in model.formulas if name != "loc"]
     if not model.emission.is_additive or own_lag(model, covariates, others):
         return []
-    (fixed, *random), terms, found = model.formulas["loc"], model.codings["loc"][0]["terms"], []
-    if any(covariates.observation_named(*read) is not None for block in random for read in block.reads.values()):
-        return []
-    for key, (name, lag) in fixed.reads.items():
-        if (observed := covariates.observation_named(name, lag)) is not None:
-            title, names = fixed.shown[key], list(covariates.observed)
-            if not fixed.terms.is_bare(key) or title not in terms or observed.dtype.kind not in "iufO":
-                return []
-            found.append((terms.index(title), names.index(name) if name in names else 0, lag))
+    found, first = [], 0
+    for block, coding in zip(model.formulas["loc"], model.codings["loc"]):
+        terms, vector = coding["terms"], coding.get("columns", ())
+        block, named = block.over(vector), covariates.under("loc", vector) if vector else covariates
+        for key, (name, lag) in block.reads.items():
+            if observed := named.observation_named(name, lag):
+                title, names = block.shown[key], list(named.observed)
+                is_linear = block.kind == "fixed" and block.terms.is_bare(key) and title in terms
+                if not is_linear or observed[0].dtype.kind not in "iufO":
+                    return []
+                found.append((first + terms.index(title), names.index(name) if name in names else 0, lag))
+        first += len(terms) * (block.kind == "fixed")
     return found
 
 
@@ -45,9 +48,11 @@ def fed_back(
         kept = as_numbers(given[firsts], "data", lambda place: covariates.steps.where(int(firsts[place])))
         column[:, firsts] = np.where(np.isnan(kept), column[:, firsts], kept)
     blank = Covariates(covariates.steps, dict.fromkeys(covariates.observed, np.zeros(paths.shape[1])))
-    has_lags, coef = designs_at(model, ["loc"], blank, np.arange(paths.shape[1]))["loc"][0].exists, values["loc_coef"]
-    slopes = coef.reshape(len(coef), -1, rows.shape[2], coef.shape[-1])
-    slopes = np.array(np.broadcast_to(slopes, (len(paths), len(model.states), *slopes.shape[2:])), order="C")
+    designs = designs_at(model, ["loc"], blank, np.arange(paths.shape[1]))["loc"]
+    has_lags, lead = np.all([design.exists for design in designs], 0), (len(paths), len(model.states), rows.shape[2])
+    each = [values[name] for name in ("loc_coef", "loc_shared_coef") if name in values]
+    each = [coef.reshape(len(coef), -1, rows.shape[2], coef.shape[-1]) for coef in each]
+    slopes = np.ascontiguousarray(np.concatenate([np.broadcast_to(c, (*lead, c.shape[-1])) for c in each], -1))
     for own in zip(rows, slopes, paths):
         _add_lags(own[0], own[1], np.array(terms), own[2], has_lags)
     return rows.reshape(drawn.shape)

@@ -68,15 +68,13 @@ class Simulator:
                 f"data: sequence {short[0]} is shorter than the model's longest lag, {reach}. Give more steps."
             )
         for name, lag in self._model.reads():
-            column, read_back = (
-                covariates.observation_named(name, lag),
-                wider[:, reach - lag : reach][:, : rows.shape[1]],
-            )
-            if column is not None and len(missing := read_back[is_blank(column[read_back])]):
-                raise ValueError(
-                    f"data, {steps.where(int(missing[0]))}: it is missing, but the forecast reads it as a lag. "
-                    "Forecast from an earlier step, and further ahead."
-                )
+            read_back = wider[:, reach - lag : reach][:, : rows.shape[1]]
+            for column in covariates.observation_named(name, lag) or ():
+                for step in read_back[is_blank(column[read_back])][:1]:
+                    raise ValueError(
+                        f"data, {steps.where(int(step))}: it is missing, but the forecast reads it as a lag. "
+                        "Forecast from an earlier step, and further ahead."
+                    )
         ends = replace(steps.take(wider.reshape(-1)), offsets=np.arange(len(rows) + 1) * wider.shape[1])
         paths, numbers = self._step_by_step(ends, draws, reach, first)
         return paths[:, is_later := (wider >= rows[:, :1]).reshape(-1)], numbers[:, is_later]

@@ -19,7 +19,7 @@ def nested_in(problem: HMMProblem) -> HMMProblem | None:
     sites: dict[str, Parameter] = {}
     for name in model.formulas:
         link, is_constant = model.links[name], layout.designs[name][0].coding["terms"] == ["Intercept"]
-        coef, *effects = link.sites()
+        coef, effects = f"{name}_coef", [site for pair in link.effects().values() for site in pair]
         if coef in numerical and (is_constant or not problem.has_random_effects):
             sites[name] = link.argument._replace(prior=None)
         for effect in effects if problem.has_random_effects and name not in sites else ():

@@ -24,7 +24,7 @@ def effect_sites(model: Structure) -> dict[str, tuple[str, int, str]]:
     return {
         site: (name, number, scale)
         for name in model.formulas
-        for number, (site, scale) in model.links[name].effects().items()  # type: ignore[attr-defined]
+        for number, (site, scale) in model.links[name].effects().items()
         if not model.parameters[site].is_fixed
     }
 

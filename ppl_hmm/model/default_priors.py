@@ -86,7 +86,9 @@ class MatrixF(dist.TorchDistribution):
 
     def __init__(self, df: Any, scale: Any, least: Any, validate_args: bool | None = None) -> None:
         self.df, self.scale, self.least = map(as_tensor, (df, scale, least))
-        super().__init__(self.df.shape, self.scale.shape[-2:], validate_args=validate_args)
+        if self.scale.dim() != 2:
+            raise ValueError(f"MatrixF: expected a scale (D, D), got {tuple(self.scale.shape)}.")
+        super().__init__(self.df.shape, self.scale.shape, validate_args=validate_args)
 
     @constraints.dependent_property(is_discrete=False, event_dim=2)
     def support(self) -> Any:

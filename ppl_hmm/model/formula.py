@@ -1,19 +1,24 @@
 """Formula: a parameter that depends on covariates, and the sites that stand behind it."""
 
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyro.distributions as dist
 import torch
 from scipy.special import logit
-from torch.distributions import Distribution
+from torch.distributions import AffineTransform, ComposeTransform, Distribution, Transform
 
+from ppl_hmm.chain.declaration import as_numpy
+from ppl_hmm.chain.transforms import Linear
 from ppl_hmm.data.covariates import Covariates
-from ppl_hmm.data.terms import Block, Coding, Design, blocks_of, design_of
+from ppl_hmm.data.syntax import Block, blocks_of
+from ppl_hmm.data.terms import Coding, Design, design_of
 from ppl_hmm.model.arrays import Array, Arrays, Coords, Values, library_of, like, sigmoid, softmax
 from ppl_hmm.model.default_priors import HalfStudentT, OrthogonalNormal
-from ppl_hmm.model.links import Link, by_row
+from ppl_hmm.model.links import Link, Transforms, by_row
+from ppl_hmm.model.observations import evenly_spaced
 from ppl_hmm.model.parameters import Form, Parameter
 from ppl_hmm.model.priors import is_exactly
 from ppl_hmm.model.scales import Basis, is_ordinary
@@ -24,25 +29,33 @@ _LINKED = ("real", "angle", "unit", "simplex", *_IN_LOGS)
 # The standard deviations of default priors, on the scale of logs or logits.
 _LEVEL_WIDTH = 5.0  # of the value at the middle of the data
 _SLOPE_WIDTH = 2.5  # of the effect of one standard deviation of a term
+_SPLINE_WIDTH = 4  # of a spline's scale, in those. One with several turns is far below its scale
 
 
 class Formula(Form):
     """A parameter as a regression on the data's columns, with coefficients `{name}_coef` (K, ..., terms).
 
     The link is the identity, log or logit, as the parameter's constraint asks. For `A` it is the multinomial logit
-    against staying. `prior` is the coefficients' prior, or their values. `(1 | column)` adds a random effect, whose
-    standard deviation has `scale_prior`. `lag(column, steps)` looks back within a sequence.
+    against staying. `prior` is those coefficients' prior, or their values.
+
+    - `lag(column, steps)` looks back within a sequence, and `lags(column, count)` is each lag up to `count`.
+      `y` stands for all the observed columns.
+    - `shared(terms)` have one coefficient for all states, in `{name}_shared_coef`, with the prior `shared_prior`.
+    - `offset(number)` has a coefficient of one.
+    - `(1 | column)` is a random effect, `s(x, k=10, period=None)` a penalised spline, and `ridge(terms)` shrinks
+      those terms alike. Each has a scale that is learned, with the prior `scale_prior`.
     """
 
     text: str
     prior: Any
     scale_prior: Any
+    shared_prior: Any = None
 
-    def __init__(self, text: str, prior: Any = None, *, scale_prior: Any = None) -> None:
+    def __init__(self, text: str, prior: Any = None, *, scale_prior: Any = None, shared_prior: Any = None) -> None:
         if not isinstance(text, str):
             raise TypeError(f"Formula: expected text, such as 'x + C(site)', got {text!r:.80}.")
         blocks_of(text)
-        self._set(text=text, prior=prior, scale_prior=scale_prior)
+        self._set(text=text, prior=prior, scale_prior=scale_prior, shared_prior=shared_prior)
 
     def link(self, argument: Parameter, coords: Coords, codings: list[Coding] | None) -> Link:
         kind = TransitionRegression if argument.dims == ("state", "to_state") and not argument.shared else Regression
@@ -61,6 +74,16 @@ class Regression(Link):
         super().__init__(argument)
         self.formula, self._codings, self.blocks = argument.formula, codings, blocks_of(argument.formula.text)
         self.own, self._coords = self._predictors(coords)
+        if any(block.is_shared or block.kind == "offset" for block in self.blocks) and not self._has_common_origin:
+            raise ValueError(
+                f"{self.name}: its logits are taken against one of the states, so a term that is alike for all of them "
+                "would favour the others over it. Leave out shared(...) and offset(...)."
+            )
+
+    @property
+    def _has_common_origin(self) -> bool:
+        """Whether adding one number to all its predictors treats the states alike."""
+        return not any(dim.endswith("state_logit") for dim in self.own)
 
     def _predictors(self, coords: Coords) -> tuple[tuple[str, ...], Coords]:
         """The dimensions of the linear predictor, and the names along any that are new."""
@@ -71,36 +94,43 @@ class Regression(Link):
         logits = f"{self.dims[-1]}_logit"
         return (*self.dims[:-1], logits), {logits: coords[self.dims[-1]][1:]} if self.dims[-1] in coords else {}
 
-    def _names(self, group: str | None) -> tuple[str, str, str]:
+    def _names(self, block: Block) -> tuple[str, str, str]:
         """A block's coefficients, their scale and the dimension of their terms."""
-        stem = self.name if group is None else f"{self.name}_{group}"
-        return f"{stem}_coef" if group is None else f"{stem}_z", f"{stem}_scale", f"{stem}_term"
+        stem = f"{self.name}_{block.label}" if block.label else self.name
+        return f"{stem}_coef" if block.kind == "fixed" else f"{stem}_z", f"{stem}_scale", f"{stem}_term"
 
     def _members(self, group: str) -> str:
         """The dimension of a group column's values, which must not be that of some block's terms."""
-        is_taken = f"{self.name}_{group}" in [self._names(block.group)[2] for block in self.blocks]
+        is_taken = f"{self.name}_{group}" in [self._names(block)[2] for block in self.blocks]
         return f"{self.name}_{group}" + "_group" * is_taken
 
+    def _tied(self, block: Block) -> int:
+        """Along how many of the predictor's first dimensions the block's coefficients are one."""
+        return sum(dim in ("state", "move") or dim.endswith("component") for dim in self.own) * block.is_shared
+
     def sites(self) -> dict[str, Parameter]:
-        found = []
-        for block in self.blocks:
-            name, scale, term = self._names(block.group)
-            if block.group is None:
-                found.append(Parameter(name, "real", (*self.own, term)).given(self.formula.prior))
-            else:
-                standard = dist.Normal(*torch.tensor([0.0, 1.0], dtype=torch.float64))
-                found.append(Parameter(scale, "positive", (*self.own, term)).given(self.formula.scale_prior))
-                found.append(Parameter(name, "real", (self._members(block.group), *self.own, term)).given(standard))
+        """Shared coefficients come first, as the others' default prior follows them."""
+        found, standard = [], dist.Normal(*torch.tensor([0.0, 1.0], dtype=torch.float64))
+        for block in sorted(self.blocks, key=lambda block: block is not self._shared):
+            (name, scale, term), own = self._names(block), self.own[self._tied(block) :]
+            if block.kind == "fixed":
+                prior = self.formula.shared_prior if block.is_shared else self.formula.prior
+                found.append(Parameter(name, "real", (*own, term)).given(prior))
+            elif block.kind != "offset":
+                dims = (self._members(block.group), *own, term) if block.group else (*own, term)
+                spread = Parameter(scale, "positive", (*own, term) if block.group else own)
+                found.append(spread.given(self.formula.scale_prior))
+                found.append(Parameter(name, "real", dims).given(standard))
         return {site.name: site for site in found}
 
     def effects(self) -> dict[int, tuple[str, str]]:
-        """By the number of its block, the sites of a random effect and of its scale."""
-        return {number: self._names(block.group)[:2] for number, block in enumerate(self.blocks) if block.group}
+        blocks = enumerate(self.blocks)
+        return {number: self._names(block)[:2] for number, block in blocks if block.kind in ("random", "penalised")}
 
     def dimensions(self) -> Coords:
         found = dict(self._coords)
         for block, coding in zip(self.blocks, self._codings or ()):
-            found[self._names(block.group)[2]] = coding["terms"]
+            found |= {} if block.kind == "offset" else {self._names(block)[2]: coding["terms"]}
             found |= {} if block.group is None else {self._members(block.group): coding["groups"]}
         return found
 
@@ -115,15 +145,12 @@ class Regression(Link):
     def value(self, values: Arrays, designs: list[Design], draws: np.ndarray | None) -> Array:
         total: Any = None  # with the rows last, along which the inner loops are then long
         for block, design in zip(self.blocks, designs):
-            name, scale, _ = self._names(block.group)
-            coefficients = values[name]
+            if block.kind == "offset":
+                total = total + like(total, design.matrix[:, 0])
+                continue
+            coefficients = self._coefficients(block, values, design.groups, draws)
+            coefficients = coefficients[(slice(None), slice(None), *[None] * self._tied(block))]
             xp, matrix = library_of(coefficients), like(coefficients, design.matrix)
-            if design.groups is None:
-                coefficients = by_row(coefficients, draws)
-            elif draws is None or len(coefficients) == 1:
-                coefficients = coefficients[:, like(matrix, design.groups)] * by_row(values[scale], draws)
-            else:
-                coefficients = coefficients[draws, design.groups] * by_row(values[scale], draws)
             if coefficients.shape[1] == 1:
                 part = coefficients[:, 0] @ matrix.T
             else:
@@ -132,6 +159,15 @@ class Regression(Link):
                 )
             total = part if total is None else total + part
         return self._spread(xp.moveaxis(self._linked(total), -1, 1))
+
+    def _coefficients(self, block: Block, values: Arrays, groups: np.ndarray | None, draws: np.ndarray | None) -> Array:
+        """(draws, 1 or rows, ..., terms)."""
+        name, scale, _ = self._names(block)
+        if groups is None:
+            own = values[name] if block.kind == "fixed" else values[name] * values[scale][..., None]
+            return by_row(own, draws)
+        effects = values[name] * values[scale][:, None]
+        return effects[:, like(effects, groups)] if draws is None or len(effects) == 1 else effects[draws, groups][None]
 
     def _linked(self, linear: Array) -> Array:
         """The inverse link, with the rows last."""
@@ -167,19 +203,72 @@ class Regression(Link):
         """Over the data, each term may move the argument about as far as the argument's own default prior would."""
         centre, level, slope = (np.asarray(each)[..., None] for each in self._level(prior, typical))
         found: dict[str, Distribution] = {}
+        has_intercept = self._shared if self.blocks[0].drops_intercept else self.blocks[0]
         for block, design in zip(self.blocks, designs):
-            name, scale, _ = self._names(block.group)
+            name, scale, _ = self._names(block)
             matrix = design.matrix[design.exists] if design.exists.any() else design.matrix
-            if block.group is not None:
+            if block.kind == "random":
                 sizes = np.sqrt(np.square(matrix).mean(0))
                 width = slope / _SLOPE_WIDTH / np.where(sizes > 0, sizes, 1.0)
                 found[scale] = HalfStudentT(3.0, width, validate_args=False)
-                continue
-            basis = Basis.of(matrix)
-            constant = basis.orthonormal(matrix[is_ordinary(matrix)]).mean(0)
-            slopes = np.where(self._own_lags(block, design, lags), self._lag_width(slope, basis), slope)
-            widths = np.sqrt(np.square(level * constant) + np.square(slopes) * (1 - np.square(constant)).clip(0))
-            found[name] = OrthogonalNormal(centre * constant, widths, basis.root, validate_args=False)
+            elif block.kind == "penalised":
+                width = _SPLINE_WIDTH * slope[..., 0] / (np.sqrt(matrix.var(0).sum()) or 1.0)
+                found[scale] = dist.HalfCauchy(torch.tensor(width), validate_args=False)
+            elif block.kind == "fixed":
+                basis = self._basis(block, matrix)
+                constant = basis.orthonormal(matrix[is_ordinary(matrix)]).mean(0) * (block is has_intercept)
+                slopes = np.where(self._own_lags(block, design, lags), self._lag_width(slope, basis), slope)
+                widths = np.sqrt(np.square(level * constant) + np.square(slopes) * (1 - np.square(constant)).clip(0))
+                means = (centre - self._offset(designs)) * constant
+                found[name] = OrthogonalNormal(means, widths, basis.root, validate_args=False)
+        return found
+
+    @cached_property
+    def _shared(self) -> Block | None:
+        return next((block for block in self.blocks if block.is_shared and block.kind == "fixed"), None)
+
+    def _offset(self, designs: list[Design]) -> float:
+        """At the middle of the data."""
+        return sum(design.coding["means"][0] for block, design in zip(self.blocks, designs) if block.kind == "offset")
+
+    def _basis(self, block: Block, matrix: np.ndarray) -> Basis:
+        """Where the intercept is another block's, the terms are measured from their means."""
+        if block.is_shared and block.drops_intercept:
+            return Basis(Basis.of(np.insert(matrix, 0, 1.0, 1)).root[1:, 1:])
+        return Basis.of(matrix)
+
+    def _shared_level(self, values: Arrays, root: np.ndarray) -> torch.Tensor:
+        """What the shared terms add at the middle of the data, as coefficients of the others' orthonormal design."""
+        assert self._shared and self._codings
+        own, shared = self._codings[0], self._codings[self.blocks.index(self._shared)]
+        constant = root[:, 0] if own["terms"][0] == "Intercept" else np.linalg.solve(root.T, own["means"])
+        coefficients = values[self._names(self._shared)[0]][0]
+        return (coefficients * like(coefficients, np.array(shared["means"]))).sum(-1, True) * torch.tensor(constant)
+
+    def _follows_shared(self, site: str) -> bool:
+        return site == f"{self.name}_coef" and self._shared is not None and self._shared.drops_intercept
+
+    def given(self, site: Parameter, values: Arrays) -> Parameter:
+        """The default prior is of the level at the middle of the data, wherever a shared covariate's origin lies."""
+        if not self._follows_shared(site.name) or type(prior := site.prior) is not OrthogonalNormal:
+            return site
+        loc = prior.loc - self._shared_level(values, as_numpy(prior.root))
+        return site._replace(prior=OrthogonalNormal(loc, prior.scale, prior.root, validate_args=False))
+
+    def transforms(self, designs: list[Design]) -> Transforms:
+        """Gradient methods work on the coefficients of an orthonormal design."""
+
+        def transform(site: str, basis: Basis, values: Arrays) -> Transform:
+            linear = Linear(basis.root, basis.inverse)
+            if not self._follows_shared(site):
+                return linear
+            return _Shifted([AffineTransform(-self._shared_level(values, basis.root), 1.0, 1), linear])
+
+        found: Transforms = {}
+        for block, design in zip(self.blocks, designs):
+            if block.kind == "fixed":
+                site, some = self._names(block)[0], design.matrix[evenly_spaced(np.arange(len(design.matrix)), 20_000)]
+                found[site] = partial(transform, site, self._basis(block, some))
         return found
 
     def _lag_width(self, slope: np.ndarray, basis: Basis) -> np.ndarray:
@@ -190,19 +279,33 @@ class Regression(Link):
         """Which terms are autoregressive: an earlier observation, on the scale of the argument's link."""
         logs = ["log({})", "log1p({})"]
         forms = ["{}", *logs] if self.argument.support == "real" else logs * (self.argument.support in _IN_LOGS)
-        factors = {
-            form.format(block.shown[key]) for key, read in block.reads.items() if is_observed(*read) for form in forms
-        }
+        block = block.over(vector := design.coding.get("columns", ()))
+        lags = [block.shown[key] for key, read in block.reads.items() if read[0] in vector or is_observed(*read)]
+        factors = {form.format(lag) for lag in lags for form in forms}
         return np.array([not factors.isdisjoint(term.split(":")) for term in design.coding["terms"]])
 
     def start(self, guesses: Values, designs: list[Design]) -> Values:
         """The argument is the same at every step, unless its family has guessed at the coefficients."""
         name, shared = f"{self.name}_coef", tuple(range(1, 1 + self.argument.shared))
         if name in guesses:
-            return {name: guesses[name].mean(shared)}
-        basis, matrix = Basis.of(designs[0].matrix), designs[0].matrix
-        constant = basis.inverse @ basis.orthonormal(matrix[is_ordinary(matrix)]).mean(0)
-        return {name: self._unlinked(guesses[self.name].mean(shared))[..., None] * constant}
+            offset = self._offset(designs)
+            return {name: guesses[name].mean(shared) - (offset and offset * _constant(designs[0].matrix))}
+        level = (self._unlinked(guesses[self.name].mean(shared)) - self._offset(designs))[..., None]
+        if not (self._shared and self.blocks[0].drops_intercept):
+            return {name: level * _constant(designs[0].matrix)}
+        common = level.mean(tied := tuple(range(1, 1 + self._tied(self._shared))), keepdims=True)
+        intercept = common.squeeze(tied) * _constant(designs[self.blocks.index(self._shared)].matrix)
+        return {name: (level - common) * _constant(designs[0].matrix), f"{self.name}_shared_coef": intercept}
+
+
+class _Shifted(ComposeTransform):
+    follows_other_sites = True
+
+
+def _constant(design: np.ndarray) -> np.ndarray:
+    """The coefficients that come nearest to a predictor of one."""
+    basis = Basis.of(design)
+    return basis.inverse @ basis.orthonormal(design[is_ordinary(design)]).mean(0)
 
 
 class TransitionRegression(Regression):
@@ -221,6 +324,10 @@ class TransitionRegression(Regression):
             )
         self._places = self.is_free.cumsum().reshape(self.is_free.shape) * self.is_free
         return ("move",), {"move": [f"{states[i]} -> {states[j]}" for i, j in np.argwhere(self.is_free)]}
+
+    @property
+    def _has_common_origin(self) -> bool:
+        return bool(self.allowed.diagonal()[self.is_free.any(1)].all())
 
     def _linked(self, linear: Array) -> Array:
         logits = _after_zero(linear)[:, like(linear, self._places)]

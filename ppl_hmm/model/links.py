@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Transform
 
 from ppl_hmm.chain.declaration import check_leading
 from ppl_hmm.chain.observed import from_steps
@@ -15,6 +15,8 @@ from ppl_hmm.model.arrays import Array, Arrays, Coords, Values, like
 from ppl_hmm.model.parameters import Form, Parameter
 
 Designs = dict[str, list[Design]]  # by argument, one for each block of its formula
+# By site, the map from the coordinates that gradient methods are to use, given the sites that come before it.
+type Transforms = dict[str, Callable[[Arrays], Transform]]
 
 
 class Link:
@@ -51,6 +53,17 @@ class Link:
     ) -> dict[str, Distribution]:
         """By site, from the argument's own default `prior` and `typical` value. `lags` tells observed columns."""
         return {} if prior is None else {self.name: prior}
+
+    def effects(self) -> dict[int, tuple[str, str]]:
+        """By the number of its block, the sites `z` and `scale` of each random effect or penalised term."""
+        return {}
+
+    def given(self, site: Parameter, values: Arrays) -> Parameter:
+        """One of its sites, with the prior that it has at these tensors of the sites before it."""
+        return site
+
+    def transforms(self, designs: list[Design]) -> Transforms:
+        return {}
 
     def start(self, guesses: Values, designs: list[Design]) -> Values:
         """By site, from guesses (starts, ...) at the arguments."""

@@ -327,7 +327,7 @@ def test_a_lag_reads_text_and_spares_the_covariates_of_its_first_row():
     for given in (frame, frame.assign(y=[f" {value}" for value in y])):
         fit = ph.fit(model, ph.Sequences(given, columns="y"), method="mle", seed=0)
         assert_allclose(fit.params["loc_coef"][0], expected, atol=1e-6)
-    with pytest.raises(ValueError, match=r"step 1 \(row 1\): the covariate 'change' is missing"):
-        ph.fit(model, ph.Sequences(frame.assign(change=frame["change"].diff()), columns="y"))
+    with pytest.raises(ValueError, match=r"step 2 \(row 2\): the covariate 'change' is missing"):
+        ph.fit(model, ph.Sequences(frame.assign(change=frame["change"].drop(2)), columns="y"))
     with pytest.raises(ValueError, match="column 'y': every value is missing"):
         ph.fit(model, ph.Sequences(frame.assign(y=np.nan), columns="y"))
