@@ -42,7 +42,7 @@ def sized_by_bag(model: HMM, partitions: Partitions, params: Params | None = Non
         return model
     coords = partitions.gather(partial(_coords_taken, model))
     learned = [
-        {name: [coding | {"means": None} for coding in own] for name, own in each.codings.items()}
+        {name: [coding | {"means": None, "ranges": None} for coding in own] for name, own in each.codings.items()}
         for each in map(model.with_coords, coords)
     ]
     if any(own != learned[0] for own in learned):
