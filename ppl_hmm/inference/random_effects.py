@@ -107,6 +107,13 @@ class Integrated:
             offsets[:, self._inner] = np.matvec(self._root_at(outer), noise)[:, self._is_used]
         return offsets
 
+    def conditional_root(self, outer: np.ndarray) -> scipy.sparse.csr_array:
+        """R (coordinates, directions), with R R' the covariance of the effects given the rest."""
+        root = scipy.sparse.block_diag([own[used] for own, used in zip(self._root_at(outer), self._is_used)], "coo")
+        return scipy.sparse.csr_array(
+            (root.data, (self._inner[root.row], root.col)), (len(self.is_outer), root.shape[1])
+        )
+
     def conditional_deviations(self, outer: np.ndarray) -> np.ndarray:
         deviations = np.zeros(len(self.is_outer))
         if self._inner.size:
