@@ -1,7 +1,8 @@
 """An HMM's arguments at rows of covariates that the user makes up. They form no sequence, and observe nothing."""
 
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,8 @@ import pandas as pd
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import is_blank, plain
+from ppl_hmm.data.syntax import Block
+from ppl_hmm.data.terms import Coding
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.links import ByStep, Designs, Link
@@ -30,6 +33,9 @@ class GivenRows(Covariates):
 
     def where(self, step: Any) -> str:
         return f"row {plain(self.at.index[step])!r} of at"
+
+    def under(self, argument: str, names: list[str]) -> Self:
+        return self
 
     def given(self, name: str, lag: int = 0) -> pd.Series | None:
         names = [f"lag({name}, {lag})", *[f"lag({name})"] * (lag == 1), name]
@@ -58,7 +64,7 @@ def coded_for(model: HMM, at: pd.DataFrame) -> HMM:
         return model
     codings = {}
     for name, blocks in model.formulas.items():
-        is_plain = not model.links[name].effects()  # type: ignore[attr-defined]
+        is_plain = not model.links[name].effects()
         designs = model.links[name].designs(GivenRows(at), np.arange(len(at))) if is_plain else []
         codings[name] = [{key: own for key, own in design.coding.items() if key != "ranges"} for design in designs]
         if len(designs) < len(blocks) or any(own["levels"] or own.get("transforms") for own in codings[name]):
@@ -77,9 +83,8 @@ def arguments_at(model: HMM, at: pd.DataFrame, values: Values, rng: np.random.Ge
         groups = {block.group: own["groups"][0] for block, own in zip(link.blocks, codings) if block.group}
         designs[name] = _designs_of(link, at, groups)
         for number, block in enumerate(link.blocks):
-            _warn_if_far(name, block.reads.values(), codings[number].get("ranges", {}), GivenRows(at))
             if block.group:
-                site = link.effects()[number][0]  # type: ignore[attr-defined]
+                site = link.effects()[number][0]
                 members = GivenRows(at).given(block.group)
                 effects, places = _effects_of(members, len(at), codings[number]["groups"], values[site], rng)
                 values, designs[name][number] = values | {site: effects}, designs[name][number]._replace(groups=places)
@@ -108,13 +113,22 @@ def _effects_of(
     return np.concatenate([np.zeros_like(effects[:, :1]), used], 1), places + 1
 
 
-def _warn_if_far(argument: str, reads: Any, ranges: dict[str, list[float]], rows: GivenRows) -> None:
-    for name, lag in reads:
-        if name in ranges:
-            (least, most), given = ranges[name], pd.to_numeric(rows.given(name, lag), errors="coerce").to_numpy(float)  # type: ignore[arg-type]
-            if (beyond := np.fmax(least - given, given - most)).max() > _FAR * (most - least):
-                warnings.warn(
-                    f"at: {name!r} is {given[beyond.argmax()]:g} in {rows.where(beyond.argmax())}, far outside the "
-                    f"data, which ran from {least:g} to {most:g}. There {argument} rests on its formula alone.",
-                    stacklevel=5,
-                )
+def coded_blocks(model: HMM) -> Iterator[tuple[Block, Coding]]:
+    """Of all its formulas, with the lags of several observed columns written out."""
+    for name, blocks in model.formulas.items():
+        yield from ((block.over(own.get("columns", ())), own) for block, own in zip(blocks, model.codings[name]))
+
+
+def warn_if_far(model: HMM, at: pd.DataFrame) -> None:
+    rows, found = GivenRows(at), {}
+    for block, coding in coded_blocks(model):
+        for name, lag in block.reads.values():
+            if name in coding.get("ranges", {}) and (column := rows.given(name, lag)) is not None:
+                (least, most), given = coding["ranges"][name], pd.to_numeric(column, errors="coerce").to_numpy(float)
+                if (beyond := np.fmax(least - given, given - most)).max() > _FAR * (most - least):
+                    found[name] = (
+                        f"at: {name!r} is {given[beyond.argmax()]:g} in {rows.where(beyond.argmax())}, far outside the "
+                        f"data, which ran from {least:g} to {most:g}. Check its units: only the formula speaks for it."
+                    )
+    for message in found.values():
+        warnings.warn(message, stacklevel=4)

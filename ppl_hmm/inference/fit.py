@@ -19,6 +19,7 @@ from ppl_hmm.inference.report import Report
 from ppl_hmm.inference.trouble import warn_of_light_states, warn_unless_converged
 from ppl_hmm.inference.uncertainty import Uncertainty, uncertainty_of
 from ppl_hmm.inference.unconstrained import bounds_of, check_prob
+from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.priors import Use
 from ppl_hmm.progress import counting, obeying_progress
@@ -114,9 +115,10 @@ class Fit:
         return self._report({}).unsettled()
 
     def _report(self, errors: dict[str, np.ndarray], prob: float = 0.95) -> Report:
-        uncertainty = vars(self).get("_uncertainty")
+        known, model = vars(self).get("_uncertainty"), self.resolved
+        shrunk = known.conditional_variances(model, self.params) if known and isinstance(model, HMM) else {}
         bounds = bounds_of(self._problem, self.params) if errors else {}
-        return Report(self, errors, uncertainty.is_open if uncertainty else {}, bounds, prob)
+        return Report(self, errors, known.is_open if known else {}, shrunk, bounds, prob)
 
     def summary(self, prob: float = 0.95) -> pd.DataFrame:
         """A row for each entry of each parameter: its `estimate`, `se`, `lower`, `upper`, and a `note` if it has none.

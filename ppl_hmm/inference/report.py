@@ -29,6 +29,7 @@ class Report(NamedTuple):
     fit: Any
     errors: Values
     is_open: Values  # which entries run away, or are left open by the data
+    shrunk: Values  # the variance of each standard effect given the rest, where its prior has one
     bounds: dict[str, Bounds]
     prob: float
 
@@ -127,8 +128,17 @@ class Report(NamedTuple):
             if not any(name in pair for pair in effects.values()):
                 yield self._coefficients(name, name)
         for number, (name, scale) in effects.items():
-            group, members = link.blocks[number].group, len(self.fit.params[name])
-            yield self._coefficients(f"{scale}, the standard deviation over {members} values of {group}", scale)
+            if group := link.blocks[number].group:
+                members = len(self.fit.params[name])
+                yield self._coefficients(f"{scale}, the standard deviation over {members} values of {group}", scale)
+                continue
+            title, table = self._coefficients(
+                f"{scale}, the scale of its {np.shape(self.fit.params[name])[-1]} penalised terms", scale
+            )
+            if name in self.shrunk:
+                title += "; edf is how many of them the data use"
+                table.insert(0, "edf", (1 - self.shrunk[name]).sum(-1).clip(0).round(1).ravel()[: len(table)])
+            yield title, table
 
     def _sections(self) -> Iterator[Section]:
         links: list[Link] = [link for link in self._model.links.values() if link.blocks] if self._model else []

@@ -9,7 +9,7 @@ import scipy
 from ppl_hmm.engine.limits import check_size
 from ppl_hmm.inference.lbfgs import Evaluator, checked, covariance_root, curvatures
 from ppl_hmm.inference.problem import Problem
-from ppl_hmm.inference.random_effects import Integrated
+from ppl_hmm.inference.random_effects import Integrated, effect_sites
 from ppl_hmm.inference.unconstrained import moved_by
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.hmm import HMM
@@ -27,6 +27,11 @@ class Uncertainty(NamedTuple):
     errors: Values  # in the shapes of `params`. NaN is fixed, on its boundary or open
     is_open: Values  # which entries run away, or are left open by the data
     in_coordinates: tuple[np.ndarray, np.ndarray] | None = None  # the density's point and root, unless it was stored
+
+    def conditional_variances(self, model: HMM, params: Params) -> Values:
+        """Of the effects given the rest, whose directions come last."""
+        count = sum(np.size(params[name]) for name in effect_sites(model))
+        return by_site(self.root[:, -count:].power(2).sum(1), params) if count else {}
 
     def draws(self, problem: Problem, params: Params, count: int, rng: np.random.Generator) -> Values:
         """An HMM's need no data. Only a run of a program tells what its sites may be."""
@@ -97,9 +102,8 @@ def _conditional_spread(problem: Problem, integrated: Integrated, point: np.ndar
     for name, unknown in problem.density.unknowns.items():
         if not integrated.is_outer[unknown.place].all():
             entries[unknown.place] = places[name if name in places else name.removesuffix("_free")].ravel()
-    blocks = [own[used] for own, used in zip(integrated._root_at(point), integrated._is_used)]
-    root = scipy.sparse.block_diag(blocks, "coo")
-    return scipy.sparse.csr_array((root.data, (entries[integrated._inner[root.row]], root.col)), (count, root.shape[1]))
+    root = integrated.conditional_root(point).tocoo()
+    return scipy.sparse.csr_array((root.data, (entries[root.row], root.col)), (count, root.shape[1]))
 
 
 def _own_widths(evaluate: Evaluator, point: np.ndarray, widths: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.engine.bound_hmm import fixed_at_first, values_of
-from ppl_hmm.engine.given_rows import arguments_at, coded_for
+from ppl_hmm.engine.given_rows import arguments_at, coded_for, warn_if_far
 from ppl_hmm.engine.limits import Seed, check_size, generator
 from ppl_hmm.engine.params import Draws, count_of, read_params
 from ppl_hmm.inference.diagnostics import ConvergenceWarning
@@ -113,11 +113,11 @@ def parameters_with(
         return _quantities(model, arguments_at(model, at, values_of(model, values), rng), gap)
 
     found = quantities(drawn or given)
+    warn_if_far(model, at)
     if drawn is None or drawn is given:  # a stay's mean over a posterior may be infinite
         middles = {name: (np.median if name == "mean_stay" else np.mean)(v, 0) for name, (_, v) in found.items()}
     else:
-        with warnings.catch_warnings(action="ignore"):  # they have just been given
-            middles = {name: value[0] for name, (_, value) in quantities(given).items()}
+        middles = {name: value[0] for name, (_, value) in quantities(given).items()}
     ends = {name: interval_of(value, prob) for name, (_, value) in found.items()}
     is_unknown = isinstance(params, Fit) and drawn is None and params.free_parameters > 0
     lower, upper = ({name: own[end] + (np.nan if is_unknown else 0) for name, own in ends.items()} for end in (0, 1))
