@@ -1,31 +1,26 @@
 """An HMM with its data as a Pyro program: its sites, and then its chain."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
 from torch import Tensor
-from torch.distributions import Transform
 
 from ppl_hmm.chain.observed import from_steps
 from ppl_hmm.chain.running import untraced
 from ppl_hmm.chain.tabled import Emits, declare_tables
-from ppl_hmm.chain.transforms import Linear
-from ppl_hmm.model.arrays import Arrays
+from ppl_hmm.model.arrays import Arrays, merged
 from ppl_hmm.model.layout import Layout, covariates_of, designs_at
-from ppl_hmm.model.observations import EVERY, evenly_spaced
+from ppl_hmm.model.links import Transforms
+from ppl_hmm.model.observations import EVERY
 from ppl_hmm.model.resolution import Ceiling
-from ppl_hmm.model.scales import Basis
 from ppl_hmm.model.structure import Structure
 from ppl_hmm.model.tables import LogProbs, initial_at, least_reach, log_probs_at, matrices_at, space_at
 from ppl_hmm.model.transitions.markov import TRUNCATION_ERROR, StateSpace
-
-# By site, the map from the coordinates that gradient methods are to use, given the sites that come before it.
-type Transforms = dict[str, Callable[[Arrays], Transform]]
 
 
 def sample_sites(model: Structure, transforms: Transforms | None = None) -> Arrays:
@@ -36,9 +31,10 @@ def sample_sites(model: Structure, transforms: Transforms | None = None) -> Arra
             "Give a value or a prior, or use model.resolve(data)."
         )
     values: Arrays = {}
-    for name, site in model.parameters.items():
-        hints = {"transform": transforms[name](values)} if transforms and name in transforms else {}
-        values[name] = site.sample(model.shapes[name], **hints)[None]
+    for link in model.links.values():
+        for name in link.sites():
+            hints = {"transform": transforms[name](values)} if transforms and name in transforms else {}
+            values[name] = link.given(model.parameters[name], values).sample(model.shapes[name], **hints)[None]
     return values
 
 
@@ -63,14 +59,8 @@ class Program:
 
     @cached_property
     def _transforms(self) -> Transforms:
-        """Gradient methods work on the coefficients of an orthonormal design."""
-        designs = {name: self._layout.designs[name][0] for name in self._model.formulas}
-        bases = {
-            name: Basis.of(design.matrix[evenly_spaced(np.arange(len(design.matrix)), 20_000)])
-            for name, design in designs.items()
-        }
-        linear = {f"{name}_coef": Linear(basis.root, basis.inverse) for name, basis in bases.items()}
-        return {name: partial(_whatever_precedes, transform) for name, transform in linear.items()} | self._given
+        each = (self._model.links[name].transforms(designs) for name, designs in self._layout.designs.items())
+        return merged(*each) | self._given
 
     def __call__(self, data: Any = None) -> Tensor:
         """The chain "z". With durations, its states are the pairs of state and age."""
@@ -118,10 +108,6 @@ class Program:
             return model.emission.log_probs(arguments, numbers.detach().double().numpy(), 1)[0][:, owners]
 
         return Emits(space.size, (len(model.emission.column_kinds()),)[: model.emission.event_dim], score, draw)
-
-
-def _whatever_precedes(transform: Transform, values: Arrays) -> Transform:
-    return transform
 
 
 def as_sampled(model: Structure, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -71,10 +71,9 @@ def _write_parameter(parameter: Parameter) -> Stored:
 
 
 def _write_formula(formula: Formula) -> Stored:
-    coef, scale = (
-        _write_parameter(Parameter("coef", "real", ()).given(given)) for given in (formula.prior, formula.scale_prior)
-    )
-    return {"text": formula.text, "coef": coef, "scale": scale}
+    priors = {"coef": formula.prior, "scale": formula.scale_prior}
+    priors |= {} if formula.shared_prior is None else {"shared_coef": formula.shared_prior}
+    return {"text": formula.text} | {k: _write_parameter(Parameter(k, "real", ()).given(p)) for k, p in priors.items()}
 
 
 def _read_parameter(stored: Any, classes: Classes) -> Any:
@@ -89,7 +88,8 @@ def _read_parameter(stored: Any, classes: Classes) -> Any:
         values = pd.Series(values, *axes, object) if len(axes) == 1 else pd.DataFrame(values, *axes, object)
     if "formula" in stored:
         coef, scale = (_read_parameter(stored["formula"][key], classes) for key in ("coef", "scale"))
-        prior = Formula(stored["formula"]["text"], coef, scale_prior=scale)
+        shared = _read_parameter(stored["formula"].get("shared_coef", {}), classes)
+        prior = Formula(stored["formula"]["text"], coef, scale_prior=scale, shared_prior=shared)
     given = prior if values is None else values if prior is None else Partial(values, prior)
     return Shared(given) if stored.get("shared") else given
 
