@@ -34,6 +34,7 @@ from ppl_hmm.storage import load, save
 from ppl_hmm.verbs.best_paths import all_paths, best_paths
 from ppl_hmm.verbs.chances import chance_of, which_model
 from ppl_hmm.verbs.comparison import compare
+from ppl_hmm.verbs.effects import parameters_at
 from ppl_hmm.verbs.exact import backward, filter, forward, log_joint, log_likelihood, sample_paths, smooth, viterbi
 from ppl_hmm.verbs.forecasts import forecast
 from ppl_hmm.verbs.pointwise import pointwise_log_likelihood
@@ -91,6 +92,7 @@ __all__ = [
     "log_joint",
     "log_likelihood",
     "marginalize",
+    "parameters_at",
     "plot_emissions",
     "plot_forecast",
     "plot_history",

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 
 from ppl_hmm.inference.fit import Fit
+from ppl_hmm.inference.uncertainty import Uncertainty, by_site, end_to_end
+from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.families.any_distribution import AnyDistribution
 from ppl_hmm.model.families.bernoulli import Bernoulli
 from ppl_hmm.model.families.binomial import Binomial
@@ -220,7 +223,34 @@ def write_fit(fit: Fit) -> Stored:
         "converged": bool(fit.converged),
         "free_parameters": int(fit.free_parameters),
         "observations": float(fit.observations),
-    } | _present(ordered_by=fit.ordered_by or None, times_found=int(fit.times_found) or None)
+    } | _present(
+        ordered_by=fit.ordered_by or None,
+        times_found=int(fit.times_found) or None,
+        covariance=_write_uncertainty(fit._uncertainty, fit.params) if fit.quick_errors() else None,
+    )
+
+
+def _write_uncertainty(uncertainty: Uncertainty | None, params: Params) -> Stored | None:
+    """A sparse root of the covariance of the entries of `params`, end to end; and which of those are open."""
+    if uncertainty is None:
+        return None
+    root, is_open = uncertainty.root.tocoo(), end_to_end(uncertainty.is_open, params)
+    parts = {"rows": root.row, "columns": root.col, "values": root.data, "open": np.flatnonzero(is_open)}
+    return {key: write_array(part) for key, part in parts.items()}
+
+
+def _read_uncertainty(stored: Any, params: Params, errors: Values) -> Uncertainty:
+    count, values = sum(map(np.size, params.values())), read_array(expect(expect(stored, dict)["values"], list))
+    rows, columns, unsettled = (
+        np.array([expect(place, int) for place in expect(stored[key], list)], np.int64)
+        for key in ("rows", "columns", "open")
+    )
+    if not (
+        np.isfinite(values).all() and all(((own >= 0) & (own < count)).all() for own in (rows, columns, unsettled))
+    ):
+        raise ValueError("its covariance does not match its parameters")
+    root = scipy.sparse.csr_array((values, (rows, columns)), (count, columns.max(initial=0) + 1))
+    return Uncertainty(root, errors, by_site(np.isin(np.arange(count), unsettled), params))
 
 
 def read_fit(stored: Any, model: HMM) -> Fit:
@@ -246,4 +276,6 @@ def read_fit(stored: Any, model: HMM) -> Fit:
     )
     fit.model.refuse_unknowns()
     vars(fit)["standard_errors"] = errors
+    if "covariance" in stored:
+        vars(fit)["_uncertainty"] = _read_uncertainty(stored["covariance"], fit.params, errors)
     return fit

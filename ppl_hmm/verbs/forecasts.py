@@ -178,5 +178,7 @@ def forecast_from(
         shares = [(paths == state).mean(0) for state in range(len(bound.states))]
         mean[:, 1:] = np.stack(shares, -1).reshape(mean.shape)[:, 1:]
     observations, offsets = bound.shown(numbers), np.arange(len(rows) + 1) * rows.shape[1]
-    layout = Steps(observations[0], offsets, bound.steps.several, index=index, columns=bound.column_names)
+    layout = Steps(
+        observations[0], offsets, bound.steps.several, names=bound.steps.names, index=index, columns=bound.column_names
+    )
     return Forecast(layout, bound.states, mean.reshape(len(index), -1), observations, paths, past, bound.columns)
