@@ -27,7 +27,7 @@ Kind = Literal["fixed", "offset", "random", "penalised"]
 
 
 class Block(NamedTuple):
-    """Terms whose coefficients are of one kind. A formula's first block is its ordinary terms."""
+    """Terms whose coefficients are of one kind. A formula's ordinary terms come first, and those with a scale last."""
 
     text: str  # with a placeholder for each lag and quoted name
     reads: dict[str, tuple[str, int]]  # by its name in the text, each column and its lag
@@ -87,7 +87,7 @@ def _blocks(side: str) -> tuple[Block, ...]:
     text, shared = _taken_out("shared", text)
     text, offsets = _taken_out("offset", text)
     fixed, penalised = _parametric(text, is_shared=False)
-    blocks = [fixed, *(_block(terms)._replace(kind="random", label=group) for terms, group in random)]
+    blocks = [fixed]
     if shared:
         common, more = _parametric(text := " + ".join(shared), is_shared=True)
         penalised += more
@@ -106,6 +106,7 @@ def _blocks(side: str) -> tuple[Block, ...]:
         if _LAGS.search(total):
             raise ValueError("an offset is one number a step, so it cannot hold lags(...). Add up lag(column, steps).")
         blocks.append(_without_intercept(_block(_as_one_term(total)))._replace(kind="offset", label="offset"))
+    blocks += [_block(terms)._replace(kind="random", label=group) for terms, group in random]
     labels = [block.label for block in blocks + penalised]
     if twice := {label for label in labels if labels.count(label) > 1}:
         raise ValueError(f"two of its parts would both be named {min(twice)!r}. Drop one, or rename its column.")

@@ -10,10 +10,10 @@ from ppl_hmm.inference.em import EM
 from ppl_hmm.inference.gradient_search import FIT_ERROR, GradientSearch, Starts, refuse_impossible
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.lbfgs import LBFGS
-from ppl_hmm.inference.multistart import RACE_TOL, rank
+from ppl_hmm.inference.multistart import RACE_TOL, distinct, rank
 from ppl_hmm.inference.output import Estimate, Ordered
 from ppl_hmm.inference.problem import NoClosedForm, Problem
-from ppl_hmm.inference.random_effects import Integrated
+from ppl_hmm.inference.random_effects import Integrated, scales_of_effects
 from ppl_hmm.inference.starts import HMMStarts, started_at, without_effects
 from ppl_hmm.inference.subject_modes import with_best_effects
 from ppl_hmm.inference.trouble import warn_of_collapse
@@ -89,7 +89,7 @@ def by_gradients(problem: Problem, starts: Starts | None, goal: Goal) -> Estimat
         run = search.climbed(search.run_from(run.x), max_iter, tol)
         history = history[:-1] + run.history
     values, _, ordered_by = _in_order(problem, run.x, sorts)
-    cause = f"{run.collapsed!r} fell towards zero" * bool(run.collapsed)
+    cause = _collapse_of(run.collapsed)
     return Estimate(
         values, problem.density.log_likelihood(run.x), _padded(history, goal), run.converged, cause, ordered_by, times
     )
@@ -98,25 +98,40 @@ def by_gradients(problem: Problem, starts: Starts | None, goal: Goal) -> Estimat
 @serial_blas
 def _by_laplace(problem: HMMProblem, goal: Goal) -> Estimate:
     """With the random effects integrated out."""
-    starts = without_effects(problem, goal.init, goal.rng())[: goal.restarts]
-    while problem.enlarge(problem.values_at(problem.density.locate(starts[0])[0][None]), FIT_ERROR):
+    starts, times = without_effects(problem, goal.init, goal.rng())
+    points = [problem.density.locate(start)[0] for start in starts[: goal.restarts]]
+    while problem.enlarge(problem.values_at(points[0][None]), FIT_ERROR):
         pass
-    density, effects = problem.density, problem.random_effects()
 
-    def climbed(x: np.ndarray) -> tuple[LBFGS, Integrated]:
-        integrated = Integrated(density, effects, x)
+    def climbed(x: np.ndarray, tol: float) -> tuple[LBFGS, Integrated]:
+        scales = scales_of_effects(problem.model, problem.density)
+        integrated = Integrated(problem.density, problem.random_effects(), x, scales=scales)
         outer = x[integrated.is_outer]
-        run = LBFGS(integrated, outer, measures_curvature=len(outer) <= 300)
-        return run.climb(goal.max_iter, max(goal.tol, RACE_TOL)), integrated
+        run = LBFGS(integrated, outer, measures_curvature=len(outer) <= 300, guide=integrated.roughly)
+        return run.climb(goal.max_iter, tol), integrated
 
-    run, integrated = min((climbed(density.locate(start)[0]) for start in starts), key=lambda own: rank(own[0]))
+    each = [climbed(x, rough := max(goal.tol, RACE_TOL)) for x in points]
+    run, integrated = min(each, key=lambda own: rank(own[0]))
+    times_found = sum(count for count, (other, _) in zip(times, each) if len(distinct([run, other])) == 1)
     x = integrated.whole(run.x)
     if goal.init is None and not np.array_equal(better := with_best_effects(problem, x, goal.rng()), x):
-        run, integrated = min([(run, integrated), climbed(better)], key=lambda own: rank(own[0]))
+        run, integrated = min([(run, integrated), climbed(better, rough)], key=lambda own: rank(own[0]))
     if run.climb(goal.max_iter, goal.tol).value == -np.inf:
-        refuse_impossible(density, integrated.whole(run.x))
-    values, _, ordered_by = _in_order(problem, integrated.whole(run.x), goal.sorts)
-    return Estimate(values, integrated.log_likelihood(run.x), _padded(run.history, goal), run.converged, "", ordered_by)
+        refuse_impossible(problem.density, integrated.whole(run.x))
+    history, fallen = run.history, np.zeros(len(x), bool)
+    fallen[integrated.is_outer] = run.fallen() & (not run.converged)
+    while problem.enlarge(problem.values_at((x := integrated.whole(run.x))[None]), FIT_ERROR):
+        run, integrated = climbed(x, goal.tol)
+        history = history[:-1] + run.history
+    sites = problem.density.unknowns.items()
+    collapsed = [name for name, site in sites if site.kind == "positive" and fallen[site.place].any()]
+    values, _, ordered_by = _in_order(problem, x, goal.sorts)
+    ending = run.converged, _collapse_of(collapsed[0] if collapsed else ""), ordered_by, times_found
+    return Estimate(values, integrated.log_likelihood(run.x), _padded(history, goal), *ending)
+
+
+def _collapse_of(site: str) -> str:
+    return site and f"{site!r} fell towards zero"
 
 
 def _padded(history: list[float], goal: Goal) -> list[float]:

@@ -11,6 +11,7 @@ from ppl_hmm.process import serial_blas
 Evaluator = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 _PROBES = 13
+_GUIDED_UPDATES = 3
 
 
 def checked(evaluate: Evaluator, x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -59,10 +60,15 @@ def covariance_root(evaluate: Evaluator, x: np.ndarray, widths: np.ndarray) -> n
 
 
 class LBFGS:
-    """One start, as far as it has climbed. Its `history` never falls."""
+    """One start, as far as it has climbed. Its `history` never falls.
 
-    def __init__(self, evaluate: Evaluator, x: np.ndarray, *, measures_curvature: bool) -> None:
-        self._evaluate, self._measures = evaluate, measures_curvature
+    A `guide` is a cheaper density that curves as this one does near the highest point yet. It is measured instead.
+    """
+
+    def __init__(
+        self, evaluate: Evaluator, x: np.ndarray, *, measures_curvature: bool, guide: Evaluator | None = None
+    ) -> None:
+        self._evaluate, self._measures, self._guide = evaluate, measures_curvature, guide
         self.start = self.x = x
         self.value, self.slope = checked(evaluate, x)
         self.history, self.converged, self.collapsed = [self.value], False, ""
@@ -84,7 +90,7 @@ class LBFGS:
         """Until it has had `updates` in all, or less than `tol` is left to gain, or it can rise no further."""
         self.converged = False
         while len(self.history) <= updates and self.value > -np.inf:
-            if self._age >= (20 + 2 * len(self.x) if self._measures else max(40, len(self.history) // 3)):
+            if self._age >= self._lifetime():
                 self._restart()
             direction = self._direction()
             left = self.slope @ direction / 2
@@ -101,17 +107,27 @@ class LBFGS:
                 break
         return self
 
+    def _lifetime(self) -> int:
+        """The updates after which the curvature is measured again."""
+        if not self._measures:
+            return max(40, len(self.history) // 3)
+        return _GUIDED_UPDATES if self._guide else 20 + 2 * len(self.x)
+
+    def fallen(self) -> np.ndarray:
+        """Which coordinates have gone far down and still gain. A rate that tends to zero gains ever less."""
+        return (self.x - self.start < -7) & (np.abs(self.slope) > 0.1)
+
     def _restart(self) -> None:
         self._pairs.clear()
         self._age = 0
         if self._measures:
-            root = covariance_root(self._evaluate, self.x, self.widths)
+            root = covariance_root(self._guide or self._evaluate, self.x, self.widths)
             with serial_blas:
                 self._metric, self._gain = root @ root.T, 1.0
             self.widths = np.minimum(np.sqrt(self._metric.diagonal()), 1e3 * (1 + np.abs(self.x)))
         else:
             for _ in range(1 + (len(self.history) == 1)):  # the first widths are no guide to the steps
-                self.widths, self._gain = rough_widths(self._evaluate, self.x, self.widths), 1.0
+                self.widths, self._gain = rough_widths(self._guide or self._evaluate, self.x, self.widths), 1.0
 
     def _scaled(self, vector: np.ndarray) -> np.ndarray:
         return vector * self.widths**2 if self._metric is None else self._metric @ vector

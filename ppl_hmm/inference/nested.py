@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ppl_hmm.chain.running import isolated
+from ppl_hmm.data.terms import Design
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.random_effects import effect_sites
 from ppl_hmm.model.arrays import Values
@@ -17,10 +18,14 @@ def nested_in(problem: HMMProblem) -> HMMProblem | None:
     """Without its random effects; or if it has none, without the formulas that have no closed form."""
     model, layout, numerical = problem.resolved, problem.layout, problem.blocks.numerical
     sites: dict[str, Parameter] = {}
+
+    def parametric(name: str, designs: list[Design]) -> list[Design]:
+        return designs[: min(model.links[name].effects(), default=None)]
+
     for name in model.formulas:
-        link, is_constant = model.links[name], layout.designs[name][0].coding["terms"] == ["Intercept"]
-        coef, effects = f"{name}_coef", [site for pair in link.effects().values() for site in pair]
-        if coef in numerical and (is_constant or not problem.has_random_effects):
+        link, terms = model.links[name], [design.coding["terms"] for design in parametric(name, layout.designs[name])]
+        effects = [site for pair in link.effects().values() for site in pair]
+        if f"{name}_coef" in numerical and (terms == [["Intercept"]] or not problem.has_random_effects):
             sites[name] = link.argument._replace(prior=None)
         for effect in effects if problem.has_random_effects and name not in sites else ():
             sites[effect] = model.parameters[effect].given(model.parameters[effect].ordinary(model.shapes[effect]))
@@ -28,7 +33,7 @@ def nested_in(problem: HMMProblem) -> HMMProblem | None:
         return None
 
     def kept(designs: Designs) -> Designs:
-        return {name: own[:1] for name, own in designs.items() if name not in sites}
+        return {name: parametric(name, own) for name, own in designs.items() if name not in sites}
 
     gone = {site for name in sites.keys() & model.links.keys() for site in model.links[name].sites()}
     simpler = model._with(

@@ -56,10 +56,19 @@ def _fixed_part(mimics: Tensor, coefficients: Tensor) -> Tensor:
     return (mimics[:, None] * coefficients.reshape(-1, 1, coefficients.shape[-1])).sum(-1)
 
 
-def _given(information: Tensor, pull: Tensor, mimics: Tensor, sites: tuple[str, str], values: Arrays) -> _Standardising:
+def _given(
+    information: Tensor,
+    pull: Tensor,
+    mimics: Tensor | None,
+    sites: tuple[str, str],
+    shape: tuple[int, ...],
+    values: Arrays,
+) -> _Standardising:
     coefficients, scale = (values[name][0] for name in sites)
+    if mimics is None:  # a spline, which is orthogonal to its line and has one scale for all its terms
+        return _Standardising(information, pull, scale[..., None].expand(shape).reshape(pull.shape[1:]), shape)
     pull = pull - (information * _fixed_part(mimics, coefficients).reshape(*pull.shape[:-1], 1, -1)).sum(-1)
-    return _Standardising(information, pull, scale.reshape(pull.shape[1:]), (len(pull), *scale.shape))
+    return _Standardising(information, pull, scale.reshape(pull.shape[1:]), shape)
 
 
 def _mimics(fixed: Design, random: Design, groups: int) -> Tensor:
@@ -85,22 +94,21 @@ def standardised(problem: HMMProblem, start: Sites, rng: np.random.Generator | N
         if site not in density.unknowns:  # some of its entries are fixed
             continue
         z, place, designs = values[site][0], density.unknowns[site].place, problem.layout.designs[name]
-        size = math.prod(z.shape[-1 - model.parameters[site].dims[-2].endswith("_logit") :])
-        entries = np.arange(place.start, place.stop).reshape(len(z), -1, size)
+        dims, is_grouped = model.parameters[site].dims, designs[number].groups is not None
+        size = math.prod(z.shape[-1 - any(dim.endswith("_logit") for dim in dims[-2:-1]) :])
+        entries = np.arange(place.start, place.stop).reshape(len(z) if is_grouped else 1, -1, size)
         curvature = np.zeros((*entries.shape, size))
         for block, column in np.ndindex(entries.shape[1:]):  # all the groups at once, as they hardly interact
             moved = x.copy()
             moved[entries[:, block, column]] += _STEP
             curvature[:, block, column] = (slope - evaluate(moved)[1])[entries[:, block]] / _STEP
         sizes, directions = np.linalg.eigh(curvature - np.eye(size))
-        scale = values[scale_site][0].reshape(-1, size)
+        scale = values[scale_site][0]
+        scale = (scale if is_grouped else scale[..., None].repeat(z.shape[-1], -1)).reshape(-1, size)
         information = (directions * sizes.clip(0)[..., None, :]) @ directions.mT / scale[..., None] / scale[:, None]
-        mimics = _mimics(designs[0], designs[number], len(z))
-        own = scale * x[entries] + _fixed_part(mimics, torch.tensor(values[f"{name}_coef"][0])).numpy().reshape(
-            entries.shape
-        )
-        pull = (slope + x)[entries] / scale + np.matvec(information, own)
-        transforms[site] = partial(
-            _given, torch.tensor(information), torch.tensor(pull), mimics, (f"{name}_coef", scale_site)
-        )
+        own, mimics = scale * x[entries], _mimics(designs[0], designs[number], len(z)) if is_grouped else None
+        if mimics is not None:
+            own += _fixed_part(mimics, torch.tensor(values[f"{name}_coef"][0])).numpy().reshape(entries.shape)
+        pull, sites = (slope + x)[entries] / scale + np.matvec(information, own), (f"{name}_coef", scale_site)
+        transforms[site] = partial(_given, torch.tensor(information), torch.tensor(pull), mimics, sites, z.shape)
     return transforms, problem.sites_of(values, 0)

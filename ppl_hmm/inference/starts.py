@@ -31,20 +31,20 @@ class HMMStarts:
         self._problem, self._neighbours = problem, Neighbours(problem)
         self._at_mode = problem.for_use("map") if problem.use == "draw" else problem
 
-    def nested(self, choose: Callable[[list[Any]], list[Any]], rng: np.random.Generator) -> list[Sites]:
-        """Some optima of the simpler model inside it, if there is one."""
+    def nested(self, choose: Callable[[list[Any]], list[Any]], rng: np.random.Generator) -> tuple[list[Sites], int]:
+        """Some optima of the simpler model inside it, if there is one; and how many starts reached the first."""
         if not (simpler := nested_in(self._at_mode)):
-            return []
+            return [], 0
         if simpler.blocks.numerical:
-            runs = GradientSearch(simpler.density, HMMStarts(simpler), 1000, None).optima(None, rng, seconds=0.2).runs
+            runs, times = GradientSearch(simpler.density, HMMStarts(simpler), 1000, None).optima(None, rng, seconds=0.2)
             values = simpler.values_at(np.array([run.x for run in choose(distinct(runs))]))
         else:
-            thetas = [run.theta for run in choose(distinct(EM(simpler, 1000).optima(None, rng).runs))]
-            values = simpler.blocks.unpack(np.array(thetas))
-        return self._each(from_nested(self._at_mode, simpler, values))
+            optima, times = EM(simpler, 1000).optima(None, rng)
+            values = simpler.blocks.unpack(np.array([run.theta for run in choose(distinct(optima))]))
+        return self._each(from_nested(self._at_mode, simpler, values)), times
 
     def fresh(self, count: int, rng: np.random.Generator) -> list[Sites]:
-        found = self.nested(lambda runs: runs[: min(count, _MOST_NESTED)], rng)
+        found = self.nested(lambda runs: runs[: min(count, _MOST_NESTED)], rng)[0]
         return (
             found + self._warmed(fresh_guesses(self._at_mode, count - len(found), rng)) if count > len(found) else found
         )
@@ -77,10 +77,16 @@ def _far_apart(most: int, runs: list[Any]) -> list[Any]:
     return [run for run in rivals(runs) if run is runs[0] or run.history[-1] < runs[0].history[-1] - 0.5][:most]
 
 
-def without_effects(problem: HMMProblem, init: Params | None, rng: np.random.Generator) -> list[Sites]:
-    """Random effects would fit any guess, so they start at zero, from the best optima of the model without them."""
+def without_effects(
+    problem: HMMProblem, init: Params | None, rng: np.random.Generator
+) -> tuple[list[Sites], list[int]]:
+    """Random effects would fit any guess, so they start at zero, from the best optima of the model without them.
+
+    Each comes with how many starts are known to have reached it.
+    """
+    starts, times = HMMStarts(problem).nested(partial(_far_apart, 1 if init else 2), rng)
     given = problem.to_sites(init) if init else {}
-    return [{**own, **given} for own in HMMStarts(problem).nested(partial(_far_apart, 1 if init else 2), rng)]
+    return [{**own, **given} for own in starts], [0] if init else [times, 1]
 
 
 def modes_of(
@@ -92,7 +98,8 @@ def modes_of(
         refuse_impossible(problem.density, optima[0].x)
     while problem.enlarge(problem.values_at(optima[0].x[None]), FIT_ERROR):
         search = GradientSearch(problem.density, None, 1000, executor)
-        optima = distinct([search.climbed(search.run_from(run.x), 200, RACE_TOL) for run in rivals(optima)])
+        optima = sorted((search.climbed(search.run_from(run.x), 200, RACE_TOL) for run in rivals(optima)), key=rank)
+        optima = unlike(optima, problem.values_at(np.array([run.x for run in optima])), any_order=False)
     evaluate = problem.density.new_evaluator()
 
     def around(run: LBFGS) -> Gaussian:
@@ -106,7 +113,7 @@ def modes_of(
 def _optima(problem: Problem, init: Params | None, rng: np.random.Generator, executor: Executor | None) -> list[LBFGS]:
     hmm = problem if isinstance(problem, HMMProblem) else None
     if hmm and hmm.has_random_effects:
-        return [_with_effects(hmm, without_effects(hmm, init, rng), rng)]
+        return [_with_effects(hmm, without_effects(hmm, init, rng)[0], rng)]
     search, start = (
         GradientSearch(problem.density, HMMStarts(hmm) if hmm else None, 1000, executor),
         problem.density.start,

@@ -5,7 +5,7 @@ import numpy as np
 from ppl_hmm.engine.bound_hmm import BoundHMM
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.lbfgs import LBFGS
-from ppl_hmm.inference.random_effects import coupled_effects
+from ppl_hmm.inference.random_effects import coupled_effects, own_effects, with_effects_prior
 
 _RESTARTS = 4
 _LEAST_GAIN = 1.0
@@ -16,7 +16,11 @@ def with_best_effects(problem: HMMProblem, x: np.ndarray, rng: np.random.Generat
     effects, owners = coupled_effects(problem.model, problem.layout, problem.density.unknowns)
     if len(effects) == 1:
         return x
-    places, evaluate, best = effects[effects >= 0], problem.density.new_evaluator(), x.copy()
+    evaluate, effects = (
+        with_effects_prior(problem.density, problem.density.new_evaluator(), effects),
+        own_effects(effects),
+    )
+    places, best = effects[effects >= 0], x.copy()
 
     def at(z: np.ndarray) -> np.ndarray:
         point = x.copy()
@@ -25,12 +29,12 @@ def with_best_effects(problem: HMMProblem, x: np.ndarray, rng: np.random.Generat
 
     def joint(z: np.ndarray) -> tuple[float, np.ndarray]:
         value, slope = evaluate(at(z))
-        return (value - z @ z / 2, slope[places] - z) if problem.use == "mle" else (value, slope[places])
+        return value, slope[places]
 
     def heights(point: np.ndarray) -> np.ndarray:
         bound = BoundHMM(problem.model, problem.layout, problem.values_at(point[None]), problem.space)
         priors = -np.square(point[effects] * (effects >= 0)).sum(1) / 2
-        return np.bincount(owners, bound.first.log_likelihoods(), len(effects)) + priors
+        return np.bincount(owners + 1, bound.first.log_likelihoods(), len(effects) + 1)[1:] + priors
 
     tops = heights(x) + _LEAST_GAIN
     for _ in range(_RESTARTS):
