@@ -20,6 +20,7 @@ from ppl_hmm.model.families.mixture import Mixture
 from ppl_hmm.model.families.multivariate_normal import DiagonalNormal, MultivariateNormal
 from ppl_hmm.model.families.negative_binomial import NegativeBinomial
 from ppl_hmm.model.families.normal import Normal
+from ppl_hmm.model.families.observed import Observed
 from ppl_hmm.model.families.poisson import Poisson
 from ppl_hmm.model.families.wrapped_cauchy import WrappedCauchy
 from ppl_hmm.model.families.zero_inflated import ZeroInflated
@@ -27,6 +28,7 @@ from ppl_hmm.model.formula import Formula
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.parameters import Partial, Shared
 from ppl_hmm.model.priors import FlatInLogs, InverseWishart
+from ppl_hmm.model.transitions.continuous_time import ContinuousTime
 from ppl_hmm.plots.diagrams import plot_state_diagram, plot_trellis
 from ppl_hmm.plots.model_plots import plot_emissions, plot_history, plot_states, plot_transitions
 from ppl_hmm.plots.result_plots import plot_forecast, plot_residuals
@@ -50,6 +52,7 @@ __all__ = [
     "Bernoulli",
     "Binomial",
     "Categorical",
+    "ContinuousTime",
     "ConvergenceWarning",
     "DegenerateWarning",
     "DiagonalNormal",
@@ -68,6 +71,7 @@ __all__ = [
     "MultivariateNormal",
     "NegativeBinomial",
     "Normal",
+    "Observed",
     "Partial",
     "Poisson",
     "Sequences",

@@ -14,6 +14,7 @@ _REMEDY = "Convert the column first, with pd.to_datetime(column, format=...)."
 
 
 def read_times(given: np.ndarray | pd.Index, argument: str = "time") -> pd.Index:
+    """Numbers stay numbers."""
     is_plain = isinstance(given, TEMPORAL) or (isinstance(given.dtype, np.dtype) and given.dtype.kind not in "OU")
     times = pd.Index(
         given if is_plain else [time.strip() if isinstance(time, str) else time for time in given.tolist()]
@@ -27,15 +28,18 @@ def read_times(given: np.ndarray | pd.Index, argument: str = "time") -> pd.Index
             return _dates(times, argument)
     for number in numbers[~np.isfinite(numbers)]:
         raise ValueError(f"{argument}: expected finite numbers or dates, got {number}. Correct it, or drop the row.")
-    return _unless_digits_of_dates(numbers)
+    return numbers
 
 
-def _unless_digits_of_dates(numbers: pd.Index) -> pd.Index:
+def with_digits_as_dates(numbers: pd.Index) -> pd.Index:
     """20210131 and 202101 are dates: as numbers, each new month or year would look like a gap."""
+    if isinstance(numbers, TEMPORAL):
+        return numbers
     for spelling, year in (("%Y%m%d", 10_000), ("%Y%m", 100)):
         if len(numbers) and 1700 * year < numbers.min() <= numbers.max() < 2200 * year and not (numbers % 1).any():
             with suppress(ValueError):
-                return pd.to_datetime(numbers.astype(np.int64).astype(str), format=spelling)
+                codes, found = pd.factorize(numbers.astype(np.int64))
+                return pd.to_datetime(found.astype(str), format=spelling)[codes]
     return numbers
 
 

@@ -10,7 +10,7 @@ from ppl_hmm.data.containers import AmbiguousShape, Columns, as_array, read_valu
 from ppl_hmm.data.dates import read_times
 from ppl_hmm.data.keys import grouped, joint_key, key_of, one_a_step
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.data.times import check_dates_in_order, in_time_order
+from ppl_hmm.data.times import at_their_times, check_dates_in_order, in_time_order, on_a_grid
 from ppl_hmm.data.weights import read_weights, weights_from_rows
 
 Data = Any
@@ -26,7 +26,8 @@ class Sequences:
     - `columns`: the frame's observed column or columns; by default, all that have no other role. A `Formula` reads
       its covariates from any of the others.
     - `by`: the sequence that each row belongs to. Sequences keep the order in which they first appear.
-    - `time`: orders the rows. Spacing must be even, unless `gaps` is "missing" (fill them) or "ignore".
+    - `time`: orders the rows. In discrete time they must be evenly spaced, unless `gaps` is "missing" (fill them) or
+      "ignore".
 
     With a DataFrame, `labels`, `weights`, `by` and `time` name columns.
 
@@ -61,27 +62,32 @@ class Sequences:
         self._values = list(values) if isinstance(values, Iterator) else values
         self._lengths, self._roles, self._gaps = lengths, roles, gaps
         self._read: dict[int, Steps] = {}
+        self._on_grid: dict[int, Steps] = {}
         # Only the emission can tell rows from short sequences, so complain now only if neither reading works.
         try:
-            self.read(0)
+            self.read(0, gaps is None)
         except AmbiguousShape:
             try:
-                self.read(1)
+                self.read(1, gaps is None)
             except ValueError as error:
                 if self._frame is None:
                     error.add_note("Each row was read as a step. If each is a sequence, pass list(values).")
                 raise
         except ValueError:
             with suppress(TypeError, ValueError):
-                self.read(1)
-            if not self._read:
+                self.read(1, gaps is None)
+            if not (self._on_grid if gaps else self._read):
                 raise
 
-    def read(self, event_dim: int) -> Steps:
+    def read(self, event_dim: int, at_any_times: bool = False) -> Steps:
         """The steps, for an emission whose values have `event_dim` dimensions."""
         if event_dim not in self._read:
             self._read[event_dim] = self._arranged(read_values(self._values, self._lengths, event_dim))
-        return self._read[event_dim]
+        if (steps := self._read[event_dim]).times is None or at_any_times:
+            return steps
+        if event_dim not in self._on_grid:
+            self._on_grid[event_dim] = on_a_grid(steps)
+        return self._on_grid[event_dim]
 
     def _arranged(self, steps: Steps) -> Steps:
         labels, weights, by, time = self._roles.values()
@@ -100,27 +106,29 @@ class Sequences:
             check_dates_in_order(steps)
             return steps
         codes, used = pd.factorize(keys["time"].codes[rows])
-        return in_time_order(steps, read_times(keys["time"].found[used], steps.title("time"))[codes], self._gaps)
+        return in_time_order(steps, read_times(keys["time"].found[used], steps.title("time"))[codes])
 
     def __len__(self) -> int:
         return next(iter(self._read.values())).count
 
     def __repr__(self) -> str:
-        return f"Sequences({len(self)} sequences, {len(next(iter(self._read.values())).values)} steps)"
+        return (
+            f"Sequences({len(self)} sequences, {len(next(iter((self._on_grid or self._read).values())).values)} steps)"
+        )
 
 
-def read(data: Data, event_dim: int, lengths: Any = None) -> Steps:
+def read(data: Data, event_dim: int, lengths: Any = None, *, is_continuous: bool = False) -> Steps:
     """Any data that a verb takes."""
     if not isinstance(data, Sequences):
         steps = read_values(without_unnamed(data) if isinstance(data, pd.DataFrame) else data, lengths, event_dim)
         check_dates_in_order(steps)
     elif lengths is None:
-        steps = data.read(event_dim)
+        steps = data.read(event_dim, is_continuous)
     else:
         raise ValueError("lengths: these data are Sequences already. Give the lengths to Sequences(...) instead.")
     if len(steps.values) == 0:
         raise ValueError("data: expected at least one step, but they are empty.")
-    return steps
+    return at_their_times(steps) if is_continuous else steps
 
 
 def _split_frame(frame: pd.DataFrame, columns: Any, roles: dict[str, Any]) -> tuple[Columns, dict[str, Any]]:

@@ -28,6 +28,8 @@ class Steps:
     stream: str | None = None  # the one column of several that these values are
     time_column: Any = None  # the name of the one that gave the `times`
     gaps: str | None = None  # as `Sequences` was told
+    to_come: int = 0  # how many of each sequence's last steps are to be forecast
+    continues: bool = False  # whether earlier steps came before these, as in a stream
     headings: dict[str, Any] = field(default_factory=dict)  # of each Series, by its role, for error messages
     _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, init=False, repr=False)
 
@@ -53,8 +55,9 @@ class Steps:
         """These rows, under the same offsets. Row -1 is a missing step."""
         labels = None if self.labels is None else _take(self.labels, rows)
         index = None if self.index is None else self.index[rows]
+        times = None if self.times is None else self.times[rows]
         sources = rows if self.rows is None else np.where(rows < 0, -1, self.rows[rows])
-        return replace(self, values=_take(self.values, rows), labels=labels, index=index, rows=sources)
+        return replace(self, values=_take(self.values, rows), labels=labels, index=index, times=times, rows=sources)
 
     def column(self, name: str) -> pd.Series | None:
         """A column or index level of the user's table, with a row for each step and any index."""
@@ -131,8 +134,11 @@ def offsets_of(lengths: Any) -> np.ndarray:
 
 
 def _take(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    taken = values[rows]
-    if (rows < 0).any():
-        taken = taken.astype(float if values.dtype.kind in "iuf" else object)
-        taken[rows < 0] = np.nan
-    return taken
+    return without_values(values[rows], rows < 0)
+
+
+def without_values(values: np.ndarray, is_missing: np.ndarray) -> np.ndarray:
+    if is_missing.any():
+        values = values.astype(float if values.dtype.kind in "iuf" else object)
+        values[is_missing] = np.nan
+    return values

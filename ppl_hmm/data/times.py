@@ -6,29 +6,72 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_hmm.data.dates import TEMPORAL
+from ppl_hmm.data.dates import TEMPORAL, with_digits_as_dates
 from ppl_hmm.data.steps import Steps
 
 MOST_FILLED = 10**8
 
 
-def in_time_order(steps: Steps, times: pd.Index, gaps: str | None) -> Steps:
+def _following(steps: Steps) -> tuple[np.ndarray, np.ndarray]:
+    """Each step's sequence, and the steps that are not the first of theirs."""
     sequence = steps.positions()[0]
-    follows = np.flatnonzero(sequence[1:] == sequence[:-1]) + 1
-    ticks = _ticks_of(times)
+    return sequence, np.flatnonzero(sequence[1:] == sequence[:-1]) + 1
+
+
+def in_time_order(steps: Steps, times: pd.Index) -> Steps:
+    (sequence, follows), ticks, steps.times = _following(steps), _ticks_of(times), times
     if (ticks[follows] < ticks[follows - 1]).any():
         ranks, found = pd.factorize(ticks, sort=True)
         order = np.argsort(sequence * len(found) + ranks, kind="stable")
-        steps, times = steps.take(order), times[order]
-    steps.times, clock = times, _Clock(times, sequence)
-    spacings = clock.ticks[follows] - clock.ticks[follows - 1]
-    for step in follows[spacings == 0]:
+        steps, times, ticks = steps.take(order), times[order], ticks[order]
+    for step in follows[ticks[follows] == ticks[follows - 1]]:
         raise ValueError(
             f"time: {times[step]} is repeated, at {steps.where(step, 'time')}. Drop or combine the repeats, "
             "or if they belong to different sequences, name those with by=."
         )
+    return steps
+
+
+def at_their_times(steps: Steps) -> Steps:
+    """For continuous time: with numbers, dates or durations as times. Without `time=`, an index of dates serves."""
+    if (times := times_of(steps)) is None or (steps.times is None and not isinstance(times, TEMPORAL)):
+        raise ValueError(
+            'data: continuous time needs the time of each row. Pass Sequences(frame, by="subject", time="column").'
+        )
+    if times is steps.times and not isinstance(times, pd.PeriodIndex):
+        return steps
+    if times.hasnans:
+        raise ValueError(f"data, {steps.where(int(times.isna().argmax()))}: it has no time. Fill it in, or drop it.")
+    return in_time_order(replace(steps), times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times)
+
+
+def gaps_into(steps: Steps) -> np.ndarray:
+    """The time from the step before, or 0 at a sequence's first. Dates count in days. With no times, it is one."""
+    gaps, follows, times = np.zeros(len(steps.values)), _following(steps)[1], steps.times
+    if times is None:
+        gaps[follows] = 1.0
+    else:
+        between = times[follows] - times[follows - 1] if isinstance(times, TEMPORAL) else np.diff(times)[follows - 1]
+        gaps[follows] = between / pd.Timedelta(days=1) if isinstance(times, TEMPORAL) else between
+    return gaps
+
+
+def times_ahead(steps: Steps, ahead: np.ndarray) -> pd.Index:
+    """For each sequence in turn, the times that lie so far past its last."""
+    lasts, ahead = steps.times[steps.offsets[1:] - 1].repeat(len(ahead)), np.tile(ahead, steps.count)  # type: ignore[index]
+    return (lasts + (pd.to_timedelta(ahead, "D") if isinstance(lasts, TEMPORAL) else ahead)).rename(steps.time_column)
+
+
+def on_a_grid(steps: Steps) -> Steps:
+    """For discrete time: evenly spaced, with any gaps filled or ignored as `Sequences` was told."""
+    if steps.times is None:
+        return steps
+    (sequence, follows), gaps = _following(steps), steps.gaps
+    steps = replace(steps, times=(times := with_digits_as_dates(steps.times)))
     if gaps == "ignore" or len(follows) == 0:
         return steps
+    clock = _Clock(times, sequence)
+    spacings = clock.ticks[follows] - clock.ticks[follows - 1]
     multiples = spacings / spacings.min()
     whole = np.round(multiples) if gaps else np.ones(len(multiples))
     shortest = follows[spacings.argmin()]
@@ -41,7 +84,8 @@ def in_time_order(steps: Steps, times: pd.Index, gaps: str | None) -> Steps:
         raise ValueError(
             f"time: the spacing is uneven at {steps.where(step, 'time')}: {times[step - 1]} to {times[step]}, against "
             f"{times[shortest - 1]} to {times[shortest]}. {remedy}, "
-            'or pass gaps="ignore" to take the rows as consecutive.'
+            'or pass gaps="ignore" to take the rows as consecutive. For visits at any times, use '
+            "HMM(..., A=ph.ContinuousTime())."
         )
     if (filled := (whole - 1).sum()) > MOST_FILLED:
         raise ValueError(

@@ -11,6 +11,7 @@ from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.engine.batch import MOST_ENTRIES, SHARES, Batch
 from ppl_hmm.engine.bound_chain import BoundChain
+from ppl_hmm.engine.future import Horizon
 from ppl_hmm.engine.gpu import Gpu
 from ppl_hmm.model.families.family import Measure
 from ppl_hmm.model.observations import Column
@@ -158,8 +159,8 @@ class BoundModel:
         raise NotImplementedError
 
     @classmethod
-    def ahead(cls, model: Any, data: Any, params: Any, chain: str | None, steps: int, future: Any) -> "Ahead":
-        """Bound to the data and so many steps to come after each sequence."""
+    def ahead(cls, model: Any, data: Any, params: Any, chain: str | None, horizon: Horizon) -> "Ahead":
+        """Bound to the data and the steps to come after each sequence."""
         raise NotImplementedError
 
     def continued(

@@ -58,6 +58,9 @@ class BoundChain:
         """Each step's state probabilities (steps, K) and log density, given the earlier steps or all the others."""
         owners = self.space.path(np.arange(self.space.size))
         probs, logs = held_out(self.chain, self.steps.offsets, self.labels, owners, sees_later)
+        if (silent := self.space.silent) is not None:  # a step with an observation is in none of those
+            probs = np.where(silent, 0.0, probs + 1e-300)
+            probs /= np.maximum(probs.sum(1, keepdims=True), 1e-300)
         return self.space.marginal(probs), logs
 
     def _first_impossible(self) -> int:

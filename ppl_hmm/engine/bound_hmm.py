@@ -14,12 +14,12 @@ from ppl_hmm.chain.capture import Simulation
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.chain.running import isolated
 from ppl_hmm.data.angles import nearest_to
-from ppl_hmm.data.sequences import Data, read
-from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.sequences import Data
+from ppl_hmm.data.steps import Steps, without_values
 from ppl_hmm.engine.batch import MOST_ENTRIES, Batch, Many
 from ppl_hmm.engine.bound import Ahead, Blocks, BoundModel, shares_of_matrices
 from ppl_hmm.engine.bound_chain import BoundChain
-from ppl_hmm.engine.future import lengthened, none_empty
+from ppl_hmm.engine.future import Horizon, lengthened, none_empty
 from ppl_hmm.engine.margins import NO_MARGINS
 from ppl_hmm.engine.params import Draws, first_of
 from ppl_hmm.engine.results import Simulated
@@ -28,6 +28,7 @@ from ppl_hmm.kernels.draws import Stacked
 from ppl_hmm.kernels.emitters import codes_of
 from ppl_hmm.model.arrays import Values, as_tensors, packed
 from ppl_hmm.model.as_program import sample_sites
+from ppl_hmm.model.exact_times import as_recorded
 from ppl_hmm.model.families.family import Measure
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import Layout, lay_out, own_lag, taken
@@ -75,6 +76,25 @@ def _checked(model: HMM, name: str, drawn: np.ndarray) -> np.ndarray:
     return np.broadcast_to(checked[(slice(None), *[None] * (len(shape) + 1 - checked.ndim))], (len(checked), *shape))
 
 
+def _as_seen(model: HMM, layout: Layout, paths: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """What was drawn (draws, steps, ...). A conditional start keeps the data's first observations and none before."""
+    numbers = as_recorded(model, paths, numbers)
+    if "first" not in layout.starting:
+        return numbers
+    (first,), numbers, rows = layout.starting["first"], numbers.astype(float), layout.steps.offsets[:-1]
+    if "held" in layout.moving:
+        is_held = layout.moving["held"][0].matrix[:, 0] > 0
+        rows, numbers[:, np.roll(is_held, -1)] = rows + np.add.reduceat(is_held * 1, rows), np.nan
+    numbers[:, rows] = np.where(np.isnan(first.matrix), numbers[:, rows], first.matrix)
+    return numbers
+
+
+def _shown(model: HMM, numbers: np.ndarray) -> np.ndarray:
+    if numbers.dtype.kind != "f" or not (is_missing := np.isnan(numbers)).any():
+        return model.emission.shown(numbers)
+    return without_values(model.emission.shown(np.where(is_missing, 0.0, numbers)), is_missing)
+
+
 class BoundHMM(BoundModel):
     knows_columns = True
 
@@ -86,7 +106,7 @@ class BoundHMM(BoundModel):
     def of(
         cls, model: HMM, data: Data, params: Params | Draws, chain: str | None = None, any_chain: bool = False
     ) -> Self:
-        steps = data if isinstance(data, Steps) else read(data, model.emission.event_dim)
+        steps = data if isinstance(data, Steps) else model.read(data)
         model, layout = lay_out(fixed_at_first(model, params, steps), steps)
         return cls(model, layout, values_of(model, params))
 
@@ -100,7 +120,7 @@ class BoundHMM(BoundModel):
         if length is not None:
             steps = Steps(np.full(length, np.nan), np.array([0, length], np.int64), False)
         else:
-            steps = replace(read(data, model.emission.event_dim), labels=None)
+            steps = model.read(data)
         model, layout = model.fixed_at(params, steps if length is None else None).laid_out_to_draw(
             steps, length is None
         )
@@ -113,11 +133,12 @@ class BoundHMM(BoundModel):
             with isolated(int(rng.integers(2**63))), Simulation({}, None):
                 model = model.fixed_at({name: value[0] for name, value in sample_sites(model).items()})
         paths, numbers = Simulator(model, layout, model.fixed_values, rng).from_start()
+        numbers = _as_seen(model, layout, paths, numbers)
         known = Params(
             {name: np.array(value[0]) for name, value in model.reported(model.fixed_values).items()}, model.coords()
         )
         steps = replace(steps, columns=tuple(layout.covariates.observed)) if model.emission.event_dim else steps
-        return Simulated(steps, model.states, paths[0], model.emission.shown(numbers[0]), known)
+        return Simulated(steps, model.states, paths[0], _shown(model, numbers[0]), known)
 
     @classmethod
     def from_prior(
@@ -127,7 +148,7 @@ class BoundHMM(BoundModel):
         with isolated(int(rng.integers(2**63))), Simulation({}, None):
             each = [sample_sites(model) for _ in range(count)]
         values = {name: as_numpy(torch.cat([own[name] for own in each])) for name in each[0]}
-        bound = cls(*model.laid_out(read(data, model.emission.event_dim)), values | model.fixed_values)
+        bound = cls(*model.laid_out(model.read(data)), values | model.fixed_values)
         return values, bound.recorded(bound.replicates(rng, feeds_back=False))
 
     @property
@@ -188,6 +209,10 @@ class BoundHMM(BoundModel):
     def check_scored(self) -> None:
         self.layout.check_scored(only_warn=True)
 
+    def has_one_matrix(self) -> bool:
+        designs = {name: own for name, own in self.layout.moving.items() if name in self.model.moved}
+        return not designs or len(self.layout.distinct_in(designs)[0]) == 1
+
     def between_states(self) -> tuple[np.ndarray, np.ndarray]:
         (designs, which), parts = self.layout.matrices, []
         shares = shares_of_matrices(self.steps, which, int(which.max(initial=0)) + 1)
@@ -197,7 +222,7 @@ class BoundHMM(BoundModel):
                 self.model.moved, self._at(draws := range(start, min(start + size, self.count))), designs
             )
             A, dwell = (
-                (arguments["A"] * shares[:, None, None]).sum(1),
+                (self.model.transitions.between_states(arguments) * shares[:, None, None]).sum(1),
                 self.model.transitions.mean_dwell(arguments)[:, 0],
             )
             parts.append([np.broadcast_to(each, (len(draws), *each.shape[1:])) for each in (A, dwell)])
@@ -233,24 +258,26 @@ class BoundHMM(BoundModel):
         arguments = self._emission_at(draw, taken(self.layout.emitting, np.tile(rows, len(grid))))
         return self.model.emission.log_probs(arguments, numbers, 1).reshape(len(grid), len(rows), -1)
 
-    def _simulator(self, rng: np.random.Generator) -> Simulator:
-        layout = self.model.laid_out_to_draw(replace(self.steps, labels=None), has_data=True)[1]
-        return Simulator(self.model, layout, self.values, rng)
+    def _layout_to_draw(self) -> Layout:
+        return self.model.laid_out_to_draw(self.steps, has_data=True)[1]
 
     def replicates(self, rng: np.random.Generator, *, feeds_back: bool = True) -> np.ndarray:
-        return self._simulator(rng).from_start(feeds_back)[1]
+        layout = self._layout_to_draw()
+        return _as_seen(self.model, layout, *Simulator(self.model, layout, self.values, rng).from_start(feeds_back))
 
     def emitted_on(self, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self._simulator(rng).emitted_on(paths, np.arange(self.count), np.arange(paths.shape[1]))
+        simulator = Simulator(self.model, self._layout_to_draw(), self.values, rng)
+        return simulator.emitted_on(paths, np.arange(self.count), np.arange(paths.shape[1]))
 
     @classmethod
-    def ahead(cls, model: HMM, data: Data, params: Params | Draws, chain: str | None, steps: int, future: Any) -> Ahead:
-        past = none_empty(read(data, model.emission.event_dim))
-        if future is None and not model.varying and model.transitions.has_counts:
+    def ahead(cls, model: HMM, data: Data, params: Params | Draws, chain: str | None, horizon: Horizon) -> Ahead:
+        horizon.check_suits(model.transitions.is_continuous)
+        past = none_empty(model.read(data))
+        if horizon.future is None and model.is_steady:
             return Ahead(past, cls.of(model, past, params), True)
         model = fixed_at_first(model, params, past)
         model = lay_out(model, past)[0] if model.formulas and not model.codings else model
-        longer = cls(*lay_out(model, lengthened(model, past, steps, future)), values_of(model, params))
+        longer = cls(*lay_out(model, lengthened(model, past, horizon)), values_of(model, params))
         # The verbs follow stays only as far as the data need, which is not enough for what is still to come.
         longer._space = longer.space_from(least_reach(model, longer.values, longer.layout, TRUNCATION_ERROR))
         return Ahead(past, longer, False)
@@ -258,15 +285,15 @@ class BoundHMM(BoundModel):
     def continued(
         self, batch: Batch, first: np.ndarray, rows: np.ndarray, copies: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        return Simulator(self.model, self.layout, self._at(batch.numbers), rng, self.space).from_ends(
-            first, rows, copies
-        )
+        simulator = Simulator(self.model, self.layout, self._at(batch.numbers), rng, self.space)
+        paths, numbers = simulator.from_ends(first, rows, copies)
+        return paths, as_recorded(self.model, paths, numbers)
 
     def has_lagged_transitions(self) -> bool:
         return own_lag(self.model, self.layout.covariates, self.model.moved) > 0
 
     def shown(self, numbers: np.ndarray) -> np.ndarray:
-        return self.model.emission.shown(numbers.reshape(-1, *numbers.shape[2:])).reshape(numbers.shape)
+        return _shown(self.model, numbers.reshape(-1, *numbers.shape[2:])).reshape(numbers.shape)
 
     def recorded(self, numbers: np.ndarray) -> np.ndarray:
         """Angles count from 0 to 2 pi, if the data's do."""

@@ -1,7 +1,7 @@
 """A Pyro program as a `BoundModel`."""
 
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyro.distributions as dist
@@ -17,7 +17,7 @@ from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.engine.batch import Batch
 from ppl_hmm.engine.bound import Ahead, Blocks, BoundModel, shares_of_matrices
 from ppl_hmm.engine.bound_chain import BoundChain
-from ppl_hmm.engine.future import none_empty
+from ppl_hmm.engine.future import Horizon, none_empty
 from ppl_hmm.engine.margins import declared_log_densities, holds_angles
 from ppl_hmm.engine.params import Draws, count_of, first_of, foreign
 from ppl_hmm.engine.prior_paths import paths_from
@@ -188,9 +188,9 @@ class BoundProgram(BoundModel):
         return observations_from(self, Declaration.picked_on, paths, range(self.count), np.ones(self.count, int), rng)
 
     @classmethod
-    def ahead(
-        cls, program: Program, data: Data, params: Params | Draws, name: str | None, steps: int, future: Any
-    ) -> Ahead:
+    def ahead(cls, program: Program, data: Data, params: Params | Draws, name: str | None, horizon: Horizon) -> Ahead:
+        horizon.check_suits(is_continuous=False)
+        steps, future, _ = horizon
         past = none_empty((bound := cls(program, data, params, name)).steps)
         bound.require_distributions("forecast")
         if observes_residuals(bound):

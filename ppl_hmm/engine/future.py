@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.containers import as_array
-from ppl_hmm.data.dates import read_times
+from ppl_hmm.data.dates import read_times, with_digits_as_dates
 from ppl_hmm.data.steps import Steps, offsets_of
-from ppl_hmm.data.times import times_after, times_of
+from ppl_hmm.data.times import times_after, times_ahead, times_of
+from ppl_hmm.engine.limits import check_count
 from ppl_hmm.model.hmm import HMM
 
 
@@ -29,28 +30,64 @@ def none_empty(steps: Steps) -> Steps:
     return steps
 
 
-def lengthened(model: HMM, steps: Steps, count: int, future: Any, timed: Steps | None = None) -> Steps:
-    """Each sequence with `count` steps more, whose observations are missing and whose covariates are `future`.
+class Horizon(NamedTuple):
+    """What is to be forecast after each sequence."""
+
+    steps: int
+    future: Any = None  # the covariates
+    times: np.ndarray | None = None  # how far ahead each step lies, in continuous time
+
+    @classmethod
+    def of(cls, steps: int | None, future: Any, times: Any) -> "Horizon":
+        if (steps is None) == (times is None):
+            raise ValueError("steps: expected either how many steps to forecast or, in continuous time, times=[...].")
+        if times is None:
+            check_count("steps", steps)
+            return cls(cast(int, steps), future)
+        given = pd.Index(np.atleast_1d(times) if np.ndim(times) < 2 else ["nested"])
+        days: Any = given / pd.Timedelta(days=1) if given.dtype.kind == "m" else given
+        ahead = np.array([np.nan] if given.dtype.kind == "M" else pd.to_numeric(days, errors="coerce"), float)
+        if not (len(ahead) and np.isfinite(ahead).all() and (np.diff(ahead, prepend=0) > 0).all()):
+            raise ValueError(
+                "times: expected rising numbers above 0, which say how far to look past each sequence's last row, "
+                f"got {times!r:.80}."
+            )
+        return cls(len(ahead), future, ahead)
+
+    def check_suits(self, is_continuous: bool) -> None:
+        if is_continuous and self.times is None:
+            raise ValueError("steps: a model in continuous time has none. Say how far to look, as in times=[1, 5].")
+        if self.times is not None and not is_continuous:
+            raise ValueError("times: this model moves a step at a time. Give steps=, or use A=ph.ContinuousTime().")
+
+
+def lengthened(model: HMM, steps: Steps, horizon: Horizon, timed: Steps | None = None) -> Steps:
+    """Each sequence with so many steps more, whose observations are missing and whose covariates are the `future`.
 
     That follows the times of `timed`, if the steps do not hold their own.
     """
+    count, future, ahead = horizon
     rows = np.insert(np.arange(len(steps.values)), np.repeat(steps.offsets[1:], count), -1)
-    longer = replace(steps.take(rows), offsets=offsets_of(steps.lengths + count), index=None, times=None)
+    longer = replace(steps.take(rows), offsets=offsets_of(steps.lengths + count), index=None, times=None, to_come=count)
     known = covariates_in(model, steps)
     if future is not None and known.columns.empty:
-        raise ValueError("future: this model has no covariates, so it has no use for them. Give only steps=.")
+        raise ValueError("future: this model has no covariates, so it has no use for them. Leave it out.")
     later = _in_order(pd.DataFrame(index=range(count)) if future is None else future, steps, count)
-    later = later.iloc[_time_order(later, timed or steps, count)].reset_index(drop=True)
-    lasts = known.iloc[np.repeat(steps.offsets[1:] - 1, count)].reset_index(drop=True)
-    later_on = model.links.keys() - {"pi"}
+    later = later.iloc[slice(None) if ahead is not None else _time_order(later, timed or steps, count)]
+    later, lasts = later.reset_index(drop=True), known.iloc[np.repeat(steps.offsets[1:] - 1, count)]
+    reads = model.reads(model.emitted, groups=False)
+    reads += [(name, lag + model.transitions.lag) for name, lag in model.reads(model.moved, groups=False)]
     for name in known.columns.difference(later.columns):
-        if any(read == name and lag < count for read, lag in model.reads(later_on, groups=False)):
+        is_held = ahead is not None and known[name].groupby(steps.positions()[0]).nunique().max() <= 1
+        if not is_held and any(read == name and lag < count for read, lag in reads):
             raise ValueError(
                 f"future: the model reads the covariate {name!r}, so it needs its next {count} values. "
                 f"Pass future=pd.DataFrame({{{name!r}: [...]}})."
             )
-        later[name] = lasts[name]  # a sequence stays in its group. Of any other column, these rows are never read
+        later[name] = lasts[name].array  # it never changes, as a sequence's group; or these rows are never read
     places = np.where(rows < 0, len(known) + (rows < 0).cumsum() - 1, rows)
+    if ahead is not None:
+        longer.times = cast(pd.Index, steps.times).append(times_ahead(steps, ahead))[places]
     return replace(longer, frame=pd.concat([known, later[known.columns]], ignore_index=True), rows=places)
 
 
@@ -94,7 +131,7 @@ def _time_order(future: pd.DataFrame, steps: Steps, count: int) -> np.ndarray:
         expected = None if own is None else times_after(own, count)
         if expected is None and steps.times is None and not is_dated:
             continue  # the data's index only names its rows
-        found = read_times(as_array(given.take(rows)))
+        found = with_digits_as_dates(read_times(as_array(given.take(rows))))
         rows[:], found = rows[found.argsort()], found.sort_values()
         if not found.is_unique or found.hasnans or (expected is not None and not same_times(found, expected)):
             wanted = f"{count} different times" if expected is None else f"the times {expected[0]} to {expected[-1]}"
@@ -111,9 +148,11 @@ def same_times(found: pd.Index, expected: pd.Index) -> bool:
     return bool((found == expected).all())
 
 
-def index_after(steps: Steps, count: int) -> pd.Index:
+def index_after(steps: Steps, horizon: Horizon) -> pd.Index:
     """The data's own times, continued; or where they cannot be, the steps' numbers."""
-    later = None if (times := times_of(steps)) is None else _continued(times, steps, count)
+    count, later = horizon.steps, None if horizon.times is None else times_ahead(steps, horizon.times)
+    if later is None and (times := times_of(steps)) is not None:
+        later = _continued(times, steps, count)
     if later is None:
         later = pd.Index((steps.lengths[:, None] + np.arange(count)).reshape(-1), name="step")
     if not steps.several:

@@ -52,7 +52,8 @@ class Draws:
                 raise foreign(f"it learned {name!r}, which this one {'fixes' if own else 'lacks'}")
             drawn = self.values[name]
             is_alike = own.name == name and own.values is not None and own.values.shape == drawn.shape[1:]
-            if is_alike and not (np.isclose(drawn, own.values) | np.isnan(own.values)).all():  # type: ignore[arg-type]
+            is_diagonal = own.support == "rates" and np.eye(drawn.shape[-1], dtype=bool)
+            if is_alike and not (np.isclose(drawn, own.values) | np.isnan(own.values) | is_diagonal).all():  # type: ignore[arg-type]
                 raise foreign(f"it learned entries of {name!r} that this one fixes")
 
     def take(self, numbers: np.ndarray) -> "Draws":

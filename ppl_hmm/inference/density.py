@@ -38,6 +38,7 @@ class Density:
 
     # Where sampling begins, if the held values were fitted. They belong to that mode and its labelling.
     start: np.ndarray | None = None
+    needs_search = True  # unless the states are observed, which leaves one optimum
 
     def __init__(self, program: Program, data: Any, use: Use, held: Mapping[str, Any] | None = None) -> None:
         self.program, self.data, self.use, self._held = program, data, use, held or {}

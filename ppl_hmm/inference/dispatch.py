@@ -3,7 +3,7 @@
 from typing import Any
 
 from ppl_hmm.data.containers import is_bag
-from ppl_hmm.data.sequences import Data, read
+from ppl_hmm.data.sequences import Data
 from ppl_hmm.engine.binding import kind_of
 from ppl_hmm.engine.bound_hmm import BoundHMM
 from ppl_hmm.engine.params import Draws, read_params
@@ -35,5 +35,5 @@ def problem_for(model: Any, data: Data, use: Use, init: Params | None = None, ex
     model = model.with_coords(init.coords) if init else model
     if is_bag(data):
         return BagProblem(model, data, use, executor)
-    model, layout = model.laid_out(read(data, model.emission.event_dim))
+    model, layout = model.laid_out(model.read(data))
     return HMMProblem(model, layout, use)

@@ -57,7 +57,8 @@ class GradientSearch:
     def optima(self, restarts: int | None, rng: np.random.Generator, seconds: float) -> Optima[LBFGS]:
         """By default there are as many starts as `seconds` of work allow."""
         cost = (_EVALUATIONS_A_START + 3 * min(self._density.dimension, 300)) * self._density.seconds
-        return best_optima(self, restarts or int(np.clip(seconds / cost, 6, 32)), rng)
+        count = int(np.clip(seconds / cost, 6, 32)) if self._density.needs_search else 1
+        return best_optima(self, restarts or count, rng)
 
     def rounds(self, count: int, is_near: bool) -> list[tuple[int, int]]:
         if self._density.seconds > _DEAR:

@@ -20,6 +20,7 @@ from ppl_hmm.kernels.emitters import codes_of
 from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.arrays import Coords, Values
 from ppl_hmm.model.as_program import Program, Transforms, as_sampled
+from ppl_hmm.model.families.observed import Observed
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import Excerpt, Layout, own_reads
 from ppl_hmm.model.observations import Observations
@@ -125,6 +126,8 @@ class HMMProblem:
     @property
     def labelled(self) -> np.ndarray:
         """The labels in use, with -1 if some step has none."""
+        if isinstance(self.model.emission, Observed):
+            return np.arange(len(self.model.states))
         return np.unique(self.layout.labels) if len(self.layout.labels) else np.array([-1])
 
     def completed(self, values: Values, count: int) -> Values:
@@ -158,7 +161,9 @@ class HMMProblem:
     @cached_property
     def density(self) -> Density:
         model = self.resolved._with(resolutions=()) if self.use == "mle" else self.resolved
-        return Density(Program(model, self.layout, self.space, transforms=self.transforms), None, self.use)
+        density = Density(Program(model, self.layout, self.space, transforms=self.transforms), None, self.use)
+        density.needs_search = bool(model.emitted) or self.labelled[0] < 0
+        return density
 
     def sites_of(self, values: Values, draw: int) -> dict[str, np.ndarray]:
         return as_sampled(self.model, {name: value[draw % len(value)] for name, value in values.items()})

@@ -59,7 +59,7 @@ class Program:
 
     @cached_property
     def _transforms(self) -> Transforms:
-        each = (self._model.links[name].transforms(designs) for name, designs in self._layout.designs.items())
+        each = (self._model.links[name].transforms(self._layout.designs[name]) for name in self._model.varying)
         return merged(*each) | self._given
 
     def __call__(self, data: Any = None) -> Tensor:
@@ -82,7 +82,7 @@ class Program:
 
     def _space_at(self, values: Arrays) -> StateSpace:
         model = self._model
-        if model.transitions.has_counts:
+        if not model.transitions.families():
             return model.state_space()
         arrays = {name: value.numpy(force=True) for name, value in values.items()}
         if self._is_observed:

@@ -8,19 +8,21 @@ import numpy as np
 from ppl_hmm.chain.running import untraced
 from ppl_hmm.chain.tabled import to_draw
 from ppl_hmm.data.covariates import Covariates
-from ppl_hmm.data.sequences import Data, read
+from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.kernels.transitions import MOST_STATES
 from ppl_hmm.model.as_program import Program
 from ppl_hmm.model.display import model_as_html, model_as_text
 from ppl_hmm.model.families.categorical import Categorical
-from ppl_hmm.model.families.family import check_family
+from ppl_hmm.model.families.family import Family, check_family
+from ppl_hmm.model.families.observed import Observed
 from ppl_hmm.model.layout import Layout, lay_out, own_lag, own_reads
 from ppl_hmm.model.outline import Outline, with_default_priors
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.structure import Structure
-from ppl_hmm.model.transitions.initial import Initial, Stationary
+from ppl_hmm.model.transitions.continuous_time import ContinuousTime
+from ppl_hmm.model.transitions.initial import Conditional, Initial, Stationary
 from ppl_hmm.model.transitions.markov import Markov
 from ppl_hmm.model.transitions.semi_markov import SemiMarkov
 
@@ -32,8 +34,9 @@ class HMM(Structure):
     from i to j. Each parameter, here or in the emission, is a value (fixed), a Pyro distribution (its prior), `Shared`,
     a `Formula`, or left out (a default prior). Called on data, the model is a Pyro program.
 
-    `pi="stationary"` starts in the long-run distribution. With `durations`, a family of counts, a stay lasts one step
-    plus a draw from it, and `A` holds the moves made when a stay ends.
+    `pi="stationary"` starts in the long-run distribution, and `pi="conditional"` takes each sequence's first
+    observation as given. With `durations`, a family of counts, a stay lasts one step plus a draw from it, and `A` holds
+    the moves made when a stay ends. `A=ContinuousTime(Q)` is for data at any times.
 
     Interchangeable states are put in order of their means where those tell them apart, and else of their spreads.
     `order_by` is "mean", "spread" or a parameter with one value a state; a leading "-" reverses it.
@@ -63,10 +66,8 @@ class HMM(Structure):
             raise ValueError(f"states: expected from 1 to {MOST_STATES}, got {count}.")
         names = names or Alphabet(range(count))
         emission = Categorical() if emission is None else check_family("emission", emission)
-        A = Parameter("A", "simplex", ("state", "to_state")).given(A).in_order_of({"state": names, "to_state": names})
-        transitions = (
-            Markov(_settled_if_lone(A, count), count) if durations is None else SemiMarkov(A, count, durations)
-        )
+        emission = emission.of_states(names) if isinstance(emission, Observed) else emission
+        transitions = _transitions(A, names, durations)
         self._set(states=names, initial=_initial(pi, count), transitions=transitions, emission=emission)
         self._set(coefficients={}, codings={}, resolutions=(), column=None, timing=None, order_by=order_by)
         self._check_order()
@@ -85,14 +86,23 @@ class HMM(Structure):
 
     @property
     def pi(self) -> Any:
-        """Its formula or its fixed values, else its prior, else None; or "stationary", unless that is known."""
+        """Its formula or fixed values, else its prior, else None; "conditional"; or "stationary" until it is known."""
+        if self.initial.is_conditional:
+            return "conditional"
         if self.initial.pi is not None:
             return self.initial.pi.as_given()
         return self.derived(self.fixed_values).get("pi", (None, ["stationary"]))[1][0]
 
     @property
     def A(self) -> Any:
-        return self.transitions.A.as_given()
+        return self.transitions.as_given()
+
+    @property
+    def Q(self) -> Any:
+        """In continuous time: its formula or its fixed values, else its prior, else None."""
+        if (rates := self.moved.get("Q")) is None:
+            raise AttributeError("Q: only a model with A=ContinuousTime() has rates.")
+        return self.derived(self.fixed_values)["Q"][1][0] if rates.is_fixed and not rates.formula else rates.as_given()
 
     @property
     def durations(self) -> Any:
@@ -106,7 +116,7 @@ class HMM(Structure):
         """For drawing an observation at every step. Without data, the steps give only their lengths."""
         model = self.sized_by(steps if has_data else None)
         if has_data:
-            return lay_out(model, steps, Covariates(steps, model.emission.columns_in(steps)))
+            return lay_out(model, steps, Covariates(steps, model.emission.columns_in(steps)), has_data)
         kinds = model.emission.column_kinds()
         names = [place if kind.name is None else kind.name for place, kind in enumerate(kinds)]
         return lay_out(
@@ -121,14 +131,14 @@ class HMM(Structure):
 
     def resolve(self, data: Data) -> Self:
         """This model with its default priors, its symbols and its formulas' coding filled in from the data."""
-        model, layout = self.laid_out(read(data, self.emission.event_dim))
+        model, layout = self.laid_out(self.read(data))
         return model.resolved_on(layout)
 
     def __call__(self, data: Data = None, *, lengths: Any = None) -> Any:
         """Run as a Pyro program: sample each unknown, then the chain "z". Without data, draw `lengths` steps."""
         with untraced():
             if data is not None:
-                model, layout = self.laid_out(read(data, self.emission.event_dim, lengths))
+                model, layout = self.laid_out(self.read(data, lengths))
                 program = Program(model.resolved_on(layout), layout)
             else:
                 model, layout = self.laid_out_to_draw(to_draw(lengths).steps, has_data=False)
@@ -145,11 +155,24 @@ class HMM(Structure):
         return model_as_html(with_default_priors(self, None))
 
 
+def _transitions(A: Any, states: Alphabet, durations: Any) -> Markov:
+    if isinstance(A, ContinuousTime):
+        if durations is not None:
+            raise ValueError("durations: in continuous time stays are exponential. For others, give a state phases.")
+        return A.of_states(states)
+    A = Parameter("A", "simplex", ("state", "to_state")).given(A).in_order_of({"state": states, "to_state": states})
+    count = len(states)
+    return Markov(_settled_if_lone(A, count), count) if durations is None else SemiMarkov(A, count, durations)
+
+
 def _initial(pi: Any, count: int) -> Initial:
     if isinstance(pi, str):
-        if pi != "stationary":
-            raise ValueError(f'pi: expected probabilities, a prior or "stationary", got {pi!r}.')
-        return Stationary()
+        if pi not in ("stationary", "conditional"):
+            raise ValueError(f'pi: expected probabilities, a prior, "stationary" or "conditional", got {pi!r}.')
+        return Stationary() if pi == "stationary" else Conditional()
+    if isinstance(pi, Family | Markov):
+        name = "emission" if isinstance(pi, Family) else "A"
+        raise TypeError(f"pi: expected probabilities or a prior, got {pi!r:.80}. Pass that by name, as {name}=...")
     if (parameter := Parameter("pi", "simplex", ("state",)).given(pi)).shared:
         raise ValueError("pi: it is one distribution over the states, so it cannot be Shared.")
     return Initial(_settled_if_lone(parameter, count))

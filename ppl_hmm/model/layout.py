@@ -15,9 +15,11 @@ from ppl_hmm.data.terms import Design
 from ppl_hmm.kernels.emitters import codes_of, read_only
 from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.kernels.transitions import SAME_MATRIX
+from ppl_hmm.model.exact_times import Records, silenced
 from ppl_hmm.model.links import Designs
 from ppl_hmm.model.observations import Observations, Rows
 from ppl_hmm.model.structure import Structure
+from ppl_hmm.model.transitions.continuous_time import NOT_RECORDED
 
 _FEW_STEPS = 256  # which are scored sooner than their repeats are found
 _BLOCK = 2**18  # steps that are decoded at a time
@@ -92,7 +94,7 @@ class Layout:
                 raise ValueError(message)
             warnings.warn(message, stacklevel=4)
 
-    def _distinct(self, designs: Designs, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def distinct_in(self, designs: Designs, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         columns = [
             a for each in designs.values() for d in each for a in (d.matrix, d.groups) if a is not None and a.size
         ]
@@ -103,7 +105,7 @@ class Layout:
         """The designs of the distinct transition matrices, and the one that leads into each step."""
         if not self.moving:
             return {}, SAME_MATRIX
-        rows, which = self._distinct(self.moving)
+        rows, which = self.distinct_in(self.moving)
         return taken(self.moving, rows), which if len(rows) > 1 else SAME_MATRIX
 
     @cached_property
@@ -114,7 +116,7 @@ class Layout:
         firsts = self.numbers.reshape(len(self.numbers), -1)[:1024, 0]
         # Too few or too varied to repay a search.
         if len(firsts) > _FEW_STEPS and len(distinct_rows([firsts], len(firsts))[0]) < 0.97 * len(firsts):
-            rows, codes = self._distinct(self.emitting, self.numbers)
+            rows, codes = self.distinct_in(self.emitting, self.numbers)
             if 2 * len(rows) <= len(codes):
                 return Observations(self.numbers[rows], codes_of(codes, len(rows) - 1)), taken(self.emitting, rows)
         return Observations(self.numbers), self.emitting
@@ -149,44 +151,103 @@ def count_seen(is_seen: np.ndarray, labels: np.ndarray | None, steps: Steps, fir
     return float(steps.weights[np.searchsorted(steps.offsets, first + np.flatnonzero(is_seen), "right") - 1].sum())
 
 
-def lay_out[Model: Structure](model: Model, steps: Steps, covariates: Covariates | None = None) -> tuple[Model, Layout]:
+def lay_out[Model: Structure](
+    model: Model, steps: Steps, covariates: Covariates | None = None, has_data: bool = False
+) -> tuple[Model, Layout]:
     """The layout, and the model with the codings that it lacks. It must have its symbols already.
 
-    `covariates` are given in place of observations that are still to be drawn.
+    `covariates` are given in place of observations that are still to be drawn. If the steps have data all the same,
+    a conditional start keeps their first observations.
     """
-    labels = NO_LABELS if steps.labels is None else model.states.states_in(steps.labels, "labels", steps.where)
-    count = len(steps.values)
-    observations = model.emission.observe(steps) if covariates is None else Observations(np.zeros(count))
-    layout = Layout(steps, observations, labels, covariates=covariates)
-    if not model.varying:
+    count, is_drawn, labels = len(steps.values), covariates is not None, NO_LABELS
+    if steps.labels is not None and not is_drawn:
+        labels = model.states.states_in(steps.labels, "labels", steps.where)
+    records = Records.none_in(steps, labels) if is_drawn else Records.of(model, steps, labels)
+    observations = Observations(np.zeros(count)) if is_drawn else model.emission.observe(records.steps)
+    layout = Layout(steps, observations, records.labels, covariates=covariates)
+    if not (model.varying or model.transitions.is_continuous or model.initial.is_conditional):
         return model, layout
     layout.covariates = read = covariates or covariates_of(model, steps)
     was_seen, is_moved_into = layout.is_seen(slice(None)), read.position > 0
     layout.emitting, unlagged = _designs_where(model, model.emitted, read, was_seen)
-    layout.moving, unmoved = _designs_where(model, model.moved, read, is_moved_into | model.initial.is_stationary)
+    is_seen, given = was_seen & ~unlagged, {}
+    if model.transitions.exact and not is_drawn:
+        layout.emitting["record"] = [records.log_factors()]
+    if model.initial.is_conditional and not steps.continues and (has_data or not is_drawn):
+        given, is_before = _first_observations(model, layout, is_seen) if not is_drawn else _kept_firsts(model, steps)
+        is_moved_into, is_seen = is_moved_into & ~is_before, is_seen & ~is_before
+    is_acting = is_moved_into | model.initial.is_stationary
+    layout.moving, unmoved = _designs_where(model, model.moved, read, is_acting, model.transitions.lag)
     firsts, names = np.minimum(steps.offsets[:-1], count - 1), model.initial.reads(model.transitions)
     layout.starting = taken({name: layout.moving[name] for name in names if name in layout.moving}, firsts)
-    layout.starting |= designs_at(model, model.initial.arguments(), read, firsts)
-    is_seen = was_seen & ~unlagged & ~(unmoved & is_moved_into)
+    layout.starting |= designs_at(model, model.initial.arguments(), read, firsts) | given
+    if model.transitions.is_continuous:
+        layout.moving["gap"] = [
+            gaps := records.gap_design(layout.distinct_in(layout.moving)[1] if layout.moving else None)
+        ]
+        typical = gaps.matrix[is_moved_into, 0].mean() if is_moved_into.any() else 1.0
+        model = model._with(transitions=model.transitions._with(typical_gap=float(typical)))
+    if (is_held := (read.position > 0) & ~is_moved_into).any():
+        layout.moving["held"] = [Design(1.0 * is_held[:, None], np.ones(count, bool), None, {})]
+    is_seen &= ~(unmoved & is_moved_into)
     if layout.emitting or not np.array_equal(is_seen, was_seen):
         numbers = observations.numbers()
         observations = Observations(np.where(is_seen.reshape(-1, *[1] * (numbers.ndim - 1)), numbers, np.nan))
-        layout = replace(layout, observations=observations, is_starved=bool(was_seen.any() and not is_seen.any()))
-    if covariates is None:
+        is_starved = was_seen.any() and not (was_seen & ~unlagged & ~(unmoved & is_moved_into)).any()
+        layout = replace(layout, observations=observations, is_starved=bool(is_starved))
+    if not is_drawn:
         model.emission.check(observations, layout.emitting, steps)
     codings = {name: [design.coding for design in layout.designs[name]] for name in model.formulas}
-    return model if codings == model.codings else model._with(codings=codings)._checked(), layout
+    return silenced(model if codings == model.codings else model._with(codings=codings)._checked()), layout
+
+
+def _first_observations(model: Structure, layout: Layout, is_seen: np.ndarray) -> tuple[Designs, np.ndarray]:
+    """Each sequence's first step with a value or a label, as designs; and which steps come no later than that.
+
+    The design "first" holds its numbers, and as groups its label. Until then the chain is held still.
+    """
+    steps, labels = layout.steps, layout.labels
+    is_known = is_seen | (labels >= 0) if len(labels) else is_seen
+    known, (sequence, position) = np.append(np.flatnonzero(is_known), len(is_known)), steps.positions()
+    rows = np.minimum(known[np.searchsorted(known, steps.offsets[:-1])], steps.offsets[1:] - 1).clip(0)
+    is_before = np.arange(len(is_known)) <= rows[sequence]
+    for step in np.flatnonzero(is_before & (position > 0))[: bool(model.transitions.families())]:
+        raise ValueError(
+            f'data, {steps.where(step - 1)}: with durations and pi="conditional", a sequence must begin with an '
+            "observation. Drop the rows before it."
+        )
+    numbers, own, _ = layout.excerpt(rows)
+    return taken(layout.emitting, rows) | {"first": [Design(numbers, is_known[rows], own, {})]}, is_before
+
+
+def _kept_firsts(model: Structure, steps: Steps) -> tuple[Designs, np.ndarray]:
+    """The same from data that stand behind a simulation. A sequence with none starts at its first row."""
+    layout = lay_out(model, steps)[1]
+    (first,), (sequence, position) = layout.starting["first"], steps.positions()
+    is_held = layout.moving["held"][0].matrix[:, 0] > 0 if "held" in layout.moving else False
+    return layout.starting, (position == 0) | (is_held & first.exists[sequence])
 
 
 def _designs_where(
-    model: Structure, names: Iterable[str], covariates: Covariates, acts: np.ndarray
+    model: Structure, names: Iterable[str], covariates: Covariates, acts: np.ndarray, lag: int = 0
 ) -> tuple[Designs, np.ndarray]:
-    """Designs with a row for each step, read only where they act; and the steps at which a lag does not exist."""
+    """Designs with a row for each step, read only where they act; and the steps at which a lag does not exist.
+
+    They are read `lag` steps earlier, if the sequence has such a step.
+    """
     acting, is_lacking = acts.nonzero()[0], np.zeros(len(acts), bool)
     rows = acting if len(acting) else np.zeros(1, np.int64)
-    designs = designs_at(model, names, covariates, rows)
+    designs = designs_at(model, names, covariates, rows - np.minimum(lag, covariates.position[rows]) if lag else rows)
     for design in (design for each in designs.values() for design in each):
         is_lacking[rows[~design.exists]] = True
     if len(acting) < len(acts) and designs:
         designs = taken(designs, np.minimum(np.searchsorted(rows, np.arange(len(acts))), len(rows) - 1))
     return designs, is_lacking
+
+
+def designs_into(model: Structure, covariates: Covariates, rows: np.ndarray, gaps: np.ndarray) -> Designs:
+    """Of the transitions into these rows of a simulation. `gaps` are those into all its steps."""
+    designs, own = designs_at(model, model.moved, covariates, rows - model.transitions.lag), gaps[rows]
+    return designs | {
+        "gap": [Design(np.column_stack([own, 0 * own, np.full(len(own), NOT_RECORDED)]), own > 0, None, {})]
+    }

@@ -254,14 +254,24 @@ class Parameter(NamedTuple):
                     row = row.index_put((places.nonzero()[:, 0],), share * (1 - row.sum()))
                 rows.append(row)
             return pyro.deterministic(self.name, torch.stack(rows).reshape(shape))
+        if self._is_packed:
+            drawn = pyro.sample(f"{self.name}_free", dist.Independent(self.prior.expand([int(free.sum())]), 1))
+            return pyro.deterministic(self.name, values.masked_scatter(free, drawn.double()))
         # The fixed entries are drawn too and then ignored, which leaves the others' posterior as it is.
         drawn = pyro.sample(f"{self.name}_free", dist.Independent(prior, len(prior.batch_shape)), infer={"used": free})
         return pyro.deterministic(self.name, torch.where(free, drawn.double(), values))
+
+    @property
+    def _is_packed(self) -> bool:
+        """Whether only its free entries are drawn. Most of a matrix of rates is fixed."""
+        return self.support == "rates" and (self.prior is None or not self.prior.shape())
 
     def as_sampled(self, value: np.ndarray) -> dict[str, np.ndarray]:
         """A value under the names of the Pyro sites that `sample` declares. NaN marks an entry that is ignored."""
         if self.values is None or self.is_fixed:
             return {} if self.is_fixed else {self.name: value}
+        if self._is_packed:
+            return {f"{self.name}_free": value[np.isnan(self.values)]}
         if self.support != "simplex":
             return {f"{self.name}_free": np.where(np.isnan(self.values), value, np.nan)}
         rows, are_free = (each.reshape(-1, each.shape[-1]) for each in (value, np.isnan(self.values)))

@@ -114,6 +114,38 @@ class FlatInLogs(dist.TorchDistribution):
         return -(ratio + 1 / ratio) / self.reach - value.log() - log_constant
 
 
+class BetaPrime(dist.TorchDistribution):
+    """A rate: like x ** (concentration1 - 1) below `scale`, and x ** -(concentration0 + 1) above. MAP takes it in logs.
+
+    However far the data lie from `scale`, it counts for no more events than its concentrations.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = dict.fromkeys(
+        ("concentration1", "concentration0", "scale"), constraints.positive
+    )
+    support = constraints.positive
+
+    def __init__(self, concentration1: Any, concentration0: Any, scale: Any, validate_args: bool | None = None) -> None:
+        given = torch.broadcast_tensors(*map(as_tensor, (concentration1, concentration0, scale)))
+        self.concentration1, self.concentration0, self.scale = given
+        super().__init__(self.scale.shape, validate_args=validate_args)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "BetaPrime":
+        return BetaPrime(self.concentration1, self.concentration0, self.scale.expand(batch_shape), validate_args=False)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        above, below = (dist.Gamma(own, 1.0).sample(sample_shape) for own in (self.concentration1, self.concentration0))
+        return self.scale * above / below
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        a, b, ratio = self.concentration1, self.concentration0, value / self.scale
+        constant = (a + b).lgamma() - a.lgamma() - b.lgamma() - self.scale.log()
+        return constant + (a - 1) * ratio.log() - (a + b) * ratio.log1p()
+
+    def log_mode_factor(self, value: Tensor) -> Tensor:
+        return value.log()
+
+
 def is_exactly(prior: Distribution | None, name: str) -> bool:
     return is_class(type(prior), name) and "log_prob" not in vars(prior)
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ppl_hmm.data.sequences import Data, read
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.data.terms import Coding, read_codings
@@ -54,8 +55,26 @@ class Structure(Immutable):
 
     @cached_property
     def links(self) -> dict[str, Link]:
-        arguments = merged(self.initial.arguments(), {"A": self.moved["A"]}, self.emitted) | self.moved
-        return {name: link_for(p, self._own_coords, self.codings.get(name)) for name, p in arguments.items()}
+        arguments = merged(self.initial.arguments(), {(A := self.transitions.A).name: A}, self.emitted) | self.moved
+        return {
+            name: (self.transitions.link_of if name == A.name else link_for)(
+                p, self._own_coords, self.codings.get(name)
+            )
+            for name, p in arguments.items()
+        }
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether every step is like every other, whatever the data."""
+        return not self.varying and self.transitions.has_counts and not self.initial.is_conditional
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether, given the states, each step's observation is a plain draw from the emission."""
+        return not (self.initial.is_conditional or self.transitions.exact)
+
+    def read(self, data: Data, lengths: Any = None) -> Steps:
+        return read(data, self.emission.event_dim, lengths, is_continuous=self.transitions.is_continuous)
 
     @cached_property
     def varying(self) -> list[str]:
@@ -214,8 +233,9 @@ class Structure(Immutable):
         for name, site in self.parameters.items():
             if site.alias and site.alias.is_reported and name in values:
                 found[site.alias.name] = site.dims, values[name] ** site.alias.power
-        if self.initial.is_stationary and self.moved.keys() == {"A"} and "A" in values and "A" not in self.varying:
-            found["pi"] = ("state",), self.transitions.stationary(self.arguments_at(["A"], values, {}))[:, 0]
+        found |= {name: (self.parameters[name].dims, own) for name, own in self.transitions.derived(values).items()}
+        if self.initial.is_stationary and len(self.moved) == 1 and self.moved.keys() <= values.keys() - self.varying:
+            found["pi"] = ("state",), self.transitions.stationary(self.arguments_at(self.moved, values, {}))[:, 0]
         return found
 
     def reported(self, values: Values) -> Values:

@@ -14,7 +14,7 @@ from ppl_hmm.kernels.plan import rows_for
 from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
 from ppl_hmm.kernels.threads import in_parallel
 from ppl_hmm.kernels.transitions import Transitions, lanes_for, make_transitions
-from ppl_hmm.model.arrays import Array, Arrays, Values, library_of, like, packed
+from ppl_hmm.model.arrays import Array, Arrays, Values, library_of, like, logsumexp, packed
 from ppl_hmm.model.layout import Layout, taken
 from ppl_hmm.model.links import Designs
 from ppl_hmm.model.observations import EVERY, Rows
@@ -51,14 +51,44 @@ def _by_block(table_for: Callable[[slice], Array], values: Arrays, rows: int, wi
 def initial_at(model: Structure, values: Arrays, designs: Designs, space: StateSpace, draws: Array = None) -> Array:
     """(draws, 1 or the designs' rows, size)."""
     arguments = model.arguments_at(model.initial.reads(model.transitions), values, designs, draws)
-    return space.initial(model.initial.probabilities(arguments, model.transitions))
+    probs = _like_values(values, model.initial.probabilities(arguments, model.transitions))
+    return space.initial(_given_first(model, values, designs, probs) if "first" in designs else probs)
+
+
+def _like_values(values: Arrays, array: Array) -> Array:
+    """A component with no parameters cannot tell whether they are tensors."""
+    return like(next(iter(values.values())), array) if isinstance(array, np.ndarray) else array
+
+
+def _given_first(model: Structure, values: Arrays, designs: Designs, otherwise: Array) -> Array:
+    """The states' probabilities given each sequence's first observation, or zeros if that is impossible."""
+    (numbers, exists, labels, _), xp = designs["first"][0], library_of(otherwise)
+    assert labels is not None
+    is_allowed = (labels[:, None] < 0) | (labels[:, None] == np.arange(len(model.states)))
+    logs = xp.where(like(otherwise, is_allowed), _emitted(model, values, designs, numbers), -np.inf)
+    probs = xp.exp(logs - logsumexp(logs).clip(-1e300, None)[..., None])
+    return probs if exists.all() else xp.where(like(probs, exists[:, None]), probs, otherwise)
+
+
+def _emitted(model: Structure, values: Arrays, designs: Designs, numbers: np.ndarray) -> Array:
+    """Log densities (draws, rows, K). An exactly timed state has those of the design "record"."""
+    logs = _like_values(
+        values, model.emission.log_probs(model.arguments_at(model.emitted, values, designs), numbers, 1)
+    )
+    if "record" not in designs:
+        return logs
+    is_exact, own = model.transitions.is_exact, designs["record"][0].matrix  # type: ignore[attr-defined]
+    return library_of(logs).where(like(logs, is_exact), like(logs, own), logs)
 
 
 def matrices_at(model: Structure, values: Arrays, designs: Designs, space: StateSpace) -> Array:
     """(draws, 1 or the designs' rows, size, K)."""
 
     def matrices(rows: slice) -> Array:
-        return space.matrices(model.arguments_at(model.moved, values, taken(designs, rows)))
+        A = space.matrices(model.arguments_at(model.moved, values, own := taken(designs, rows)), own)
+        if "held" not in own:
+            return A
+        return library_of(A).where(like(A, own["held"][0].matrix[..., None] > 0), like(A, np.eye(space.size)), A)
 
     count = max((len(each[0].exists) for each in designs.values()), default=1)
     return _by_block(matrices, values, count if space.owners is None else 1, space.size * space.states)
@@ -68,9 +98,7 @@ def log_probs_at(model: Structure, values: Arrays, layout: Layout, space: StateS
     (numbers, codes), designs = layout.distinct
 
     def log_probs(rows: slice) -> Array:
-        return model.emission.log_probs(
-            model.arguments_at(model.emitted, values, taken(designs, rows)), numbers[rows], 1
-        )
+        return _emitted(model, values, taken(designs, rows), numbers[rows])
 
     return expanded(
         LogProbs(_by_block(log_probs, values, len(numbers), len(model.states)), codes, layout.labels), space
@@ -114,7 +142,7 @@ def chain_at(model: Structure, values: Values, layout: Layout, space: StateSpace
 
 def least_reach(model: Structure, values: Values, layout: Layout, left: float, longest: int | None = None) -> int:
     """How far stays must be followed to leave at most this share of them, at every draw."""
-    if model.transitions.has_counts:
+    if not model.transitions.families():
         return 0
     longest, designs, count = longest or int(layout.steps.lengths.max()), layout.matrices[0], count_draws(values)
     rows = max((len(each[0].exists) for each in designs.values()), default=1)

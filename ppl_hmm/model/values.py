@@ -10,7 +10,7 @@ from ppl_hmm.data.containers import as_array
 from ppl_hmm.data.numbers import SUM_TOLERANCE, as_probabilities
 from ppl_hmm.data.scans import any_outside
 
-Support = Literal["simplex", "real", "nonnegative", "positive", "covariance", "unit", "angle", "whole"]
+Support = Literal["simplex", "real", "nonnegative", "positive", "covariance", "unit", "angle", "whole", "rates"]
 Axes = tuple[list[Any] | None, ...]  # the names along each dimension, where the user gave any
 
 
@@ -21,11 +21,13 @@ def read_parameter(name: str, support: Support, given: Any) -> tuple[np.ndarray,
     is_partial = np.count_nonzero(free) > 0
     if is_partial and (support == "covariance" or any(v is not None for v in np.array(entries, object)[free])):
         raise ValueError(f"{name}: expected numbers, got NaN. Where single entries can be left free, None marks them.")
-    least = {"simplex": 1, "covariance": 2}.get(support, 0)
+    least = {"simplex": 1, "covariance": 2, "rates": 2}.get(support, 0)
     if values.size == 0 or values.ndim < least:
         raise ValueError(f"{name}: expected numbers in at least {least} dimension(s), got shape {values.shape}.")
     if support == "simplex":
         values = _partial_probs(name, values, free) if is_partial else as_probabilities(name, values)
+    elif support == "rates":
+        _check_range(name, "nonnegative", values := _without_diagonal(name, values))
     else:
         _check_range(name, support, values)
     if support == "covariance":
@@ -94,6 +96,18 @@ def _partial_probs(name: str, values: np.ndarray, free: np.ndarray) -> np.ndarra
     whole = as_probabilities(name, np.where(free, np.maximum(left, 0) / np.maximum(count, 1), values))
     # A lone free entry, or any where nothing is left to share, has only one possible value.
     return np.where(free & (count > 1) & (left > 1e-12), np.nan, whole)
+
+
+def _without_diagonal(name: str, values: np.ndarray) -> np.ndarray:
+    if values.shape[-1] != values.shape[-2]:
+        raise ValueError(f"{name}: expected a square matrix of rates, got shape {values.shape}.")
+    rates, given = np.where(np.eye(values.shape[-1]), 0.0, values), values.diagonal(0, -2, -1)
+    for place in np.argwhere((np.abs(given) > 0) & ~np.isclose(given, -rates.sum(-1), 1e-3, 0)):
+        raise ValueError(
+            f"{name}: on the diagonal expected 0, None or minus the row's sum, got {given[tuple(place)]:g} in row "
+            f"{place[-1]}. Its entries are rates, not probabilities."
+        )
+    return rates
 
 
 def _check_range(name: str, support: Support, values: np.ndarray) -> None:

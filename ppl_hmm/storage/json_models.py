@@ -23,6 +23,7 @@ from ppl_hmm.model.families.multinomial import Multinomial
 from ppl_hmm.model.families.multivariate_normal import DiagonalNormal, MultivariateNormal
 from ppl_hmm.model.families.negative_binomial import NegativeBinomial
 from ppl_hmm.model.families.normal import Normal
+from ppl_hmm.model.families.observed import Observed
 from ppl_hmm.model.families.poisson import Poisson
 from ppl_hmm.model.families.wrapped_cauchy import WrappedCauchy
 from ppl_hmm.model.families.zero_inflated import ZeroInflated
@@ -30,6 +31,8 @@ from ppl_hmm.model.formula import Formula
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.links import FromColumn
 from ppl_hmm.model.parameters import Parameter, Params, Partial, Shared
+from ppl_hmm.model.transitions.continuous_time import ContinuousTime
+from ppl_hmm.model.transitions.markov import Markov
 from ppl_hmm.storage.json_values import (
     MOST_SIZE,
     Classes,
@@ -47,12 +50,13 @@ from ppl_hmm.storage.json_values import (
 
 Stored = dict[str, Any]
 
+_STARTS = ("stationary", "conditional")
 _GAPS = {name: name for name in ("even", "missing", "ignore")}
 _FAMILIES: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(Bernoulli, Binomial, Categorical, Exponential, Gamma, NegativeBinomial, Poisson, WrappedCauchy),
-        *(Normal, MultivariateNormal, DiagonalNormal, Emission, Independent, Mixture, ZeroInflated),
+        *(Normal, MultivariateNormal, DiagonalNormal, Emission, Independent, Mixture, Observed, ZeroInflated),
     )
 }
 
@@ -104,6 +108,8 @@ def _write_part(part: Any) -> Stored:
     held, stored = vars(part), {"family": name}
     if isinstance(part, Independent):
         return stored | {"streams": [[key, _write_part(each)] for key, each in part.streams.items()]}
+    if isinstance(part, Observed):
+        return stored | {"censored": [write_names([code, *states]) for code, states in part.censored.items()]}
     if isinstance(part, Mixture | ZeroInflated):
         return stored | _present(
             of=_write_part(part.family), components=held.get("components"), parameter=_write_parameter(part.parameter)
@@ -125,6 +131,8 @@ def _read_part(stored: Any, classes: Classes) -> Any:
     kind = read_class(name, classes) if name.startswith("own.") else choose("family", name, _FAMILIES)
     if kind is Independent:
         return Independent({key: _read_part(each, classes) for key, each in stored["streams"]})
+    if kind is Observed:
+        return Observed({code: states for code, *states in map(read_names, expect(stored["censored"], list))})
     if kind in (Mixture, ZeroInflated):
         sizes = [_size(stored["components"])] if kind is Mixture else []
         parts: list[Any] = [_read_part(stored["of"], classes), *sizes, _read_parameter(stored["parameter"], classes)]
@@ -156,11 +164,22 @@ def _size(stored: Any) -> int:
     return stored
 
 
+def _write_transitions(transitions: Markov) -> Stored:
+    stored = _write_parameter(transitions.A)
+    return {"rates": stored, "exact": write_names(transitions.exact)} if transitions.is_continuous else stored
+
+
+def _read_transitions(stored: Any, classes: Classes) -> Any:
+    if "rates" in expect(stored, dict):
+        return ContinuousTime(_read_parameter(stored["rates"], classes), exact=read_names(stored["exact"]))
+    return _read_parameter(stored, classes)
+
+
 def write_model(model: HMM) -> Stored:
     return _present(
         states=write_names(model.states),
-        pi="stationary" if model.initial.pi is None else _write_parameter(model.initial.pi),
-        A=_write_parameter(model.transitions.A),
+        pi=_write_parameter(pi) if (pi := model.initial.pi) else _STARTS[model.initial.is_conditional],
+        A=_write_transitions(model.transitions),
         emission=_write_part(model.emission),
         durations=model.durations and _write_part(model.durations),
         order_by=model.order_by,
@@ -175,8 +194,8 @@ def write_model(model: HMM) -> Stored:
 def read_model(stored: Any, classes: Classes) -> HMM:
     model = HMM(
         read_names(expect(stored, dict)["states"]),
-        "stationary" if stored["pi"] == "stationary" else _read_parameter(stored["pi"], classes),
-        _read_parameter(stored["A"], classes),
+        stored["pi"] if stored["pi"] in _STARTS else _read_parameter(stored["pi"], classes),
+        _read_transitions(stored["A"], classes),
         _read_part(stored["emission"], classes),
         durations=_read_part(stored["durations"], classes) if "durations" in stored else None,
         order_by=stored.get("order_by"),

@@ -1,7 +1,8 @@
 """What comes next: the states' probabilities, and draws of the observations."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.engine.batch import Batch
 from ppl_hmm.engine.binding import Model, kind_of
 from ppl_hmm.engine.bound import BoundModel
-from ppl_hmm.engine.future import index_after
+from ppl_hmm.engine.future import Horizon, index_after
 from ppl_hmm.engine.limits import Seed, check_count, check_size, generator
 from ppl_hmm.engine.params import read_params
 from ppl_hmm.engine.results import Probabilities
@@ -26,7 +27,7 @@ from ppl_hmm.verbs.intervals import interval_of
 
 @dataclass(frozen=True, eq=False)
 class Forecast(Probabilities):
-    """`probs` (steps, K) are exact. All that concerns the observations comes from the draws."""
+    """`probs` (steps, K) are exact. All that concerns the observations comes from the draws that have any."""
 
     observations: np.ndarray = field(repr=False)  # (draws, steps, ...)
     paths: np.ndarray = field(repr=False)  # (draws, steps): the states behind them
@@ -73,18 +74,34 @@ class Forecast(Probabilities):
                 found = np.column_stack([_mean_of(numbers, angles), *_ends_of(numbers, angles, prob)])
             else:
                 codes = symbols.encode(column.reshape(-1), str).reshape(column.shape).astype(np.int64)
-                found = np.array([np.bincount(step, minlength=len(symbols)) for step in codes.T]) / len(codes)
+                found = np.array([np.bincount(step, minlength=len(symbols))[: len(symbols)] for step in codes.T]) / len(
+                    codes
+                )
             headings = pd.Index(list(symbols or ("mean", "lower", "upper")), tupleize_cols=False)
             tables[name] = pd.DataFrame(found, self._steps.frame_index(), headings)
         return tables[name] if self.observations.ndim == 2 else pd.concat(tables, axis=1)
 
 
 def _mean_of(draws: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    if np.isnan(draws).any():
+        return _among_emitted(lambda own, is_angle: [_mean_of(own, is_angle)], draws, angles)[0]
     return np.where(angles, circular_mean(draws), draws.mean(0)) if angles.any() else draws.mean(0)
 
 
 def _ends_of(draws: np.ndarray, angles: np.ndarray, prob: float) -> tuple[np.ndarray, np.ndarray]:
+    if np.isnan(draws).any():
+        lower, upper = _among_emitted(partial(_ends_of, prob=prob), draws, angles)
+        return lower, upper
     return interval_of(np.where(angles, about_their_mean(draws), draws) if angles.any() else draws, prob)
+
+
+def _among_emitted(measure: Callable[..., Any], draws: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """Over the draws that hold a value, as one in an exactly timed state does not; or NaN if none does."""
+    columns, found = draws.reshape(len(draws), -1).T, []
+    for column, is_angle in zip(columns, np.broadcast_to(angles, draws.shape[1:]).flat):
+        own = column[column == column]
+        found.append(np.multiply(measure(own if len(own) else np.zeros(1), is_angle), 1.0 if len(own) else np.nan))
+    return np.transpose(found).reshape(-1, *draws.shape[1:])
 
 
 def is_numeric(symbols: Alphabet | None) -> bool:
@@ -112,7 +129,8 @@ def forecast(
     data: Data,
     params: Any = None,
     *,
-    steps: int,
+    steps: int | None = None,
+    times: Any = None,
     future: Any = None,
     draws: int = 4000,
     seed: Seed = None,
@@ -121,6 +139,7 @@ def forecast(
 ) -> Forecast:
     """The `steps` that follow each sequence: `.probs`, `.observations`, `.mean`, `.interval(0.9)` and `.summary()`.
 
+    In continuous time, `times` say how far to look past each sequence's last row.
     `future` holds the covariates to come: a DataFrame for an HMM; for a program, something of the same form as its
     data, with None in place of the observations. Over a posterior, its uncertainty is part of the answer.
 
@@ -129,16 +148,15 @@ def forecast(
     >>> ph.forecast(counts, [0, 2, 1], steps=2).probs.round(2).tolist()
     [[0.9, 0.1], [0.83, 0.17]]
     """
-    check_ahead(steps, draws)
-    past, later, is_steady = kind_of(model, chain).ahead(model, data, read_params(params), chain, steps, future)
-    outlooks = (_outlook(batch, steps, is_steady) for batch in later.batches())
-    return forecast_from(later, outlooks, draws, seed, index_after(past, steps), past)
+    check_ahead(horizon := Horizon.of(steps, future, times), draws)
+    past, later, is_steady = kind_of(model, chain).ahead(model, data, read_params(params), chain, horizon)
+    outlooks = (_outlook(batch, horizon.steps, is_steady) for batch in later.batches())
+    return forecast_from(later, outlooks, draws, seed, index_after(past, horizon), past)
 
 
-def check_ahead(steps: int, draws: int) -> None:
-    check_count("steps", steps)
+def check_ahead(horizon: Horizon, draws: int) -> None:
     check_count("draws", draws)
-    check_size("The forecast", (max(draws, 64), steps))
+    check_size("The forecast", (max(draws, 64), horizon.steps))
 
 
 def _outlook(batch: Batch, steps: int, is_steady: bool) -> Outlook:

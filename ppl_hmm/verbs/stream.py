@@ -12,10 +12,11 @@ import pandas as pd
 from scipy.special import softmax
 
 from ppl_hmm.data.dates import TEMPORAL
-from ppl_hmm.data.times import times_after
+from ppl_hmm.data.times import times_after, times_ahead
 from ppl_hmm.engine.batch import Batch
 from ppl_hmm.engine.binding import Model
 from ppl_hmm.engine.bound_chain import ImpossibleData
+from ppl_hmm.engine.future import Horizon
 from ppl_hmm.engine.limits import Seed, check_count, check_size
 from ppl_hmm.engine.params import count_of, read_params
 from ppl_hmm.engine.sources import source_for
@@ -141,9 +142,12 @@ class Stream:
             beta = pass_messages(self._source.lanes, logs[-1], False, transitions, targets[-1], emitted, True)[0]
             return self._source.marginal(softmax(np.stack(logs, 1) + beta, -1).mean(0))
 
-    def forecast(self, steps: int, *, future: Any = None, draws: int = 4000, seed: Seed = None) -> Forecast:
+    def forecast(
+        self, steps: int | None = None, *, times: Any = None, future: Any = None, draws: int = 4000, seed: Seed = None
+    ) -> Forecast:
         """As `ph.forecast`, after all that it has seen."""
-        check_ahead(steps, draws)
+        check_ahead(horizon := Horizon.of(steps, future, times), draws)
+        steps = horizon.steps
 
         def outlook(batch: Batch) -> Outlook:
             last = len(batch.first.steps.values) - 1
@@ -157,12 +161,14 @@ class Stream:
             return Outlook(batch, rows, moved_on(batch, now, rows[:, 0]))
 
         with self._lock:
-            bound = self._source.ahead(steps, future)
-            return forecast_from(bound, map(outlook, bound.batches()), draws, seed, self._index_after(steps), None)
+            bound = self._source.ahead(horizon)
+            return forecast_from(bound, map(outlook, bound.batches()), draws, seed, self._index_after(horizon), None)
 
-    def _index_after(self, steps: int) -> pd.Index:
+    def _index_after(self, horizon: Horizon) -> pd.Index:
         """The latest steps' times, continued. An index of numbers with no name may only count a block's rows."""
-        timed = self._source.timed
+        timed, steps = self._source.timed, horizon.steps
+        if horizon.times is not None:
+            return times_ahead(self._source.context.steps, horizon.times).rename(timed and timed.index.name)
         has_times = timed and (timed.times is not None or isinstance(timed.index, TEMPORAL) or timed.index.name)
         if has_times and (later := times_after(timed.index, steps)) is not None:
             return later.rename(timed.index.name)

@@ -26,8 +26,8 @@ class Block(NamedTuple):
 
 
 class Source:
-    """Each kind has `is_block(value)`, `one(value)`, `blocks(data)`, and `ahead(steps, future)`: a bound
-    model whose last `steps` steps are those to come, or else whose last step is like them all."""
+    """Each kind has `is_block(value)`, `one(value)`, `blocks(data)`, and `ahead(horizon)`: a bound
+    model whose last steps are those to come, or else whose last step is like them all."""
 
     lanes: Any = ()
     context: Any = None
@@ -68,7 +68,7 @@ def _are_alike(earlier: pd.Index, later: pd.Index) -> bool:
     return earlier.dtype == later.dtype or {earlier.dtype.kind, later.dtype.kind} <= set("iuf")
 
 
-def check_follows(before: Steps | None, new: Steps) -> None:
+def check_follows(before: Steps | None, new: Steps, is_continuous: bool = False) -> None:
     """Dates must not go back. Times that were declared must be the very next, unless their gaps are ignored."""
     if before is None or not len(before.values) or (times := times_of(new)) is None:
         return
@@ -81,7 +81,7 @@ def check_follows(before: Steps | None, new: Steps) -> None:
             f"value: its first time is {times[0]}, but the stream has already reached {earlier[-1]}. The stream is "
             "unchanged. Pass only the later rows, or start a new Stream."
         )
-    expected = times_after(earlier, 1) if is_declared and new.gaps != "ignore" else None
+    expected = times_after(earlier, 1) if is_declared and new.gaps != "ignore" and not is_continuous else None
     if expected is not None and not same_times(times[:1], expected):
         raise ValueError(
             f"value: expected the time {expected[0]}, got {times[0]}. The stream is unchanged. Pass each step between "

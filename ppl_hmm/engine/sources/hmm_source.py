@@ -11,7 +11,7 @@ from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.engine.batch import padded_log_probs
 from ppl_hmm.engine.bound_hmm import BoundHMM, fixed_at_first, values_of
-from ppl_hmm.engine.future import lengthened, nothing_for
+from ppl_hmm.engine.future import Horizon, lengthened, nothing_for
 from ppl_hmm.engine.limits import check_size
 from ppl_hmm.engine.params import Draws
 from ppl_hmm.engine.sources.base import MOST_ENTRIES, ONE, Block, seen
@@ -67,11 +67,11 @@ class HMMSource(Reader):
             )
         self._values = values_of(model, params)
         self._wanted = 0  # the ages that nearly all stays fall within
-        self._kept = max([1, *(lag for _, lag in model.reads())])
+        self._kept = max([1, *(lag + model.transitions.lag for _, lag in model.reads())])
         self._steady: Block | None = None  # where only the scores differ from step to step
         self._remembered: dict[Any, Block] = {}  # of symbols and counts
-        if not model.varying and model.transitions.has_counts:
-            self._steady = self._block_of(list(self.ahead(1, None).batches()), 0, None)
+        if model.is_steady:
+            self._steady = self._block_of(list(self.ahead(Horizon(1)).batches()), 0, None)
             self._arguments = model.arguments_at(model.emitted, self._values, {})
 
     def one(self, value: Any) -> Block:
@@ -92,12 +92,13 @@ class HMMSource(Reader):
         steps, start = self._steps(data), 0
         while start < len(steps.values):
             states = len(self._model.states) * max(2 * self.ages, 1) if start or self._steady else MOST_STATES
-            transitions_by_step = not self._model.moved.keys().isdisjoint(self._model.varying)
+            transitions_by_step = self._model.transitions.is_continuous or bool(
+                self._model.moved.keys() & self._model.varying
+            )
             entries = states * len(self._model.states) ** transitions_by_step
             size = max(1, MOST_ENTRIES // (count_draws(self._values) * entries))
             rows = np.arange(start, start := min(start + size, len(steps.values)))
-            times = None if steps.times is None else steps.times[rows]
-            yield self._block(replace(steps.take(rows), offsets=len(rows) * ONE, times=times))
+            yield self._block(replace(steps.take(rows), offsets=len(rows) * ONE))
 
     def _block(self, new: Steps) -> Block:
         if steady := self._steady:
@@ -111,10 +112,15 @@ class HMMSource(Reader):
         count = len(whole.values)
         last = np.arange(max(count - self._kept, 0), count)
         labels = None if whole.labels is None else whole.labels[last]
-        kept = Steps(whole.values[last], len(last) * ONE, False, labels, columns=whole.columns)
+        times = None if whole.times is None else whole.times[last]
+        kept = Steps(
+            whole.values[last], len(last) * ONE, False, labels, columns=whole.columns, times=times, continues=True
+        )
         total = len(new.values) + (self.context.seen if self.context else 0)
         context = _Context(kept, {name: column[last] for name, column in whole.covariates.items()}, total)
         layout = lay_out(self._model, whole)[1]
+        if "first" in layout.starting and not layout.starting["first"][0].exists.all():
+            raise ValueError('value: with pi="conditional" a stream begins at its first observation. Leave this out.')
         self._wanted = self._wanted or least_reach(self._model, self._values, layout, TRUNCATION_ERROR, MOST_STATES)
         # Ages count from the first step at the earliest, so following them for all the steps so far is exact.
         if self.ages < min(context.seen, self._enough):
@@ -210,15 +216,18 @@ class HMMSource(Reader):
             covariates = {name: _joined(had.get(name, unknown), column) for name, column in covariates.items()}
             kind = None if before.values.dtype == values.dtype else object
             columns, values = before.columns, np.concatenate([before.values, values], dtype=kind)
-        return _Joined(values, len(values) * ONE, False, labels, columns=columns, covariates=covariates)
+        times = new.times if self._model.transitions.is_continuous else None
+        times = times if before is None or times is None else before.times.append(times)
+        known: dict[str, Any] = {"columns": columns, "times": times, "continues": before is not None}
+        return _Joined(values, len(values) * ONE, False, labels, covariates=covariates, **known)
 
-    def ahead(self, steps: int, future: Any) -> BoundHMM:
-        if not self._model.varying and self._model.transitions.has_counts:
-            return self._bound_to(
-                lay_out(self._model, lengthened(self._model, nothing_for(self._model), 1, future))[1], 0
-            )
+    def ahead(self, horizon: Horizon) -> BoundHMM:
+        horizon.check_suits(self._model.transitions.is_continuous)
+        if self._model.is_steady:
+            one = lengthened(self._model, nothing_for(self._model), horizon._replace(steps=1))
+            return self._bound_to(lay_out(self._model, one)[1], 0)
         context = seen(self.context)
         known = replace(context.steps, frame=pd.DataFrame(context.covariates) if context.covariates else None)
-        whole = lengthened(self._model, known, steps, future, self.timed)
-        ages = max(self.ages, min(context.seen + steps, self._wanted))
+        whole = lengthened(self._model, known, horizon, self.timed)
+        ages = max(self.ages, min(context.seen + horizon.steps, self._wanted))
         return self._bound_to(lay_out(self._model, whole)[1], ages)

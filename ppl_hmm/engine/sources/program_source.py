@@ -11,6 +11,7 @@ from ppl_hmm.data.containers import as_array
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.times import check_dates_in_order
 from ppl_hmm.engine.bound_program import BoundProgram
+from ppl_hmm.engine.future import Horizon
 from ppl_hmm.engine.params import Draws
 from ppl_hmm.engine.programs.declared import changes_by_step
 from ppl_hmm.engine.sources.base import ONE, Block, Source, check_follows, one_sequence, seen
@@ -56,8 +57,9 @@ class ProgramSource(Source):
     def _bound_to(self, values: np.ndarray) -> BoundProgram:
         return BoundProgram(self._program, torch.from_numpy(values), self.values, self._chain)
 
-    def ahead(self, steps: int, future: Any) -> BoundProgram:
-        if future is not None:
+    def ahead(self, horizon: Horizon) -> BoundProgram:
+        horizon.check_suits(is_continuous=False)
+        if horizon.future is not None:
             raise ValueError("future: a program in a stream has no covariates. Give only steps.")
         return self._bound_to(seen(self.context).repeat(3, 0))
 

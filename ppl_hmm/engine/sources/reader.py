@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.containers import as_array, is_sequence
-from ppl_hmm.data.sequences import Sequences, read
+from ppl_hmm.data.sequences import Sequences
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.engine.future import nothing_for
 from ppl_hmm.engine.sources.base import ONE, Source, check_follows, one_sequence
@@ -40,22 +40,27 @@ class Reader(Source):
         return bool(self._columns or self._model.reads()) or any(name in value.index for name in self._learned)
 
     def _step(self, value: Any) -> Steps:
-        if isinstance(value, float) and not self._event_dim:
-            return Steps(np.array([value]), ONE, False)
         if isinstance(value, dict | pd.Series):
             return self._steps(pd.DataFrame([dict(value)]))
+        if self._model.transitions.is_continuous:
+            raise ValueError(
+                "value: in continuous time it needs its time, so pass a dict, as in "
+                f"update({{{(self._model.timing or ['time'])[0]!r}: ..., {(self._learned or ['y'])[0]!r}: ...}})."
+            )
+        if isinstance(value, float) and not self._event_dim:
+            return Steps(np.array([value]), ONE, False)
         if not self._event_dim:
             return Steps(as_array([value], "value"), ONE, False)
         return nothing_for(self._model) if pd.isna(value) is True else Steps(as_array(value, "value")[None], ONE, False)
 
     def _steps(self, data: Any) -> Steps:
         if isinstance(data, pd.DataFrame):
-            time, gaps = self._model.timing or (None, "even")
+            time, gaps = self._model.timing or ("time" if self._model.transitions.is_continuous else None, "even")
             timing: Any = {"time": time, "gaps": None if gaps == "even" else gaps}
             columns = self._columns or self._observed_among([name for name in data.columns if name != time])
             is_timed = time is not None and (time in data.columns or time in data.index.names)
             data = Sequences(data, columns=columns, **(timing if is_timed else {}))
-        check_follows(self.timed, steps := one_sequence(read(data, self._event_dim)))
+        check_follows(self.timed, steps := one_sequence(self._model.read(data)), self._model.transitions.is_continuous)
         return steps
 
     def _observed_among(self, given: list[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ class Initial(Immutable):
 
     pi: Parameter | None
 
-    is_stationary = False
+    is_stationary = is_conditional = False
 
     def __init__(self, pi: Parameter | None = None) -> None:
         self._set(pi=pi)
@@ -52,3 +52,21 @@ class Stationary(Initial):
 
     def recurrent(self, transitions: Markov) -> np.ndarray:
         return np.flatnonzero(transitions.recurrent)
+
+
+class Conditional(Initial):
+    """The likelihood is given each sequence's first observation, at which the states are equally likely beforehand.
+
+    The layout drops that observation, and tables.py starts the chain from what it tells of the state.
+    """
+
+    is_conditional = True
+
+    def reads(self, transitions: Markov) -> list[str]:
+        return []
+
+    def probabilities(self, arguments: Arrays, transitions: Markov) -> Array:
+        """With no observation to go by, a simulation starts in any state that it can leave."""
+        can_leave = (transitions.allowed & ~np.eye(transitions.count, dtype=bool)).any(1)
+        weights = 1.0 * (can_leave | ~can_leave.any())
+        return (weights / weights.sum())[None, None]

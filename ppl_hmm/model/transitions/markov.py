@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from ppl_hmm.kernels.transitions import SQUARE
 from ppl_hmm.model.arrays import Array, Arrays, Coords, Values, library_of
 from ppl_hmm.model.default_priors import default_transitions
+from ppl_hmm.model.links import Designs, Link, link_for
 from ppl_hmm.model.parameters import Immutable, Parameter
 from ppl_hmm.model.transitions.stationary import recurrent_states, stationary
 
@@ -25,6 +26,7 @@ class StateSpace:
 
     owners: np.ndarray | None = None  # the model's state behind each of the chain's, if they differ
     targets = SQUARE  # (size, K): `after` as a table, if they differ
+    silent: np.ndarray | None = None  # which states emit nothing, if any
     reach = 0  # how far it follows a stay, if it does
 
     def __init__(self, states: int) -> None:
@@ -33,7 +35,7 @@ class StateSpace:
     def initial(self, pi: Array) -> Array:
         return pi
 
-    def matrices(self, arguments: Arrays) -> Array:
+    def matrices(self, arguments: Arrays, designs: Designs) -> Array:
         """(draws, rows, size, K): from each place in this space, the probabilities of the states a step later."""
         return arguments["A"]
 
@@ -63,14 +65,28 @@ class Markov(Immutable):
 
     has_counts = True  # whether the counts of transitions between the model's states are all that the data tell of it
 
+    is_continuous = False  # whether the steps may come at any times
+    lag = 0  # how many steps before the one that it leads into a transition reads its covariates
+    exact: Any = ()  # the states whose entry is recorded at its own time
+
     def __init__(self, A: Parameter, count: int) -> None:
         self._set(A=A, count=count)
 
     def arguments(self) -> dict[str, Parameter]:
-        return {"A": self.A}
+        return {self.A.name: self.A}
+
+    def as_given(self) -> Any:
+        return self.A.as_given()
+
+    def link_of(self, argument: Parameter, coords: Coords, codings: Any) -> Link:
+        return link_for(argument, coords, codings)
+
+    def derived(self, values: Mapping[str, np.ndarray]) -> Values:
+        """Its sites as results show them, where that differs."""
+        return {}
 
     def holding(self, sites: Mapping[str, Parameter]) -> Self:
-        return self._with(A=self.A.holding(sites["A"])) if "A" in sites else self
+        return self._with(A=self.A.holding(sites[self.A.name])) if self.A.name in sites else self
 
     def families(self) -> dict[str, Any]:
         """Any that it is made of, by their roles."""
@@ -136,7 +152,9 @@ class Markov(Immutable):
         """Starting arguments (starts, ...), from each start's extra chance of staying. Below 0, staying is rare."""
         stays, eye = stays[:, None, None], np.eye(self.count)
         transitions = rng.dirichlet(np.ones(self.count), (len(stays), self.count)) + 0.02 / self.count
-        return {
-            "A": np.where(stays < 0, transitions * (1 - 0.9 * eye), (1 - stays) * transitions)
-            + np.maximum(stays, 0) * eye
-        }
+        probs = np.where(stays < 0, transitions * (1 - 0.9 * eye), (1 - stays) * transitions)
+        return self.guess_from(probs + np.maximum(stays, 0) * eye)
+
+    def guess_from(self, probs: np.ndarray) -> Values:
+        """Starting arguments under which one step follows another about so (starts, K, K)."""
+        return {"A": probs}

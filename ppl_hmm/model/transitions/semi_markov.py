@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 
 from ppl_hmm.model.arrays import Array, Arrays, Coords, Values, library_of, like, prefixed, under
 from ppl_hmm.model.families.family import Family, check_family, in_torch
+from ppl_hmm.model.links import Designs
 from ppl_hmm.model.observations import Sample
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.transitions.markov import TRUNCATION_ERROR, Markov, StateSpace
@@ -206,7 +207,7 @@ class Ages(StateSpace):
         older = places + (places % self.reach < self.reach - 1)
         return np.where(states == self.owners[places], older, states * self.reach)
 
-    def matrices(self, arguments: Arrays) -> Array:
+    def matrices(self, arguments: Arrays, designs: Designs) -> Array:
         rows = max(value.shape[1] for value in arguments.values())
         if self.size > _MOST_PAIRS or rows * self.targets.size > _MOST_ENTRIES:
             raise ValueError(
