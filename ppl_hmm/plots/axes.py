@@ -1,5 +1,6 @@
 """What the plots share. Names are the user's own, so "$x$" is text and "_x" is not hidden."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +11,19 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 INK = "#222222"
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#f0e442", "#777777")  # Okabe and Ito's
-_MOST_NAMED = 30
+_COLOURS = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#f0e442", "#777777"),  # Okabe and Ito's
+    *("#332288", "#882255", "#99cc66", "#663300", "#44ddcc", "#aa44dd", "#ffaaaa", "#225522"),
+)
+MOST_NAMED = 30
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def axes_for(ax: "Axes | None", inches: tuple[float, float]) -> "Axes":
+def axes_for(ax: "Axes | None", size: tuple[float, float]) -> "Axes":
     if ax is None:
         import matplotlib.pyplot as plt
 
-        ax = plt.subplots(figsize=inches, layout="constrained")[1]
+        ax = plt.subplots(figsize=size, layout="constrained")[1]
     return ax
 
 
@@ -33,25 +37,42 @@ def label(axis: Any, name: Any) -> None:
     axis.set_label_text(str(name), **_PLAIN)
 
 
-def name_ticks(axis: Any, names: Sequence[Any]) -> None:
-    places = range(0, len(names), -(-len(names) // _MOST_NAMED))
-    texts = [str(names[place]) for place in places]
-    is_crowded = axis.axis_name == "x" and sum(map(len, texts)) > 60
-    axis.set_ticks(places, texts, rotation=90 * is_crowded, **_PLAIN)
+def name_ticks(axis: Any, names: Sequence[Any], places: np.ndarray | None = None) -> None:
+    shown = np.arange(0, len(names), -(-len(names) // MOST_NAMED))
+    texts = [str(names[number]) for number in shown.tolist()]
+    is_crowded = axis.axis_name == "x" and len(texts) * (1 + max(map(len, texts))) > 10 * inches(axis.axes)
+    axis.set_ticks(shown if places is None else places[shown], texts, rotation=90 * is_crowded, **_PLAIN)
+
+
+def inches(ax: "Axes") -> float:
+    """Its width."""
+    return ax.bbox.width / ax.figure.dpi
 
 
 def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[Any]) -> None:
-    """Above the axes, where it hides nothing."""
-    if len(names) <= _MOST_NAMED:
-        style = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": min(len(names), 6), "frameon": False}
-        for text, name in zip(ax.legend(handles, ["-"] * len(names), fontsize=9, **style).get_texts(), names):
+    """Outside the axes, where it hides nothing: above them in a row or two, or else beside them if there is room."""
+    if len(names) <= MOST_NAMED:
+        widest = max(len(str(name)) for name in names)
+        rows = -(-len(names) // max(1, int(1.1 * inches(ax) / (0.4 + 0.065 * widest))))
+        style: Any = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": -(-len(names) // rows), "fontsize": 9}
+        if rows > 2 and not ax.child_axes:
+            style = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + len(names) // 21, "fontsize": 8}
+        style |= {"frameon": False, "borderaxespad": 0.1, "handlelength": 1.6, "columnspacing": 1.2}
+        for text, name in zip(ax.legend(handles, ["-"] * len(names), **style).get_texts(), names):
             text.set(text=str(name), **_PLAIN)
+
+
+def note(ax: "Axes", text: str) -> None:
+    """At the top right, above any legend."""
+    if text:
+        top = (ax.get_legend() or ax).get_window_extent().y1
+        pad, lines = max(4, 2 + (top - ax.bbox.y1) * 72 / ax.figure.dpi), textwrap.fill(text, int(30 + 9 * inches(ax)))
+        ax.set_title(lines, loc="right", fontsize=9, pad=pad, **_PLAIN)
 
 
 def say_which(ax: "Axes", **chosen: tuple[Any, int]) -> None:
     """Name what was drawn, where it is one of several: each is given with how many there are."""
-    if notes := [f"{kind} {name}, one of {count}" for kind, (name, count) in chosen.items() if count > 1]:
-        ax.set_title("; ".join(notes), loc="right", fontsize=9, pad=22 if ax.get_legend() else None, **_PLAIN)
+    note(ax, "; ".join(f"{kind} {name}, one of {count}" for kind, (name, count) in chosen.items() if count > 1))
 
 
 def time_axis(ax: "Axes", times: pd.Index | None, count: int) -> np.ndarray:

@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 MOST_STATES, MOST_STEPS = 12, 30
 INK, FAINT, MARKED, FILL = "#333333", "#c4c4c4", "#b4500a", "#dcebf7"
 RADIUS = 0.42  # of a state's circle, in units of about an inch
+_LABEL = np.array([0.5, 0.24])  # the room that a move's label takes
+_MOST_LABELS = 24
+_LEAST_START = 5e-4
+
+type Move = tuple[int, int]
 
 
 def plot_state_diagram(
@@ -38,7 +43,7 @@ def plot_state_diagram(
 ) -> "Axes":
     """Draw each state with its chance to start, and an arrow for each move likelier than `least`. Returns the axes.
 
-    `model` may be a Fit. Only a program needs `data`, to be run on.
+    `model` may be a Fit. Only a program needs `data`, to be run on. Of very many moves, the least likely are faint.
 
     >>> import ppl_hmm as ph
     >>> ax = ph.plot_state_diagram(ph.HMM(["rain", "sun"], pi=[0.6, 0.4], A=[[0.7, 0.3], [0.4, 0.6]]))
@@ -49,28 +54,59 @@ def plot_state_diagram(
     _check_readable("states", len(states), MOST_STATES)
     angles = np.pi - 2 * np.pi * np.arange(len(states)) / len(states)
     outward = np.stack([np.cos(angles), np.sin(angles)], 1)
-    places = outward * max(1.15, 0.42 * len(states) + 0.2) * (len(states) > 1)
+    places = outward * max(1.15, min(0.5 * len(states), 0.3 * len(states) + 1)) * (len(states) > 1)
     margin = np.array([1.4, 1.4 if len(states) > 2 else 0.8])
     ax = _canvas(ax, places.min(0) - margin, places.max(0) + margin)
     ax.set_aspect("equal")
     ax.set_axis_off()
+    scale = min(
+        1.0, *np.divide(ax.bbox.size, ax.figure.dpi) / (np.ptp(places, axis=0) + 2 * margin) / 0.75
+    )  # in small axes
     for place, name, prob in zip(places, map(str, states), pi):
-        ax.add_patch(Circle(place, RADIUS, facecolor=FILL, edgecolor=INK))
-        lines = textwrap.wrap(name, 10) or [name]
-        size = min(11, 80 / max(1, *map(len, lines)), 22 / len(lines))
-        write(ax, place + np.array([0, 0.08 * (prob > 0)]), "\n".join(lines), fontsize=size)
-        if prob > 0:
-            write(ax, place - np.array([0, 0.17]), f"start {prob:.3g}", fontsize=6.5, color=INK)
+        ax.add_patch(Circle(place, RADIUS, facecolor=FILL, edgecolor=INK, zorder=3))
+        lines, can_start = textwrap.wrap(name, 10) or [name], prob >= _LEAST_START
+        size = min(11, 80 / max(1, *map(len, lines)), 22 / len(lines)) * scale
+        write(ax, place + np.array([0, 0.08 * can_start]), "\n".join(lines), fontsize=size, zorder=4)
+        if can_start:
+            write(ax, place - np.array([0, 0.17]), f"start {_chance(prob)}", fontsize=6.5 * scale, color=INK, zorder=4)
     curves = {
-        (i, j): _loop(places[i], angles[i]) if i == j else _bow(places[i], places[j]) for i, j in np.argwhere(least < A)
+        (i, j): _loop(places[i], angles[i]) if i == j else _bow(places[i], places[j], 1.1 if len(states) < 8 else 0.5)
+        for i, j in np.argwhere((least < A) & ~_is_negligible(A))
     }
-    spots: list[np.ndarray] = []
-    for (i, j), curve in curves.items():
-        others = [other[::4] for other in curves.values() if other is not curve]
-        spots.append(spot := places[i] + 1.16 * outward[i] if i == j else _clearest(curve, others, spots))
-        _arrow(ax, curve, 0.6 + 2 * A[i, j])
-        write(ax, spot, f"{A[i, j]:.3g}", fontsize=8, zorder=4, bbox={"boxstyle": "round,pad=0.12", "color": "white"})
+    spots = {(i, j): places[i] + 1.16 * outward[i] for i, j in curves if i == j} | _label_spots(curves, A)
+    for move, curve in curves.items():
+        _arrow(ax, curve, (0.6 + 2 * A[move]) * scale, INK if move in spots else FAINT)
+        if move in spots:
+            box = {"boxstyle": "round,pad=0.12", "color": "white"}
+            write(ax, spots[move], _chance(A[move]), fontsize=8 * scale, zorder=4, bbox=box)
+    if faint := [A[move] for move in curves if move not in spots]:
+        ax.set_title(f"Faint moves are at most {_chance(max(faint))}", fontsize=9 * scale)
     return ax
+
+
+def _is_negligible(A: np.ndarray) -> np.ndarray:
+    """A fit's zeros are seldom exact. But in a chain that rarely moves, the rare moves are all that there is to see."""
+    exits = (A * (1 - np.eye(len(A)))).sum(1, keepdims=True)
+    return np.maximum(1e-4 * exits, 1e-12) > A
+
+
+def _chance(prob: float) -> str:
+    """Short, yet what is near 1 is not taken for it."""
+    if 1e-12 < 1 - prob < 5e-4:
+        return f"{prob:.5f}".rstrip("0") if 1 - prob > 1e-5 else ">0.99999"
+    return f"{prob:.3g}" if prob >= 0.1 else f"{prob:.2g}" if prob >= 1e-3 else f"{prob:.0e}".replace("e-0", "e-")
+
+
+def _label_spots(curves: dict[Move, np.ndarray], A: np.ndarray) -> dict[Move, np.ndarray]:
+    """For the likeliest moves between states, until one's label has no room."""
+    moves = sorted((move for move in curves if move[0] != move[1]), key=lambda move: -A[move])[:_MOST_LABELS]
+    spots: dict[Move, np.ndarray] = {}
+    for move in moves:
+        others = [curves[other][::4] for other in moves if other != move]
+        if (spot := _clearest(curves[move], others, list(spots.values()))) is None:
+            break
+        spots[move] = spot
+    return spots
 
 
 def _transitions(model: Model, data: Data, params: Any, chain: str | None) -> tuple[Alphabet, np.ndarray, np.ndarray]:
@@ -106,28 +142,33 @@ def _loop(centre: np.ndarray, angle: float) -> np.ndarray:
     return centre + points[np.hypot(*points.T) > RADIUS]
 
 
-def _bow(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+def _bow(start: np.ndarray, end: np.ndarray, bend: float) -> np.ndarray:
     """From one circle's edge to the other's, bent to the left so that the way back lies clear of it."""
     share, along = np.linspace(0, 1, 200)[:, None], end - start
-    points = start + share * along + 1.1 * share * (1 - share) * np.array([-along[1], along[0]]) / np.hypot(*along)
+    points = start + share * along + bend * share * (1 - share) * np.array([-along[1], along[0]]) / np.hypot(*along)
     return points[(np.hypot(*(points - start).T) > RADIUS) & (np.hypot(*(points - end).T) > RADIUS)]
 
 
-def _clearest(curve: np.ndarray, others: list[np.ndarray], labels: list[np.ndarray]) -> np.ndarray:
-    """Where to write on a curve: clear of the other curves and labels, and then near its middle."""
-    spots = curve[len(curve) // 8 : -len(curve) // 5]
-    clearance = np.full(len(spots), 0.22)
-    for points, share in ((others, 1.0), (labels, 0.4)):
-        if points:
-            clearance = np.minimum(clearance, share * scipy.spatial.distance.cdist(spots, np.vstack(points)).min(1))
-    return spots[np.argmax(clearance - 1e-3 * np.hypot(*(spots - curve[len(curve) // 2]).T))]
+def _clearest(curve: np.ndarray, others: list[np.ndarray], labels: list[np.ndarray]) -> np.ndarray | None:
+    """Where to write on a curve: off the other labels, clear of the other curves, and then near its middle."""
+    spots = curve[np.minimum(np.hypot(*(curve - curve[0]).T), np.hypot(*(curve - curve[-1]).T) - 0.1) > 0.25]
+    if labels:
+        spots = spots[scipy.spatial.distance.cdist(spots / _LABEL, np.array(labels) / _LABEL, "chebyshev").min(1) > 1]
+    if not len(spots):
+        return None
+    clearance = np.full(len(spots), 0.5)
+    if others:
+        clearance = np.minimum(
+            clearance, scipy.spatial.distance.cdist(spots / _LABEL, np.vstack(others) / _LABEL).min(1)
+        )
+    return spots[np.argmax(clearance - 1e-2 * np.hypot(*(spots - curve[len(curve) // 2]).T))]
 
 
-def _arrow(ax: "Axes", curve: np.ndarray, width: float) -> None:
-    neck = np.flatnonzero(np.hypot(*(curve - curve[-1]).T) > 0.1)[-1]
-    ax.plot(*curve[: neck + 1].T, color=INK, linewidth=width, solid_capstyle="butt")
-    head = {"arrowstyle": "-|>", "color": INK, "mutation_scale": 13 + 2 * width, "shrinkA": 0, "shrinkB": 0}
-    ax.annotate("", curve[-1], curve[neck], arrowprops=head)
+def _arrow(ax: "Axes", curve: np.ndarray, width: float, colour: str) -> None:
+    neck, height = np.flatnonzero(np.hypot(*(curve - curve[-1]).T) > 0.1)[-1], 2 if colour == INK else 1
+    ax.plot(*curve[: neck + 1].T, color=colour, linewidth=width, solid_capstyle="butt", zorder=height)
+    head = {"arrowstyle": "-|>", "color": colour, "mutation_scale": 13 + 2 * width, "shrinkA": 0, "shrinkB": 0}
+    ax.annotate("", curve[-1], curve[neck], arrowprops=head, zorder=height)
 
 
 def plot_trellis(

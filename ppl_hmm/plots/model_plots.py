@@ -19,7 +19,18 @@ from ppl_hmm.graphs.picture import write
 from ppl_hmm.inference.fit import Fit
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.parameters import Form, Params
-from ppl_hmm.plots.axes import INK, axes_for, colours_for, label, legend, name_ticks, place_of, say_which, time_axis
+from ppl_hmm.plots.axes import (
+    INK,
+    axes_for,
+    colours_for,
+    inches,
+    label,
+    legend,
+    name_ticks,
+    place_of,
+    say_which,
+    time_axis,
+)
 from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.exact import smooth
 from ppl_hmm.verbs.groups import thinned
@@ -139,12 +150,18 @@ def plot_emissions(
     ax.hist(
         seen, list(edges), weights=weights[is_seen], density=True, color="#d9d9d9", edgecolor="white", linewidth=0.4
     )
-    is_dotted = is_counted and len(grid) < 80
-    style: Any = {"marker": "o", "markersize": 4, "linewidth": 0 if symbols else 1} if is_dotted else {}
-    lines = [ax.plot(grid, curve, color=c, **style)[0] for curve, c in zip(curves.T, colours_for(curves.shape[1]))]
-    lines += ax.plot(grid, curves.sum(1), color=INK, **{"linestyle": "--", "linewidth": 1} | style)
-    if symbols:
+    colours, total = colours_for(curves.shape[1]), curves.sum(1)
+    if symbols:  # side by side within each symbol's bar, under a dash for their sum
+        shifts, room = 0.8 * ((np.arange(len(colours)) + 0.5) / len(colours) - 0.5), 72 * inches(ax) / len(symbols)
+        size = float(np.clip(0.8 * room / len(colours), 2, 6))
+        lines = [ax.plot(grid + s, curve, "o", color=c, ms=size)[0] for s, curve, c in zip(shifts, curves.T, colours)]
+        ax.vlines(grid + shifts[:, None], 0, curves.T, [c for c in colours for _ in grid], linewidth=size / 3)
+        lines += ax.plot(grid, total, "_", color=INK, markersize=min(0.7 * room, 24), zorder=1.5)
         name_ticks(ax.xaxis, symbols)
+    else:
+        dots: Any = {"marker": "o", "markersize": 3.5, "linewidth": 1} if is_counted and len(grid) < 80 else {}
+        lines = [ax.plot(grid, curve, color=colour, **dots)[0] for curve, colour in zip(curves.T, colours)]
+        lines += ax.plot(grid, total, "--", color=INK, linewidth=1)
     label(ax.xaxis, name)
     label(ax.yaxis, "probability" if is_counted else "density")
     legend(ax, lines, [*bound.states, "all"])

@@ -72,3 +72,14 @@ def test_refusals(ax):
     ]:
         with pytest.raises(ValueError, match=message):
             draw()
+
+
+@pytest.mark.parametrize("count", [5, 12])
+def test_no_label_covers_another_or_shows_a_rounded_zero(count):
+    moves = 0.8 * np.eye(count) + 0.2 * np.random.default_rng(0).dirichlet(np.full(count, 3), count)
+    moves[0, :2] = moves[0, :2].sum(), 1e-150
+    ax = ph.plot_state_diagram(ph.HMM(count, np.eye(count)[1] + 3e-153, moves))
+    ax.figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for text in ax.texts if text.get_text()]
+    assert len(boxes) >= 2 * count + 19 and all(box.count_overlaps(boxes) == 1 for box in boxes)
+    assert not any("e-1" in text for text in texts(ax)) and len(ax.lines) == count**2 - 1

@@ -118,3 +118,9 @@ def test_one_sequence_or_column_of_several_is_named():
     ]
     titles = ["sequence x, one of 2; column b, one of 2", "column a, one of 2", "sequence y, one of 2", ""]
     assert [ax.get_title("right") for ax in axes] == titles
+
+
+def test_each_state_s_share_of_a_symbol_stands_clear():
+    *states, total = drawn(ph.plot_emissions, case("symbols")[0], data_of("symbols", 60)).lines
+    assert len({line.get_xdata()[0] for line in (*states, total)}) == 3
+    assert_allclose(sum(line.get_ydata() for line in states), total.get_ydata())
