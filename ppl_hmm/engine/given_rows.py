@@ -131,4 +131,4 @@ def warn_if_far(model: HMM, at: pd.DataFrame) -> None:
                         f"data, which ran from {least:g} to {most:g}. Check its units: only the formula speaks for it."
                     )
     for message in found.values():
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=3)

@@ -77,7 +77,11 @@ def parameters_at(
     >>> ph.parameters_at(model, {"heat": [0, 2]}).estimate["stationary"].round(2).values.tolist()
     [[0.5, 0.5], [0.19, 0.81]]
     """
-    return parameters_with(None, model, _as_frame(at), params, prob, gap, generator(seed))
+    check_is_hmm(model)
+    model = coded_for(fixed_at_first(model, read_params(params)), at := _as_frame(at))
+    found = parameters_with(None, model, at, params, prob, gap, generator(seed))
+    warn_if_far(model, at)
+    return found
 
 
 def check_is_hmm(model: Any) -> None:
@@ -100,10 +104,9 @@ def _as_frame(at: Any) -> pd.DataFrame:
 def parameters_with(
     data: Data, model: HMM, at: pd.DataFrame, params: Any, prob: float, gap: float | None, rng: np.random.Generator
 ) -> ParametersAt:
-    """A stored Fit that lacks its covariance gets it from the `data`, if there are any."""
-    check_is_hmm(model)
+    """For a model that is coded, and fixed at these `params`. A Fit that lacks its covariance tries the `data`."""
     check_prob(prob)
-    model = coded_for(fixed_at_first(model, given := read_params(params)), at)
+    given = read_params(params)
     drawn = _drawn(params, data, rng) if isinstance(params, Fit) else given if isinstance(given, Draws) else None
     count = count_of(drawn or given)
     widths = [math.prod(model.shape_of(model.links[name].argument)) for name in model.varying]
@@ -113,7 +116,6 @@ def parameters_with(
         return _quantities(model, arguments_at(model, at, values_of(model, values), rng), gap)
 
     found = quantities(drawn or given)
-    warn_if_far(model, at)
     if drawn is None or drawn is given:  # a stay's mean over a posterior may be infinite
         middles = {name: (np.median if name == "mean_stay" else np.mean)(v, 0) for name, (_, v) in found.items()}
     else:
