@@ -46,7 +46,9 @@ def model_as_text(model: Structure) -> str:
             )
 
     lines = [f"HMM with states {model.states}", *["pi = stationary"] * model.initial.is_stationary]
-    lines += lines_of([*model.initial.arguments(), "A"], "")
+    lines += ["pi = conditional"] * model.initial.is_conditional
+    lines += lines_of([*model.initial.arguments(), model.transitions.A.name], "")
+    lines += [f"exactly timed: {list(model.transitions.exact)}"] * bool(model.transitions.exact)
     for role, family in model.families().items():
         lines += [
             f"{family.title()} {role}",
