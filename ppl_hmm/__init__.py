@@ -30,8 +30,10 @@ from ppl_hmm.model.parameters import Partial, Shared
 from ppl_hmm.model.priors import FlatInLogs, InverseWishart
 from ppl_hmm.model.transitions.continuous_time import ContinuousTime
 from ppl_hmm.plots.diagrams import plot_state_diagram, plot_trellis
+from ppl_hmm.plots.effect_plots import plot_effect
 from ppl_hmm.plots.model_plots import plot_emissions, plot_history, plot_states, plot_transitions
 from ppl_hmm.plots.result_plots import plot_forecast, plot_residuals
+from ppl_hmm.plots.sequence_plots import plot_sequences
 from ppl_hmm.storage import load, save
 from ppl_hmm.verbs.best_paths import all_paths, best_paths
 from ppl_hmm.verbs.chances import chance_of, which_model
@@ -97,10 +99,12 @@ __all__ = [
     "log_likelihood",
     "marginalize",
     "parameters_at",
+    "plot_effect",
     "plot_emissions",
     "plot_forecast",
     "plot_history",
     "plot_residuals",
+    "plot_sequences",
     "plot_state_diagram",
     "plot_states",
     "plot_transitions",
