@@ -37,6 +37,6 @@ def bind_one(
     if isinstance(values := read_params(params), Draws):
         raise ValueError(
             f"{verb} needs one set of parameters, and has no average over a posterior. Pass a Fit or a dict of values; "
-            "or carry the uncertainty through with ph.smooth or ph.sample_paths."
+            "or carry the uncertainty through with ph.viterbi, ph.smooth or ph.sample_paths."
         )
     return bind(model, data, values, chain).chain(0, as_logs)

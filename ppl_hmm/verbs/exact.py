@@ -15,7 +15,9 @@ from scipy.special import logsumexp
 
 from ppl_hmm.data.containers import is_bag
 from ppl_hmm.data.sequences import Data, one_a_step
+from ppl_hmm.engine.average_path import likeliest
 from ppl_hmm.engine.binding import Model, bind, bind_one
+from ppl_hmm.engine.bound import BoundModel
 from ppl_hmm.engine.bound_chain import BoundChain
 from ppl_hmm.engine.gpu import Device, Gpu, gpu_named
 from ppl_hmm.engine.limits import Seed, check_bytes, check_count, check_size, generator
@@ -23,8 +25,12 @@ from ppl_hmm.engine.on_bag import OnBag
 from ppl_hmm.engine.params import Draws, read_params
 from ppl_hmm.engine.results import Path, Probabilities
 from ppl_hmm.kernels import viterbi as decoding
+from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.kernels.transitions import make_transitions
 from ppl_hmm.progress import obeying_progress
+
+_MOST_SAMPLED = 200  # draws whose best paths compete
+_SAMPLED_STEPS = 2**23  # in all those paths
 
 
 @obeying_progress
@@ -159,6 +165,9 @@ def viterbi(
 ) -> Path:
     """The most probable path: `.path` has the states' numbers, `.states` their names.
 
+    Over a posterior, the best paths of a sample of its draws compete, and each sequence gets the one that is most
+    probable on average. `.log_prob` is then its `log_joint` over all the draws.
+
     >>> import ppl_hmm as ph
     >>> coins = ph.HMM(2, [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], ph.Categorical([[0.8, 0.2], [0.2, 0.8]]))
     >>> ph.viterbi(coins, [0, 0, 1, 0, 0, 1, 1, 1]).path.tolist()  # a lone 1 is noise, a run is a switch
@@ -166,9 +175,29 @@ def viterbi(
     """
     if is_bag(data):
         return OnBag(model, data, params, chain, device, executor).result_of(viterbi)
-    gpu, bound = gpu_named(device), bind_one("viterbi", model, data, params, chain, as_logs=True)
-    found = best_of_chain(bound, gpu)
-    return found if bound.space.owners is None else replace(found, path=bound.space.path(found.path))
+    gpu, bound = gpu_named(device), bind(model, data, params, chain)
+    if bound.count > 1:
+        return _best_on_average(bound, gpu)
+    found = best_of_chain(one := bound.chain(0, as_logs=True), gpu)
+    return found if one.space.owners is None else replace(found, path=one.space.path(found.path))
+
+
+def _best_on_average(bound: BoundModel, gpu: Gpu | None) -> Path:
+    """A draw flatters its own best path, so the judges are other draws, where there are enough."""
+    first, steps = bound.first, len(bound.steps.values)
+    count = min(bound.count, int(np.clip(_SAMPLED_STEPS // steps, 16, _MOST_SAMPLED)))
+    check_size("The table of paths", (count, steps))
+    sampled = np.arange(count) * bound.count // count
+    found = (best_of_chain(bound.chain(draw, as_logs=True), gpu).path for draw in sampled.tolist())
+    paths = np.array(list({path.tobytes(): path for path in found}.values()))
+    if len(paths) > 1:
+        paths = likeliest(paths, map(bound.chain, (sampled + bound.count // count // 2).tolist()))[None]
+    path, by_sequence, total = first.space.path(paths[0]), -np.inf, -np.inf
+    for own in bound.chains(path.astype(NO_LABELS.dtype)):
+        logs = own.log_likelihoods()
+        by_sequence = np.logaddexp(by_sequence, logs - math.log(bound.count))
+        total = np.logaddexp(total, logs.sum() + (own.rest() if own.rest else 0.0) - math.log(bound.count))
+    return Path(first.steps, first.states, path, float(total), np.asarray(by_sequence))
 
 
 def best_of_chain(bound: BoundChain, gpu: Gpu | None = None) -> Path:

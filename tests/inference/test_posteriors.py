@@ -38,7 +38,7 @@ def test_verbs_average_over_the_draws(truth):
     paths = ph.sample_paths(model, data, posterior, draws=10_001, seed=0)
     assert_allclose(paths.mean(0), ph.smooth(model, data, posterior).probs[:, 1], atol=0.02)
     assert ph.sample_paths(model, data, posterior, draws=5).shape == (5, 17)
-    for verb in (ph.viterbi, ph.forward, ph.backward):
+    for verb in (ph.forward, ph.backward):
         with pytest.raises(ValueError, match=r"no average over a posterior.*Fit"):
             verb(model, data, posterior)
 
