@@ -2,7 +2,7 @@
 
 Given the expected or the sampled states, pi, A and each of the emission's blocks are independent. Those with conjugate
 priors have closed forms, and the rest are stepped together numerically. A row of theta is a state's: its entry of pi,
-its row of A, the emission's columns, and then a share of the numerical sites' coordinates.
+its row of A, any sites of A's prior, the emission's columns, and then a share of the numerical sites' coordinates.
 """
 
 from collections.abc import Callable
@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from ppl_hmm.inference.chain_blocks import chain_block
 from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.numerical import NumericalBlock
 from ppl_hmm.kernels import conjugate
-from ppl_hmm.kernels.conjugate import ChainPrior, Passes, Priors, Statistics
-from ppl_hmm.kernels.dirichlet import FIXED, Random
+from ppl_hmm.kernels.conjugate import Passes, Priors, Statistics
+from ppl_hmm.kernels.dirichlet import Random
 from ppl_hmm.kernels.emitters import codes_of, make_table
 from ppl_hmm.kernels.forward import NO_PROBS, forward
 from ppl_hmm.kernels.forward_backward import emitter_row, forward_backward
@@ -27,7 +28,7 @@ from ppl_hmm.model.arrays import Values, packed
 from ppl_hmm.model.blocks.block import Given, side_by_side
 from ppl_hmm.model.layout import Layout
 from ppl_hmm.model.observations import Sample
-from ppl_hmm.model.priors import Use, argument, dirichlet_counts, is_exactly
+from ppl_hmm.model.priors import Use
 from ppl_hmm.model.structure import Structure
 from ppl_hmm.model.tables import LogProbs, expanded, initial_at, transitions_at
 from ppl_hmm.model.transitions.markov import StateSpace
@@ -51,7 +52,8 @@ class Blocks:
     ) -> None:
         self.model, self.states, self._layout, self._space, self._first = model, len(model.states), layout, space, first
         self._density, self.steps = density, len(layout.steps.values)
-        self._chain_sites, chain, chain_constant = _chain_prior(model, use)
+        self.chain = chain_block(model, use)
+        column = 1 + self.states + self.chain.width
         resolutions = () if use == "mle" else model.resolutions
         given = Given(
             use,
@@ -64,7 +66,7 @@ class Blocks:
             resolutions,
         )
         self._emission = model.emission.block(given)
-        closed = {*self._chain_sites, *self._emission.sites}
+        closed = {*self.chain.sites, *self._emission.sites}
         self.numerical = [name for name, site in model.parameters.items() if not site.is_fixed and name not in closed]
         self.learns_emission = any(not model.parameters[name].is_fixed for name in self._emission.sites)
         is_steady = model.transitions.has_counts and not (layout.moving or layout.starting)
@@ -75,15 +77,15 @@ class Blocks:
             observations, prior = self._emission.compiled or (None, None)
             plan = layout.steps.plan(self.states, weighted=True)
             self.data, self.learner = (
-                Passes(lanes_for(self.states), observations, layout.labels, plan, first),
-                Priors(chain, prior),
+                Passes(lanes_for(self.states), observations, layout.labels, plan, first, column),
+                Priors(self.chain.prior, prior, column),
             )
         else:
             self._emission = model.emission.block(
                 given._replace(observations=layout.distinct[0], designs=layout.distinct[1])
             )
-        self._chain, self._columns = chain, slice(1 + self.states, 1 + self.states + self._emission.width)
-        self.log_constant = 0.0 if self.numerical else chain_constant + self._emission.log_constant
+        self._columns = slice(column, column + self._emission.width)
+        self.log_constant = 0.0 if self.numerical else self.chain.log_constant + self._emission.log_constant
 
     @cached_property
     def stepper(self) -> NumericalBlock:
@@ -108,19 +110,17 @@ class Blocks:
             pi, A = initial_at(model, values, {}, self._space)[:, 0], model.arguments_at(["A"], values, {})["A"][:, 0]
         else:
             pi, A = (
-                values[name] if name in self._chain_sites else np.zeros((1, *[states] * n))
+                values[name] if name in self.chain.sites else np.zeros((1, *[states] * n))
                 for name, n in (("pi", 1), ("A", 2))
             )
-        parts = [pi[..., None], A, self._emission.pack(values)]
+        parts = [pi[..., None], A, self.chain.pack(values), self._emission.pack(values)]
         if self.numerical:
             points = self.stepper.points_at(values)
             parts.append(np.pad(points, ((0, 0), (0, -points.shape[1] % states))).reshape(len(points), states, -1))
         return packed(side_by_side(parts))
 
     def _closed(self, thetas: np.ndarray) -> Values:
-        chain = {"pi": thetas[..., 0], "A": thetas[..., 1 : 1 + self.states]}
-        values = {name: chain[name] for name in self._chain_sites} | self._emission.unpack(thetas[..., self._columns])
-        return values | self.model.fixed_values
+        return self.chain.unpack(thetas) | self._emission.unpack(thetas[..., self._columns]) | self.model.fixed_values
 
     def _points(self, thetas: np.ndarray) -> np.ndarray:
         return thetas[..., self._columns.stop :].reshape(len(thetas), -1)[:, : self.stepper.size]
@@ -190,7 +190,7 @@ class Blocks:
     def step(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
         """The numerical sites come last, as they move with the states summed out."""
         statistics, columns = iter(sums), theta[:, self._columns].copy()
-        conjugate.update(self._chain, next(statistics), theta, rng, relax)
+        conjugate.update(self.chain.prior, next(statistics), theta, rng, relax)
         collapsed = self._emission.update(statistics, columns, rng, relax)
         theta[:, self._columns] = columns
         if self.numerical:
@@ -201,26 +201,16 @@ class Blocks:
     def objective(self, theta: np.ndarray, log_likelihood: float) -> float:
         if self.numerical:
             return self.stepper.log_density(self._closed(theta[None]), self._points(theta[None])[0])
-        log_prior = conjugate.log_density(self._chain, theta) + self._emission.log_prior(theta[:, self._columns].copy())
+        log_prior = conjugate.log_density(self.chain.prior, theta) + self._emission.log_prior(
+            theta[:, self._columns].copy()
+        )
         return log_likelihood + log_prior
 
-    def visits(self, theta: np.ndarray) -> np.ndarray:
-        """How many steps each state is expected to hold. A must have a closed form."""
+    def counts(self, theta: np.ndarray) -> np.ndarray:
+        """(1 + K, K): the expected starts, and then the transitions from each state. A must have a closed form."""
         sums = self.data.expected(theta.copy(), True)[1]
-        return (sums if self.is_compiled else sums[0])[: 1 + self.states, : self.states].sum(0)
+        return (sums if self.is_compiled else sums[0])[: 1 + self.states, : self.states].copy()
 
-
-def _chain_prior(model: Structure, use: Use) -> tuple[list[str], ChainPrior, float]:
-    """Which of pi and A have a closed form, their pseudo-counts, and the constant of their log prior."""
-    states, counts, constant = len(model.states), {}, 0.0
-    for name in ("pi", "A") if model.transitions.has_counts else ():
-        link, site = model.links.get(name), model.parameters.get(name)
-        if link is None or site is None or site.is_fixed or link.varies or link.argument.shared:
-            continue
-        if use == "mle" or is_exactly(site.prior, "Dirichlet"):
-            concentration = None if use == "mle" else argument(site.prior, "concentration", model.shapes[name])
-            counts[name], own = dirichlet_counts(concentration, site.values, model.shapes[name], use)
-            constant += own
-    pi, A = counts.get("pi", np.full(states, FIXED)), counts.get("A", np.full((states, states), FIXED))
-    recurrent = model.initial.recurrent(model.transitions)
-    return list(counts), ChainPrior(pi, A, recurrent if "A" in counts else recurrent[:0], use == "draw"), constant
+    def visits(self, theta: np.ndarray) -> np.ndarray:
+        """How many steps each state is expected to hold."""
+        return self.counts(theta).sum(0)

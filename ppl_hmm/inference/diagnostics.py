@@ -141,14 +141,18 @@ def diagnose(values: dict[str, np.ndarray]) -> Diagnosis:
     return Diagnosis(float(r_hat.max()), places[r_hat.argmax()], float(ess.min()), places[ess.argmin()])
 
 
-def explain(diagnosis: Diagnosis, named: Named, lp: np.ndarray, modes: int, idle_states: int, slow: str) -> str:
-    """Why a posterior falls short, in plain words. `lp` is (chains, draws), and `slow` the remedy for slow mixing."""
+def shortfall(diagnosis: Diagnosis, named: Named) -> str:
     worst, least = diagnosis.r_hat_of.label(*named), diagnosis.ess_of.label(*named)
-    found = (
+    return (
         f"This posterior is not reliable yet: the worst R-hat is {diagnosis.r_hat:.3f}, for {worst}, "
         f"and the least bulk ESS is {diagnosis.ess:.0f}, for {least} "
         f"(wanted: below {GOOD_R_HAT} and above {GOOD_ESS})."
     )
+
+
+def explain(diagnosis: Diagnosis, named: Named, lp: np.ndarray, modes: int, idle_states: int, slow: str) -> str:
+    """Why a posterior falls short, in plain words. `lp` is (chains, draws), and `slow` the remedy for slow mixing."""
+    found = shortfall(diagnosis, named)
     if (lp.size < 2000 and diagnosis.ess > lp.size / 10) or lp.shape[1] < 8:
         return f"{found} {lp.size} draws are too few to tell. Ask for more draws."
     if diagnosis.r_hat > 1.1 and (modes > 1 or np.ptp(lp.mean(1)) > lp.std(1).mean()):

@@ -78,13 +78,17 @@ class Gibbs:
         self._shown, self.problem, self._rng, self._executor = shown, problem, rng, executor
         steps, self._starts = path_steps(problem), self._find_modes(init and shown.to_hmm(init))
         self._blocks = blocks = problem.blocks
-        self._copies, self.modes = Copies(blocks, executor), len(self._starts)
+        self._copies = Copies(blocks, executor)
         self._nanoseconds = (
             2000 + blocks.nanoseconds_a_pass + steps * blocks.nanoseconds_a_step + 40 * self._starts[0].size
         )
         self._swaps = Swaps(np.zeros((0, 2), np.int64), np.zeros((0, 0), bool), 0.5)
         if not blocks.numerical and init is None:
             self._swaps = self._swaps._replace(pairs=self._near_symmetries(), free=blocks.free)
+
+    @property
+    def modes(self) -> int:
+        return len(self._starts)
 
     def _find_modes(self, init: Params | None) -> np.ndarray:
         problem, rng = self.problem, self._rng
@@ -164,16 +168,22 @@ class Gibbs:
         generators = enumerate(self._rng.spawn(request.chains))
         self._chains = [(self._starts[starts[chain % len(starts)]].copy(), own) for chain, own in generators]
         with progress_bar("Gibbs", " sweeps") as self._bar:
-            thetas, lp, thin, (aligned, _, ordered_by), diagnosis = self._sampled(request)
-        values = self._shown.from_hmm(self._values(thetas) if request.labelling == "raw" else aligned)
-        record: dict[str, Any] = {"thin": thin, "modes": 1, "ordered_by": ordered_by}
+            thetas, lp, thin, aligned, diagnosis = self._sampled(request)
+        drawn = self._drawn(thetas, lp, aligned, request.labelling)
+        drawn.record["thin"] = thin
         if not diagnosis.is_good:
-            slow, named = (
-                f"run more sweeps for each draw, such as thin={4 * thin}",
-                self._shown.variables(values, len(lp), {}),
-            )
-            record["warning"] = explain(diagnosis, named, lp, len(starts), self._idle_states(thetas[:, -1]), slow)
-        return Drawn(values, {"lp": lp}, {}, record, partial(self._points, aligned, lp.size))
+            drawn.record.setdefault("warning", self._trouble(drawn, thetas, diagnosis, thin, len(starts)))
+        return drawn
+
+    def _drawn(self, thetas: np.ndarray, lp: np.ndarray, aligned: Ordered, labelling: Labelling) -> Drawn:
+        values = self._shown.from_hmm(self._values(thetas) if labelling == "raw" else aligned.values)
+        record = {"modes": 1, "ordered_by": aligned.by}
+        return Drawn(values, {"lp": lp}, {}, record, partial(self._points, aligned.values, lp.size))
+
+    def _trouble(self, drawn: Drawn, thetas: np.ndarray, diagnosis: Diagnosis, thin: int, modes: int) -> str:
+        lp, slow = drawn.stats["lp"], f"run more sweeps for each draw, such as thin={4 * thin}"
+        named = self._shown.variables(drawn.values, len(lp), {})
+        return explain(diagnosis, named, lp, modes, self._idle_states(thetas[:, -1]), slow)
 
     def _points(self, values: Values, count: int) -> np.ndarray:
         return np.array(

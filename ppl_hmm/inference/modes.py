@@ -36,7 +36,10 @@ class Request(NamedTuple):
 
 class Sampler(Protocol):
     problem: Problem
-    modes: int  # optima of similar height, the best first
+
+    @property
+    def modes(self) -> int:
+        """How many optima of similar height it has, the best first."""
 
     def sample(self, starts: Sequence[int], request: Request) -> Drawn:
         """The chains start from these modes in turn."""

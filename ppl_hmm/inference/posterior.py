@@ -8,6 +8,7 @@ import numpy as np
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.engine.binding import Model
 from ppl_hmm.engine.limits import Seed, check_count, check_sweeps, generator, recordable
+from ppl_hmm.inference.chain_blocks import has_hdp
 from ppl_hmm.inference.diagnostics import (
     ConvergenceWarning,
     warn,
@@ -15,6 +16,7 @@ from ppl_hmm.inference.diagnostics import (
 from ppl_hmm.inference.dispatch import problem_for, read_init, sorts_states
 from ppl_hmm.inference.executors import executor_for
 from ppl_hmm.inference.gibbs import Gibbs, path_steps
+from ppl_hmm.inference.hdp_gibbs import HDPGibbs
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.modes import Request, across_modes
 from ppl_hmm.inference.output import to_arviz
@@ -85,7 +87,7 @@ def sample_posterior(
     )
     with counting("Searching", " steps"):
         if hmm:
-            sampler: Any = Gibbs(problem, hmm, init, rng, executor)
+            sampler: Any = (HDPGibbs if has_hdp(hmm.model) else Gibbs)(problem, hmm, init, rng, executor)
         elif method == "nuts":
             sampler = Nuts(problem, init, target_accept, rng, executor)
         else:
@@ -112,6 +114,6 @@ def _for_gibbs(problem: Problem, method: str) -> HMMProblem | None:
         if method == "gibbs":
             raise ValueError(f'{reason} Or use method="nuts", which takes any model.') from None
         return None
-    if method == "gibbs" or hmm.blocks.is_compiled or not hmm.has_data:
+    if method == "gibbs" or hmm.blocks.is_compiled or not hmm.has_data or has_hdp(hmm.model):
         return hmm
     return hmm if not hmm.blocks.numerical and hmm.free_parameters() > _MANY_UNKNOWNS else None

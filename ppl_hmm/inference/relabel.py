@@ -74,7 +74,7 @@ class Symmetry:
         ranks = np.argsort(np.lexsort(keys.T[::-1]))
         return self.cheapest(-np.outer(ranks, np.arange(self._states))[None].astype(float))[0]
 
-    def _aligning(self, features: np.ndarray, pivot: int) -> np.ndarray:
+    def _aligning(self, features: np.ndarray, pivot: int, reach: int) -> np.ndarray:
         """An order for each draw of `features` (draws, K, F) that matches its states to the other draws'.
 
         Each state is taken to be a cloud with its own mean and spread, starting from the draw `pivot`.
@@ -82,19 +82,25 @@ class Symmetry:
         features = features - features.mean((0, 1))
         features /= np.maximum(np.sqrt(np.square(features).mean((0, 1))), 1e-300)
         mean, variance, orders = features[pivot], np.ones(features.shape[1:]), np.zeros(0)
-        for _ in range(10):
-            costs = np.einsum("nif,jf->nij", np.square(features), 1 / variance)
-            before, orders = orders, self.cheapest(costs - 2 * np.einsum("nif,jf->nij", features, mean / variance))
+        if reach:
+            near = features[max(pivot - reach, 0) : pivot + reach]
+            mean, variance = near.mean(0), near.var(0) + 1e-6
+        powers = np.concatenate([np.square(features), -2 * features], -1)
+        for _ in range(2 if reach else 10):
+            before, orders = orders, self.cheapest(powers @ np.concatenate([1 / variance, mean / variance], -1).T)
             if np.array_equal(before, orders):
                 break
             aligned = features[np.arange(len(features))[:, None], orders]
             mean, variance = aligned.mean(0), aligned.var(0) + 1e-6
         return orders
 
-    def aligned(self, features: np.ndarray, pivot: int) -> np.ndarray:
-        """An order (draws, K) for each draw of `features` (draws, K, F), which matches the `pivot`'s states."""
+    def aligned(self, features: np.ndarray, pivot: int, reach: int = 0) -> np.ndarray:
+        """An order (draws, K) for each draw of `features` (draws, K, F), which matches the `pivot`'s states.
+
+        Where some states only follow their prior, the clouds start from the draws within `reach` of the pivot.
+        """
         count, states = features.shape[:2]
-        orders = self._aligning(_steadiest(features), pivot) if count > 1 else np.arange(states)[None]
+        orders = self._aligning(_steadiest(features), pivot, reach) if count > 1 else np.arange(states)[None]
         return orders[:, np.argsort(orders[pivot])]
 
 

@@ -10,6 +10,7 @@ import torch
 
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.data.angles import about_their_mean
+from ppl_hmm.inference.chain_blocks import has_hdp
 from ppl_hmm.inference.diagnostics import warn
 from ppl_hmm.inference.ordering import default_keys, moments
 from ppl_hmm.inference.output import Labelling, Ordered
@@ -23,11 +24,13 @@ from ppl_hmm.model.outline import Outline
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.priors import is_exactly
 from ppl_hmm.model.structure import Structure
+from ppl_hmm.model.transitions.sticky_hdp import LEAST_SHARE, Hierarchical
 
 # For each support, the scales on which a draw's spread depends least on its value.
 _SCALES: dict[str, list[Any]] = {"angle": [np.cos, np.sin], "positive": [np.log]}
 _SCALES |= {support: [np.sqrt] for support in ("nonnegative", "simplex", "unit")}
 _LOGITS = {"state_logit", "to_state_logit"}  # dimensions that leave out the first state, as their reference
+_STEADY_DRAWS = 50  # in a row, over which a chain's states in use as a rule keep their labels
 
 
 class Relabeller:
@@ -45,18 +48,27 @@ class Relabeller:
                 UserWarning,
             )
 
-    def in_order(self, values: Values, pivot: int, labelling: Labelling) -> Ordered:
-        """The free sites' draws."""
+    def in_order(self, values: Values, pivot: int, labelling: Labelling, shares: np.ndarray | None = None) -> Ordered:
+        """The free sites' draws. With `shares` (draws, K) of the steps, the states that are used come first."""
+        shares = values.get("A_beta") if shares is None and has_hdp(self._model) else shares
         model, sites, ordered_by = self._model, self._model.parameters, ""
         values = {name: values[name] for name, site in sites.items() if not site.is_fixed}
         if labelling == "raw":
             return Ordered(values, {}, ordered_by)
         if not self.symmetry.is_trivial and any("state" in sites[name].dims and name != "pi" for name in values):
-            orders = self.symmetry.aligned(features := _features(sites, values, "state"), pivot)
+            features = _features(sites, values, "state")
+            if shares is not None:
+                features = np.concatenate([features, np.sqrt(shares)[..., None]], -1)
+            orders = self.symmetry.aligned(features, pivot, 0 if shares is None else _STEADY_DRAWS)
             if labelling == "sorted":
                 draws = evenly_spaced(np.arange(len(orders)), 25 if self._designs else 101)
                 some = _permuted(model, {name: value[draws] for name, value in values.items()}, orders[draws])
-                keys, ordered_by = self._keys(model.reported(some))
+                held = np.ones((1, orders.shape[1])) if shares is None else _along(shares, 1, orders)
+                is_used = (usual := np.median(held, 0)) >= min(LEAST_SHARE, usual.max())
+                own, ordered_by = self._keys(model.reported(some), is_used)
+                keys = np.column_stack([np.where(is_used, -np.inf, -held.mean(0)), np.zeros((len(usual), own[0].size))])
+                keys[is_used, 1:] = own.reshape(len(own), -1)
+                ordered_by += "" if is_used.all() else ", with the unused states last"
                 orders = orders[
                     :, self.symmetry.sorting(np.column_stack([keys, _typical(features[draws], orders[draws])]))
                 ]
@@ -66,16 +78,16 @@ class Relabeller:
         values = {name: about_their_mean(v) if sites[name].support == "angle" else v for name, v in values.items()}
         return Ordered(values, {}, ordered_by)
 
-    def _keys(self, values: Values) -> tuple[np.ndarray, str]:
-        """What to sort the states by, over these draws, and its name."""
+    def _keys(self, values: Values, states: np.ndarray) -> tuple[np.ndarray, str]:
+        """What to sort these states by, over these draws, and its name."""
         if (order_by := self._model.order_by) is None:
-            return default_keys(*self._means_and_spreads(values))
+            return default_keys(*(each[states] for each in self._means_and_spreads(values)))
         aliases = {site.alias.name: name for name, site in self._model.parameters.items() if site.alias}
         if (name := order_by.removeprefix("-")) in values or name in aliases:
             key = np.median(values[aliases.get(name, name)], 0)
         elif not np.isfinite(key := self._means_and_spreads(values)[name == "spread"]).all():
             raise ValueError(f"order_by: {self._model.emission.title()} has no {name}. Name one of its parameters.")
-        return (key, name) if name == order_by else (-key, f"{name}, descending")
+        return (key[states], name) if name == order_by else (-key[states], f"{name}, descending")
 
     def _means_and_spreads(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
         """Over some steps, of the first column but for angles, which wrap; or NaN. Symbols have no spread."""
@@ -110,7 +122,7 @@ def _marks(parameter: Parameter, shape: tuple[int, ...], with_priors: bool) -> I
             if len(matrices) == 1
             else np.einsum("n,n...", np.sqrt(np.arange(2, len(matrices) + 2)), matrices)
         )
-    if not with_priors or (prior := parameter.prior) is None:
+    if not with_priors or (prior := parameter.prior) is None or isinstance(prior, Hierarchical):
         return
     if isinstance(prior, OrthogonalNormal):  # its root is the design's
         prior = dist.Normal(prior.loc, prior.scale, validate_args=False)

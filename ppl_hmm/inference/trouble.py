@@ -3,6 +3,7 @@
 import numpy as np
 
 from ppl_hmm.engine.bound_chain import ImpossibleData
+from ppl_hmm.inference.chain_blocks import has_hdp
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, DegenerateWarning, warn
 from ppl_hmm.inference.output import Estimate
 from ppl_hmm.inference.problem import Occupancy, Problem
@@ -51,6 +52,8 @@ def warn_of_collapse(weight: float, sample: np.ndarray, steps: int, parameters: 
 
 def warn_of_light_states(problem: Problem, params: Params, *, has_priors: bool) -> None:
     """A state that holds a step or two, or one wild value, has as a rule been spent on a mistake in the data."""
+    if has_hdp(problem.resolved):  # its spare states are there to be light
+        return
     try:
         occupancy = problem.occupancy(params)
     except ImpossibleData:  # a sequence of weight zero may be

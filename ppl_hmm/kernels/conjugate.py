@@ -1,7 +1,7 @@
 """A model whose every update is compiled: its passes over the data, and its priors.
 
-Its parameters lie in one matrix, `theta`, with a row for each state: pi, the row of A, then the emission's.
-What the states share is repeated in every row.
+Its parameters lie in one matrix, `theta`, with a row for each state: pi, the row of A, any sites of A's prior,
+then the emission's. What the states share is repeated in every row.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -30,7 +30,7 @@ Statistics = tuple[float, np.ndarray]
 _FIRST: Any = np.int64(0)  # of the columns. Numba would compile once more for a literal
 
 # Without a prior, EM drives unused transitions towards zero. Smaller ones add nothing, and send passes to log space.
-_LEAST_TRANSITION = 1e-30
+LEAST_TRANSITION = 1e-30
 
 
 class Observations(Protocol):
@@ -159,8 +159,8 @@ class ChainPrior(NamedTuple):
             added, row = at(self.A[state], 0), at(theta[state], 1)
             update_simplex(added, states, at(sums[1 + state], 0), one, row, one, rng, relax)
             for j in range(states if rng is None else 0):
-                if 0 < row[j] < _LEAST_TRANSITION and added[j] >= 0:
-                    row[j] = _LEAST_TRANSITION
+                if 0 < row[j] < LEAST_TRANSITION and added[j] >= 0:
+                    row[j] = LEAST_TRANSITION
         return 0.0
 
     def log_density(self, theta: np.ndarray, column: int) -> float:
@@ -174,15 +174,16 @@ class ChainPrior(NamedTuple):
 class Priors(NamedTuple):
     """Of a whole model. It is a `Learner`."""
 
-    chain: ChainPrior
-    emission: Any  # a Prior
+    chain: Any  # a Prior
+    emission: Any
+    column: int  # of theta, at which the emission's begin
 
     def update(self, sums: np.ndarray, theta: np.ndarray, column: int, rng: Random, relax: float) -> float:
         self.chain.update(sums, theta, column, rng, relax)
-        return self.emission.update(sums[1 + len(theta) :], theta, 1 + len(theta), rng, relax)
+        return self.emission.update(sums[1 + len(theta) :], theta, self.column, rng, relax)
 
     def log_density(self, theta: np.ndarray, column: int) -> float:
-        return self.chain.log_density(theta, column) + self.emission.log_density(theta, 1 + len(theta))
+        return self.chain.log_density(theta, column) + self.emission.log_density(theta, self.column)
 
     def step(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
         return update(self, sums, theta, rng, relax)
@@ -192,14 +193,14 @@ class Priors(NamedTuple):
 
 
 @kernel
-def _chain_at(lanes: Lanes, observations: Observations, labels: np.ndarray, theta: np.ndarray) -> Chain:
+def _chain_at(lanes: Lanes, observations: Observations, labels: np.ndarray, theta: np.ndarray, column: int) -> Chain:
     states, width = theta.shape
     pi, A = matrix_at(at(theta, 0), states, np.int64(1), width), matrix_at(at(theta, 1), states, states, width)
     square, same = np.zeros((0, 0), np.int64), np.zeros(0, np.int64)
     transitions = make_transitions(
         lanes, pi.reshape(1, states), A.reshape(1, states, states), square, same, np.bool_(False)
     )
-    return Chain(transitions, observations.emitter(lanes, theta, 1 + states), labels)
+    return Chain(transitions, observations.emitter(lanes, theta, column), labels)
 
 
 @kernel
@@ -220,10 +221,11 @@ class Passes(NamedTuple):
     labels: np.ndarray
     plan: Plan
     first: int  # the place of its first step among all the data's
+    column: int  # of theta, at which the emission's begin
 
     def expected(self, theta: np.ndarray, with_statistics: bool) -> Statistics:
         """The E-step."""
-        chain, nothing = _chain_at(self.lanes, self.observations, self.labels, theta), np.zeros((0, 0))
+        chain, nothing = _chain_at(self.lanes, self.observations, self.labels, theta, self.column), np.zeros((0, 0))
         if with_statistics:
             totals, counts = forward_backward(
                 chain, self.plan, nothing, emitter_row(chain.transitions) + chain.emitter.tallies()
@@ -234,6 +236,6 @@ class Passes(NamedTuple):
 
     def drawn(self, theta: np.ndarray, key: int) -> Statistics:
         """Forward filtering and backward sampling."""
-        chain = _chain_at(self.lanes, self.observations, self.labels, theta)
+        chain = _chain_at(self.lanes, self.observations, self.labels, theta, self.column)
         totals, counts = count_paths(chain, self.plan, key, self.first)
         return _summed(self, chain, totals, counts)

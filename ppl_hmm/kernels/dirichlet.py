@@ -106,7 +106,7 @@ def stationary_of(A: np.ndarray, recurrent: np.ndarray) -> np.ndarray:
 
 
 @small
-def _log_start(theta: np.ndarray, recurrent: np.ndarray, firsts: np.ndarray) -> float:
+def log_start(theta: np.ndarray, recurrent: np.ndarray, firsts: np.ndarray) -> float:
     """Make theta's pi the stationary distribution of its A, and return the log-probability of the first states."""
     states, total = len(theta), 0.0
     pi = stationary_of(matrix_at(at(theta, 1), states, states, theta.shape[1]), recurrent)
@@ -118,7 +118,7 @@ def _log_start(theta: np.ndarray, recurrent: np.ndarray, firsts: np.ndarray) -> 
 
 @small
 def _expected_log_density(added: np.ndarray, counts: np.ndarray, theta: np.ndarray, recurrent: np.ndarray) -> float:
-    total = _log_start(theta, recurrent, counts[0])
+    total = log_start(theta, recurrent, counts[0])
     for i in range(len(theta)):
         for j in range(len(theta)):
             total += (added[i, j] + counts[1 + i, j]) * np.log(theta[i, 1 + j] + TINY) * (added[i, j] >= 0)
@@ -158,15 +158,15 @@ def draw_stationary(
     """A Metropolis step for each row of A: proposed from its transitions alone, and judged by the first states."""
     if rng is None:
         return
-    states, one, current = len(theta), np.int64(1), _log_start(theta, recurrent, counts[0])
+    states, one, current = len(theta), np.int64(1), log_start(theta, recurrent, counts[0])
     for i in range(states):
         row = at(theta[i], 1)
         old = matrix_at(row, one, states, states)
         update_simplex(at(added, i * states), states, at(counts[1 + i], 0), one, row, one, rng, relax)
-        proposed = _log_start(theta, recurrent, counts[0])
+        proposed = log_start(theta, recurrent, counts[0])
         if np.log(rng.random()) < proposed - current:
             current = proposed
             continue
         for j in range(states):
             row[j] = old[0, j]
-    _log_start(theta, recurrent, counts[0])
+    log_start(theta, recurrent, counts[0])

@@ -14,6 +14,7 @@ from ppl_hmm.engine.binding import Model, bind
 from ppl_hmm.engine.limits import Seed, check_count, generator
 from ppl_hmm.inference.fit import Fit
 from ppl_hmm.model.transitions.stationary import recurrent_states, stationary
+from ppl_hmm.model.transitions.sticky_hdp import LEAST_SHARE
 from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.exact import sample_paths
 from ppl_hmm.verbs.groups import thinned
@@ -48,6 +49,7 @@ def derived(
     - `stationary`: the long-run share of each state, if there is one matrix of moves and it has only one.
     - `mean_stay`: the expected steps in a state before leaving it, if there is one matrix of moves.
     - `time_in_state`: the share of these data's steps, and `switches`: how many there were.
+    - `states_used`: how many states hold at least 1% of the steps.
 
     A Fit's parameters are drawn from the Gaussian that its standard errors describe. Values in a dict are certain.
     """
@@ -64,6 +66,7 @@ def derived(
 
     found = _long_run(*bound.between_states()) if bound.has_one_matrix() else {}
     found["time_in_state"] = np.stack([(paths == k) @ weights for k in range(len(states))], 1) / weights.sum()
+    found["states_used"] = (found["time_in_state"] >= LEAST_SHARE).sum(1)
     found["switches"] = switched @ weights
     rows = {}
     for name, drawn in found.items():
