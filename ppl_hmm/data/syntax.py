@@ -98,8 +98,6 @@ def _blocks(side: str) -> tuple[Block, ...]:
         own, others = (block.titled(block.terms.titles()) for block in (fixed, common))
         if not own:
             raise ValueError("none of its terms is each state's own. For that, write Shared(Formula(...)).")
-        if twice := set(own) & set(others):
-            raise ValueError(f"the term {min(twice)!r} is both shared and each state's own. Keep one of the two.")
         blocks += [common._replace(label="shared", is_shared=True)] * bool(others)
     if offsets:
         total = offsets[0] if len(offsets) == 1 else " + ".join(f"({each})" for each in offsets)

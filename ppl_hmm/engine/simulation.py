@@ -8,10 +8,11 @@ import numpy as np
 from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.steps import Steps, offsets_of
 from ppl_hmm.data.symbols import is_blank
+from ppl_hmm.data.times import gaps_into
 from ppl_hmm.engine.autoregression import fed_back, linear_lags
 from ppl_hmm.engine.prior_paths import paths_from
 from ppl_hmm.model.arrays import Pick, Values, draw_categories, picked
-from ppl_hmm.model.layout import Layout, covariates_of, designs_at, own_lag, taken
+from ppl_hmm.model.layout import Layout, covariates_of, designs_at, designs_into, own_lag, taken
 from ppl_hmm.model.structure import Structure
 from ppl_hmm.model.tables import count_draws, draws_at, initial_at, least_reach, matrices_at
 from ppl_hmm.model.transitions.markov import TRUNCATION_ERROR, StateSpace
@@ -172,14 +173,15 @@ class Simulator:
         model, values, space, steps = self._model, self._values, self._space, covariates.steps
         path, lengths = np.zeros(len(steps.values), np.int64), steps.lengths
         numbers = np.zeros((len(path), len(covariates.observed))[: 1 + model.emission.event_dim])
+        gaps = gaps_into(steps) if model.transitions.is_continuous else np.ones(len(path))
         steady = None if self._layout.moving else matrices_at(model, values, {}, space)
         for position in range(start, lengths.max()):
             going = (lengths > position).nonzero()[0]
             rows, own, each = steps.offsets[going] + position, draws[going], np.arange(len(going))
             if position > start:
                 if steady is None:
-                    designs = designs_at(model, model.moved, covariates, rows)
-                    A = space.matrices(model.arguments_at(model.moved, values, designs, own))
+                    designs = designs_into(model, covariates, rows, gaps)
+                    A = space.matrices(model.arguments_at(model.moved, values, designs, own), designs)
                     probs = picked(A, (0, each, path[rows - 1]))
                 else:
                     probs = picked(steady, (own, 0, path[rows - 1]))

@@ -54,7 +54,13 @@ class Formula(Form):
     def __init__(self, text: str, prior: Any = None, *, scale_prior: Any = None, shared_prior: Any = None) -> None:
         if not isinstance(text, str):
             raise TypeError(f"Formula: expected text, such as 'x + C(site)', got {text!r:.80}.")
-        blocks_of(text)
+        own, *others = (block for block in blocks_of(text) if block.kind == "fixed")
+        for shared in others if prior is None else ():  # a prior or fixed values may tell the two apart
+            if twice := set(own.titled(own.terms.titles())) & set(shared.titled(shared.terms.titles())):
+                raise ValueError(
+                    f"Formula({text!r:.200}): the term {min(twice)!r} is both shared and each state's own. Keep one of "
+                    "the two, or fix some of its coefficients with prior=."
+                )
         self._set(text=text, prior=prior, scale_prior=scale_prior, shared_prior=shared_prior)
 
     def link(self, argument: Parameter, coords: Coords, codings: list[Coding] | None) -> Link:

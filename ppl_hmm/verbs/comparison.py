@@ -17,6 +17,7 @@ from ppl_hmm.inference.diagnostics import GOOD_PARETO_K, ConvergenceWarning, Deg
 from ppl_hmm.inference.fit import Fit, fit
 from ppl_hmm.inference.output import result_of
 from ppl_hmm.inference.posterior import sample_posterior
+from ppl_hmm.model.hmm import HMM
 from ppl_hmm.process import ignoring
 from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.groups import by_draw, groups_of
@@ -55,8 +56,8 @@ def compare(
       reached or is degenerate.
 
     All are scored on the `points` that every model scores. `by`, a column too, is as in `pointwise_log_likelihood`:
-    by default "step", or "next" if any model has lags. Other `options` go to `sample_posterior`, whose results
-    are kept as `.posteriors`.
+    by default "step", or "next" if any model has lags, or "sequence" in continuous time. Other `options` go to
+    `sample_posterior`, whose results are kept as `.posteriors`.
     """
     if not isinstance(models, Mapping) or not models:
         raise TypeError(f'models: expected a dict by name, as in {{"two": ..., "three": ...}}, got {models!r:.80}.')
@@ -69,7 +70,9 @@ def compare(
     for name, model in models.items():
         fits[name], maxima[name] = _fitted(name, model, data, seed)
     bounds = {name: bind(models[name], data, best) for name, best in fits.items()}
-    by = by or ("next" if any(bound.is_lagged() for bound in bounds.values()) else "step")
+    # An exactly timed state is a label, which the scores of steps would take as given.
+    is_continuous = any(isinstance(model, HMM) and model.transitions.is_continuous for model in models.values())
+    by = by or ("sequence" if is_continuous else "next" if any(bound.is_lagged() for bound in bounds.values()) else "step")
 
     # Sequences too are summed from their steps, since models with lags begin theirs at different rows.
     at_best = {name: pointwise(bound, "next") for name, bound in bounds.items()}
