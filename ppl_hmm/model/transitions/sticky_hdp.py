@@ -10,7 +10,7 @@ import torch
 from torch.distributions import Distribution, constraints
 
 from ppl_hmm.model.arrays import Arrays
-from ppl_hmm.model.parameters import Parameter
+from ppl_hmm.model.parameters import Parameter, Partial, Shared
 from ppl_hmm.model.priors import is_exactly
 
 MOST_HDP_STATES = 200
@@ -101,21 +101,20 @@ class StickyHDP(Hierarchical):
         }
 
 
-def with_sized_prior(pi: Any, A: Parameter, count: int, durations: Any) -> tuple[Any, Parameter]:
+def with_sized_prior(pi: Any, A: Any, count: int, durations: Any) -> tuple[Any, Any]:
     """`HMM`'s arguments, with any StickyHDP made for so many states."""
-    if not isinstance(prior := A.prior, StickyHDP):
+    if isinstance(A, Partial | Shared) and isinstance(A.prior, StickyHDP):
+        raise ValueError("A: a StickyHDP is the prior of the whole matrix. Pass it alone, as A=ph.StickyHDP().")
+    if not isinstance(A, StickyHDP):
         return pi, A
     if count > MOST_HDP_STATES:
         raise ValueError(
             f"states: a StickyHDP takes at most {MOST_HDP_STATES}, which is the limit, got {count}. Ask for fewer: "
             "two or three times as many as you expect is enough."
         )
-    if A.values is not None or A.shared:
-        raise ValueError("A: a StickyHDP is the prior of the whole matrix. Pass it alone, as A=ph.StickyHDP().")
     if durations is not None:
         raise ValueError("durations: a StickyHDP has its own law of stays, set by kappa. Leave out one of the two.")
-    sized = StickyHDP(prior.alpha, prior.gamma, prior.kappa, states=count)
-    return AboutBeta(count) if pi is None else pi, A._replace(prior=sized)
+    return AboutBeta(count) if pi is None else pi, StickyHDP(A.alpha, A.gamma, A.kappa, states=count)
 
 
 def _doubles(*values: float) -> torch.Tensor:
