@@ -84,17 +84,6 @@ def to_draw(lengths: Any) -> Observed:
     return _to_draw(lengths, [])
 
 
-def declare_tables(
-    name: str,
-    pi: Tensor,
-    A: Tensor,
-    targets: np.ndarray,
-    which: np.ndarray,
-    log_probs: Tensor,
-    codes: Any,
-    emission: Emits,
-    observed: Observed,
-) -> Tensor:
-    """As `hidden_chain`, from what `Declaration.transitions` and `Declaration.log_probs` would return."""
-    pi = pi[0] if len(pi) == 1 else pi
-    return _declare(Tabled(pi, None, emission, observed, A, which, log_probs, codes, targets=targets), name)
+def declare_tables(name: str, chain: Tabled) -> Tensor:
+    """As `hidden_chain`."""
+    return _declare(chain, name)

@@ -38,6 +38,7 @@ class Density:
 
     # Where sampling begins, if the held values were fitted. They belong to that mode and its labelling.
     start: np.ndarray | None = None
+    checks = 3  # against eager torch, once it is compiled. One does for a program that this package wrote
     needs_search = True  # unless the states are observed, which leaves one optimum
 
     def __init__(self, program: Program, data: Any, use: Use, held: Mapping[str, Any] | None = None) -> None:
@@ -130,7 +131,10 @@ class Density:
             return None
         try:
             return compile_density(
-                lambda x: self.walk(x, self._traced), self.survey.centre, reference=lambda x: self.walk(x, self._eager)
+                lambda x: self.walk(x, self._traced),
+                self.survey.centre,
+                reference=lambda x: self.walk(x, self._eager),
+                checks=self.checks,
             )
         except CannotCompile as refusal:
             warn(

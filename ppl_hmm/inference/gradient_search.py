@@ -16,7 +16,7 @@ from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.initialize import Points, guess_labels
 from ppl_hmm.inference.lbfgs import LBFGS, Evaluator
 from ppl_hmm.inference.mixture_starts import chain_of_mixtures, regrouped
-from ppl_hmm.inference.multistart import MOST_RIVALS, RACE_TOL, Optima, best_optima, may_rival
+from ppl_hmm.inference.multistart import MOST_RIVALS, RACE_TOL, Optima, best_optima, distinct, may_rival
 from ppl_hmm.inference.split_merge import MOST_ENTRIES, Proposal, Segmentation
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.progress import tick
@@ -37,13 +37,14 @@ MOST_DENSE = 2000  # unknowns for which a covariance matrix is worth its cost
 FIT_ERROR = 1e-6  # in the log-likelihood, from a state space that is cut short
 _EVALUATIONS_A_START = 150
 _DEAR = 1e-3  # seconds of an evaluation, past which the races are leaner
+_SCOUTS = 4  # starts that go first. If they all reach one optimum, the others would be no news
 _ESCAPES = 4  # starts near the best optimum, in each round
 
 
 class GradientSearch:
     """Without `starts`, it makes its own by fitting the density to guesses at the states."""
 
-    patience = 3
+    patience, _scouts = 3, 0
 
     def __init__(self, density: Density, starts: Starts | None, max_iter: int, executor: Executor | None) -> None:
         self._density, self._given, self._max_iter = density, starts, max_iter
@@ -58,6 +59,7 @@ class GradientSearch:
         """By default there are as many starts as `seconds` of work allow."""
         cost = (_EVALUATIONS_A_START + 3 * min(self._density.dimension, 300)) * self._density.seconds
         count = int(np.clip(seconds / cost, 6, 32)) if self._density.needs_search else 1
+        self._scouts = _SCOUTS * (restarts is None and count > 2 * _SCOUTS and seconds > 1)
         return best_optima(self, restarts or count, rng)
 
     def rounds(self, count: int, is_near: bool) -> list[tuple[int, int]]:
@@ -66,14 +68,27 @@ class GradientSearch:
         return [(updates, max(2 if is_near else 3, count // share)) for updates, share in ((20, 2), (50, 4), (400, 4))]
 
     def starts(self, count: int, rng: np.random.Generator) -> list[LBFGS]:
+        runs = self._fresh(count, rng)
+        scouts = self.advanced(runs[: self._scouts], 100)
+        if scouts and all(run.converged for run in scouts) and len(distinct(scouts)) == 1:
+            return scouts
+        return scouts + runs[self._scouts :]
+
+    def _fresh(self, count: int, rng: np.random.Generator) -> list[LBFGS]:
         if self._given:
-            return self.runs_at(self._given.fresh(count, rng), rng)
+            return self._runs_at_guesses(self._given.fresh(count, rng), rng)
         guesses = [self._guess(self._chains, number, rng) for number in range(count)]
         return list(map(self.run_from, self._copies.each(GradientSearch._guided_start, guesses)))
 
     def runs_at(self, starts: list[Sites], rng: np.random.Generator) -> list[LBFGS]:
         tasks = [(scattered(*place, rng), place[1] != 0) for place in map(self._density.locate, starts)]
         return list(map(self.run_from, self._copies.each(GradientSearch.completed, tasks)))
+
+    def _runs_at_guesses(self, starts: list[Sites], rng: np.random.Generator) -> list[LBFGS]:
+        """Those of an HMM are valid, so the program need not be run to place them."""
+        if not all(start.keys() == self._density.unknowns.keys() for start in starts):
+            return self.runs_at(starts, rng)
+        return [self.run_from(self._density.coordinates(start)) for start in starts]
 
     def near(self, best: LBFGS, failures: int, rng: np.random.Generator) -> list[LBFGS]:
         is_stuck = not self._has_revived and np.abs(best.x[self._is_prob]).max(initial=0) > 8
@@ -98,7 +113,7 @@ class GradientSearch:
 
     def _proposed(self, x: np.ndarray, propose: Propose, rng: np.random.Generator) -> list[LBFGS]:
         if self._given:
-            return self.runs_at(self._given.near(x, propose, rng), rng)
+            return self._runs_at_guesses(self._given.near(x, propose, rng), rng)
         density, tasks = self._density, []
         for name, (points, states) in self._chains.items():
             if 1 < states <= MOST_ENTRIES / len(points.values):

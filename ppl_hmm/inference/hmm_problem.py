@@ -1,5 +1,6 @@
 """An HMM with its data, as a `Problem`."""
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -13,6 +14,7 @@ from ppl_hmm.engine.bound_hmm import BoundHMM
 from ppl_hmm.inference.blocks import Blocks
 from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.output import Labelling, Ordered, StateAxes, Variables, describe_priors, layout_of
+from ppl_hmm.inference.parted_density import PartedDensity, is_parted
 from ppl_hmm.inference.problem import Occupancy
 from ppl_hmm.inference.random_effects import coupled_effects, effect_sites
 from ppl_hmm.inference.relabel_hmm import Relabeller
@@ -20,6 +22,7 @@ from ppl_hmm.kernels.emitters import codes_of
 from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.model.arrays import Coords, Values
 from ppl_hmm.model.as_program import Program, Transforms, as_sampled
+from ppl_hmm.model.default_priors import HalfStudentT, MatrixF
 from ppl_hmm.model.families.observed import Observed
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import Excerpt, Layout, own_reads
@@ -160,9 +163,11 @@ class HMMProblem:
 
     @cached_property
     def density(self) -> Density:
-        model = self.resolved._with(resolutions=()) if self.use == "mle" else self.resolved
-        density = Density(Program(model, self.layout, self.space, transforms=self.transforms), None, self.use)
-        density.needs_search = bool(model.emitted) or self.labelled[0] < 0
+        model = _without_floors(self.resolved) if self.use == "mle" else self.resolved
+        program = Program(model, self.layout, self.space, transforms=self.transforms)
+        is_large = is_parted(self.layout, self.space)
+        density = PartedDensity(program, self.use) if is_large else Density(program, None, self.use)
+        density.checks, density.needs_search = 1, bool(model.emitted) or self.labelled[0] < 0
         return density
 
     def sites_of(self, values: Values, draw: int) -> dict[str, np.ndarray]:
@@ -273,3 +278,14 @@ class HMMProblem:
     def record(self) -> dict[str, str]:
         priors = describe_priors({name: p.prior for name, p in self.resolved.parameters.items() if p.prior is not None})
         return {"priors": priors} | {role: family.title() for role, family in self.model.families().items()}
+
+
+def _without_floors(model: HMM) -> HMM:
+    """A prior's support would bind the likelihood's maximum too, and hide a scale that collapses."""
+    floored = {name: site for name, site in model.parameters.items() if type(site.prior) in (HalfStudentT, MatrixF)}
+    priors = {name: copy.copy(site.prior) for name, site in floored.items()}
+    for prior in priors.values():
+        vars(prior)["least"] = 0 * vars(prior)["least"]
+    return model.holding({name: floored[name]._replace(prior=own) for name, own in priors.items()})._with(
+        resolutions=()
+    )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_hmm.chain.observed import from_steps
 from ppl_hmm.chain.running import untraced
-from ppl_hmm.chain.tabled import Emits, declare_tables
+from ppl_hmm.chain.tabled import Emits, Tabled, declare_tables
 from ppl_hmm.model.arrays import Arrays, merged
 from ppl_hmm.model.layout import Layout, covariates_of, designs_at
 from ppl_hmm.model.links import Transforms
@@ -50,7 +50,7 @@ class Program:
         is_observed: bool = True,
         transforms: Transforms | None = None,
     ) -> None:
-        self._model, self._layout, self._space, self._is_observed = model, layout, space, is_observed
+        self.model, self.layout, self.space, self._is_observed = model, layout, space, is_observed
         self._given = transforms or {}
         is_learned = any(
             not model.parameters[site].is_fixed for name in model.emitted for site in model.links[name].sites()
@@ -59,38 +59,44 @@ class Program:
 
     @cached_property
     def _transforms(self) -> Transforms:
-        each = (self._model.links[name].transforms(self._layout.designs[name]) for name in self._model.varying)
+        each = (self.model.links[name].transforms(self.layout.designs[name]) for name in self.model.varying)
         return merged(*each) | self._given
 
     def __call__(self, data: Any = None) -> Tensor:
         """The chain "z". With durations, its states are the pairs of state and age."""
-        model, layout = self._model, self._layout
+        return declare_tables("z", self.declaration(self.sample_sites()))
+
+    def sample_sites(self) -> Arrays:
         with untraced():
-            transforms, (designs, which) = self._transforms, layout.matrices
-        values = sample_sites(model, transforms)
+            transforms = self._transforms
+        values = sample_sites(self.model, transforms)
         if self._ceiling:
             pyro.factor("resolution", self._ceiling.log_factor(values))
-        space = self._space or self._space_at(values)
+        return values
+
+    def declaration(self, values: Arrays) -> Tabled:
+        model, layout, space = self.model, self.layout, self.space or self._space_at(values)
+        with untraced():
+            designs, which = layout.matrices
         pi, A = initial_at(model, values, layout.starting, space)[0], matrices_at(model, values, designs, space)[0]
         unseen = LogProbs(torch.zeros(1), None, layout.labels)
         logs, codes, labels, _ = log_probs_at(model, values, layout, space) if self._is_observed else unseen
         observed = from_steps(torch.tensor(layout.numbers) if self._is_observed else None, layout.steps, None)
         observed = replace(observed, labels=labels if len(labels) else None)
-        return declare_tables(
-            "z", pi, A, space.targets, which, logs[0], codes and codes.at(EVERY), self._emits(values, space), observed
-        )
+        pi, emits, codes = pi[0] if len(pi) == 1 else pi, self._emits(values, space), codes and codes.at(EVERY)
+        return Tabled(pi, None, emits, observed, A, which, logs[0], codes, targets=space.targets)
 
     def _space_at(self, values: Arrays) -> StateSpace:
-        model = self._model
+        model = self.model
         if not model.transitions.families():
             return model.state_space()
         arrays = {name: value.numpy(force=True) for name, value in values.items()}
         if self._is_observed:
-            return space_at(model, arrays, self._layout)
-        return model.state_space(least_reach(model, arrays, self._layout, TRUNCATION_ERROR))
+            return space_at(model, arrays, self.layout)
+        return model.state_space(least_reach(model, arrays, self.layout, TRUNCATION_ERROR))
 
     def _emits(self, values: Arrays, space: StateSpace) -> Emits:
-        model, layout, owners = self._model, self._layout, EVERY if space.owners is None else space.owners
+        model, layout, owners = self.model, self.layout, EVERY if space.owners is None else space.owners
 
         def draw(rows: int) -> Tensor:
             arrays = {name: value.numpy(force=True) for name, value in values.items()}

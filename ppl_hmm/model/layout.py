@@ -125,6 +125,13 @@ class Layout:
         labels = self.labels[rows] if len(self.labels) else np.full(len(rows), -1, NO_LABELS.dtype)
         return Excerpt(self.observations.numbers(rows), labels, taken(self.moving | self.emitting, rows))
 
+    def of_sequences(self, start: int, stop: int) -> "Layout":
+        steps, rows = self.steps, slice(*self.steps.offsets[[start, stop]])
+        weights = None if steps.weights is None else steps.weights[start:stop]
+        own = Steps(steps.values[rows], steps.offsets[start : stop + 1] - rows.start, True, weights=weights)
+        designs = taken(self.emitting, rows), taken(self.moving, rows), taken(self.starting, slice(start, stop))
+        return Layout(own, Observations(self.observations.numbers(rows)), self.labels[rows], *designs)
+
     def extremes(self) -> np.ndarray:
         """The least and greatest of each column (2, ...), or NaN where it has no value."""
         rows = self.observations.rows

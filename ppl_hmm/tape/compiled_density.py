@@ -17,7 +17,7 @@ from ppl_hmm.tape.tracing import Tracer
 Floats = NDArray[np.float64]
 Function = Callable[[torch.Tensor], torch.Tensor | tuple[torch.Tensor, Mapping[str, torch.Tensor]]]
 
-_CHECK_DISTANCES = (0.01, 0.3, 1.0)
+_CHECK_DISTANCES = (0.3, 0.01, 1.0)
 
 
 class CompiledDensity:
@@ -62,7 +62,9 @@ class CompiledDensity:
         return {name: part.reshape(batch + shape) for (name, shape), part in zip(self._shapes.items(), parts)}
 
 
-def compile_density(function: Function, example: Any, *, reference: Function | None = None) -> CompiledDensity:
+def compile_density(
+    function: Function, example: Any, *, reference: Function | None = None, checks: int = 3
+) -> CompiledDensity:
     """Compile a torch function of one float64 vector, by running it at `example` and checking it nearby.
 
     `function` returns a scalar log density, or that and a dict of extra tensors. Raises `CannotCompile`
@@ -80,7 +82,7 @@ def compile_density(function: Function, example: Any, *, reference: Function | N
     with torch.inference_mode(False), torch.enable_grad():
         graph, log_density, extras, single_precision = _trace(function, start)
         compiled = CompiledDensity(graph, log_density, extras)
-        _check(compiled, reference or function, start, tolerance=1e-3 if single_precision else 1e-7)
+        _check(compiled, reference or function, start, checks, tolerance=1e-3 if single_precision else 1e-7)
     return compiled
 
 
@@ -103,10 +105,10 @@ def _unpack(result: Any) -> tuple[torch.Tensor, Mapping[str, torch.Tensor]]:
     return log_density, extras
 
 
-def _check(compiled: CompiledDensity, function: Function, start: Floats, tolerance: float) -> None:
+def _check(compiled: CompiledDensity, function: Function, start: Floats, checks: int, tolerance: float) -> None:
     """Compare with eager torch at scattered points. This catches what a trace cannot see, such as hidden state."""
     evaluate, random = compiled.new_evaluator(), np.random.default_rng(0)
-    for distance in _CHECK_DISTANCES:
+    for distance in _CHECK_DISTANCES[:checks]:
         point = start + distance * random.standard_normal(len(start))
         x = torch.tensor(point, requires_grad=True)
         try:

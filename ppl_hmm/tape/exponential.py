@@ -17,6 +17,7 @@ from ppl_hmm.tape.foreign import FOREIGN_SIGNATURE, ForeignMap
 
 _WIDTH = 4
 _LANES = (0,) * _WIDTH
+_BLOCK = _LANES * _WIDTH  # the least matrix, whose vectors are summed side by side
 _REACH = 2.0  # the norm of A t up to which the series is summed
 _MOST_TERMS = 24  # that it takes to converge there, beyond those that take a path through every state
 _MOST_SQUARINGS = 128
@@ -142,10 +143,10 @@ def _weigh(work: _Work, first: float, reach: float) -> int:
 @inlined
 def _exponential(work: _Work, side: int, terms: int, squarings: int) -> None:
     area = side * side
-    for place in range(0, area, _WIDTH):
-        total = splat(_LANES, 0.0)
+    for place in range(0, area, len(_BLOCK)):
+        total = splat(_BLOCK, 0.0)
         for term in range(terms):
-            total = multiply_add(load(_LANES, work.powers, term * area + place), work.weights[term], total)
+            total = multiply_add(load(_BLOCK, work.powers, term * area + place), work.weights[term], total)
         store(work.squares, place, total)
     for level in range(squarings + 1):
         own = at(work.squares, level * area)

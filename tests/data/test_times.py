@@ -61,7 +61,7 @@ def test_rows_are_sorted_and_gaps_are_filled(kind):
 def test_gaps_are_refused_unless_ignored():
     with pytest.raises(
         ValueError,
-        match=r'time: .*uneven at column .when., sequence 0, step 2.*9 to 12.*gaps="missing".*gaps="ignore".*ContinuousTime',
+        match=r'uneven at column .when., sequence 0, step 2.*9 to 12.*gaps="missing".*gaps="ignore".*ContinuousTime',
     ):
         ph.log_likelihood(M, ordered(REGULAR["integers"], [0, 1, 4]))
     ignored = ordered(REGULAR["integers"], [4, 1, 0], gaps="ignore")
