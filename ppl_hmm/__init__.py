@@ -29,6 +29,7 @@ from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.parameters import Partial, Shared
 from ppl_hmm.model.priors import FlatInLogs, InverseWishart
 from ppl_hmm.model.transitions.continuous_time import ContinuousTime
+from ppl_hmm.model.transitions.sticky_hdp import StickyHDP
 from ppl_hmm.plots.diagrams import plot_state_diagram, plot_trellis
 from ppl_hmm.plots.effect_plots import plot_effect
 from ppl_hmm.plots.model_plots import plot_emissions, plot_history, plot_states, plot_transitions
@@ -79,6 +80,7 @@ __all__ = [
     "Sequences",
     "Shared",
     "SlowProgramWarning",
+    "StickyHDP",
     "Stream",
     "WrappedCauchy",
     "ZeroInflated",

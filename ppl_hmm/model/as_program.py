@@ -21,6 +21,7 @@ from ppl_hmm.model.resolution import Ceiling
 from ppl_hmm.model.structure import Structure
 from ppl_hmm.model.tables import LogProbs, initial_at, least_reach, log_probs_at, matrices_at, space_at
 from ppl_hmm.model.transitions.markov import TRUNCATION_ERROR, StateSpace
+from ppl_hmm.model.transitions.sticky_hdp import AboutBeta
 
 
 def sample_sites(model: Structure, transforms: Transforms | None = None) -> Arrays:
@@ -31,7 +32,8 @@ def sample_sites(model: Structure, transforms: Transforms | None = None) -> Arra
             "Give a value or a prior, or use model.resolve(data)."
         )
     values: Arrays = {}
-    for link in model.links.values():
+    # Under a StickyHDP the prior of pi reads sites that come with A.
+    for link in sorted(model.links.values(), key=lambda link: isinstance(link.argument.prior, AboutBeta)):
         for name in link.sites():
             hints = {"transform": transforms[name](values)} if transforms and name in transforms else {}
             values[name] = link.given(model.parameters[name], values).sample(model.shapes[name], **hints)[None]

@@ -25,6 +25,7 @@ from ppl_hmm.model.transitions.continuous_time import ContinuousTime
 from ppl_hmm.model.transitions.initial import Conditional, Initial, Stationary
 from ppl_hmm.model.transitions.markov import Markov
 from ppl_hmm.model.transitions.semi_markov import SemiMarkov
+from ppl_hmm.model.transitions.sticky_hdp import with_sized_prior
 
 
 class HMM(Structure):
@@ -67,6 +68,7 @@ class HMM(Structure):
         names = names or Alphabet(range(count))
         emission = Categorical() if emission is None else check_family("emission", emission)
         emission = emission.of_states(names) if isinstance(emission, Observed) else emission
+        pi, A = with_sized_prior(pi, A, count, durations)
         transitions = _transitions(A, names, durations)
         self._set(states=names, initial=_initial(pi, count), transitions=transitions, emission=emission)
         self._set(coefficients={}, codings={}, resolutions=(), column=None, timing=None, order_by=order_by)

@@ -176,6 +176,7 @@ def _read_transitions(stored: Any, classes: Classes) -> Any:
 
 
 def write_model(model: HMM) -> Stored:
+    declared = {site for link in model.links.values() for site in link.sites()}  # a fixed A drops its prior's
     return _present(
         states=write_names(model.states),
         pi=_write_parameter(pi) if (pi := model.initial.pi) else _STARTS[model.initial.is_conditional],
@@ -187,7 +188,7 @@ def write_model(model: HMM) -> Stored:
         timing=model.timing and list(model.timing),
         codings=model.codings or None,
         resolutions=list(model.resolutions) or None,
-        sites={name: _write_parameter(site) for name, site in model.coefficients.items()} or None,
+        sites={name: _write_parameter(site) for name, site in model.coefficients.items() if name in declared} or None,
     )
 
 

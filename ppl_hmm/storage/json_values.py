@@ -16,6 +16,7 @@ import torch
 from torch.distributions import Distribution, constraints, transforms
 
 from ppl_hmm.model import default_priors, priors
+from ppl_hmm.model.transitions import sticky_hdp
 
 Classes = Mapping[str, type]  # the distributions that a file may name
 
@@ -108,7 +109,7 @@ def known_distributions() -> dict[str, type]:
     """Those of torch, of Pyro and of this package. Pyro's extend torch's of the same name."""
     return {
         kind.__name__: kind
-        for module in (torch.distributions, dist, priors, default_priors)
+        for module in (torch.distributions, dist, priors, default_priors, sticky_hdp)
         for kind in vars(module).values()
         if isinstance(kind, type) and issubclass(kind, Distribution) and not kind.__name__.startswith("_")
     }
