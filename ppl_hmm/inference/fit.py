@@ -11,6 +11,7 @@ from ppl_hmm.data.sequences import Data
 from ppl_hmm.engine.binding import Model
 from ppl_hmm.engine.limits import Seed, check_count, check_size, generator
 from ppl_hmm.engine.params import Draws
+from ppl_hmm.inference.chain_blocks import has_hdp, parameters_in_use
 from ppl_hmm.inference.dispatch import problem_for, read_init, sorts_states
 from ppl_hmm.inference.estimates import Goal, estimate
 from ppl_hmm.inference.executors import executor_for
@@ -51,6 +52,8 @@ class Fit:
 
     @cached_property
     def free_parameters(self) -> int:
+        if has_hdp(self.resolved):
+            return parameters_in_use(self.resolved, self.params)
         return self._problem.free_parameters()
 
     @property
@@ -101,6 +104,8 @@ class Fit:
     def why_no_errors(self) -> str:
         if not self.converged:
             return "There are no standard errors, as the fit has not converged."
+        if has_hdp(self.resolved):
+            return "There are no standard errors, as the fit chose its number of states. Use ph.sample_posterior."
         if not self._problem.has_data:
             return (
                 "There are no standard errors or intervals: working them out needs the data, which this fit does not "
@@ -124,6 +129,7 @@ class Fit:
         """A row for each entry of each parameter: its `estimate`, `se`, `lower`, `upper`, and a `note` if it has none.
 
         An interval is symmetric on the scale of logs for what is positive, and of logits for a probability.
+        The terms of a formula on rates also have a `hazard_ratio`, with its interval.
         """
         check_prob(prob)
         return self._report(self.standard_errors, prob).table()

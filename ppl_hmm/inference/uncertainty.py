@@ -7,6 +7,7 @@ import numpy as np
 import scipy
 
 from ppl_hmm.engine.limits import check_size
+from ppl_hmm.inference.chain_blocks import has_hdp
 from ppl_hmm.inference.lbfgs import Evaluator, checked, covariance_root, curvatures
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.random_effects import Integrated, effect_sites
@@ -56,8 +57,7 @@ def end_to_end(values: Values, params: Params) -> np.ndarray:
 
 def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> Uncertainty | None:
     """By the delta method. None if there are no unknowns, or the data are no longer those that were fitted."""
-    density = problem.density
-    if not density.dimension:
+    if has_hdp(problem.resolved) or not (density := problem.density).dimension:  # its unused states have no mode
         return None
     # Compiling takes longer than a few dozen runs in Python.
     is_compiled = vars(density).get("compiled") or density.dimension > 30
