@@ -25,7 +25,7 @@ from ppl_hmm.kernels.plan import rows_for
 from ppl_hmm.kernels.sweeps import Chain
 from ppl_hmm.kernels.transitions import lanes_for, stride_for
 from ppl_hmm.model.arrays import Values, packed
-from ppl_hmm.model.blocks.block import Given, side_by_side
+from ppl_hmm.model.blocks.block import Block, Given, side_by_side
 from ppl_hmm.model.layout import Layout
 from ppl_hmm.model.observations import Sample
 from ppl_hmm.model.priors import Use
@@ -65,7 +65,11 @@ class Blocks:
             sample,
             resolutions,
         )
-        self._emission = model.emission.block(given)
+
+        def block_of(given: Given) -> Block:
+            return model.emission.block(given) if model.has_blocks else Block(model.emission.log_probs, given)
+
+        self._emission = block_of(given)
         closed = {*self.chain.sites, *self._emission.sites}
         self.numerical = [name for name, site in model.parameters.items() if not site.is_fixed and name not in closed]
         self.learns_emission = any(not model.parameters[name].is_fixed for name in self._emission.sites)
@@ -81,9 +85,7 @@ class Blocks:
                 Priors(self.chain.prior, prior, column),
             )
         else:
-            self._emission = model.emission.block(
-                given._replace(observations=layout.distinct[0], designs=layout.distinct[1])
-            )
+            self._emission = block_of(given._replace(observations=layout.distinct[0], designs=layout.distinct[1]))
         self._columns = slice(column, column + self._emission.width)
         self.log_constant = 0.0 if self.numerical else self.chain.log_constant + self._emission.log_constant
 

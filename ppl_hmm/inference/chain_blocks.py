@@ -24,7 +24,7 @@ class ChainBlock:
     def __init__(self, model: Structure, use: Use) -> None:
         self._states = states = len(model.states)
         counts, self.log_constant = {}, 0.0
-        for name in ("pi", "A") if model.transitions.has_counts else ():
+        for name in ("pi", "A") if model.transitions.has_counts and model.has_blocks else ():
             link, site = model.links.get(name), model.parameters.get(name)
             if link is None or site is None or site.is_fixed or link.varies or link.argument.shared:
                 continue

@@ -153,7 +153,7 @@ def _symmetry_of_states(model: Structure, labelled: np.ndarray, marks: dict[str,
     for name, parameter in model.parameters.items():
         dims = parameter.dims
         if "move" in dims:
-            link = model.links["A"]
+            link = model.links[model.transitions.A.name]
             if _is_mere_coding(model, name, marks[name], "move", link.allowed.sum(1).max()):  # type: ignore[attr-defined]
                 by_transition.append(1.0 * link.allowed)  # type: ignore[attr-defined]
                 continue
@@ -201,7 +201,7 @@ def _permuted(model: Structure, values: Values, orders: np.ndarray) -> Values:
             if dim in ("state", "to_state"):
                 found[name] = _along(found[name], axis, orders)
             elif dim in (*_LOGITS, "move"):
-                link = model.links["A"] if dim == "move" else None
+                link = model.links[model.transitions.A.name] if dim == "move" else None
                 logits = _permuted_logits(np.moveaxis(found[name], axis, -1), orders, link)
                 found[name] = np.moveaxis(np.abs(logits) if site.support == "positive" else logits, -1, axis)
     return found
