@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.data.symbols import is_blank
+from ppl_hmm.data.symbols import is_blank, plain, refuse_near_duplicates
 from ppl_hmm.kernels.jit import kernel
 
 
@@ -22,6 +22,7 @@ class Covariates:
             self.sequence, self.position = np.zeros(len(steps.values), np.int64), np.arange(len(steps.values))
         self.names, self.count = steps.names, steps.count
         self._found: dict[str, Any] = {}
+        self._members: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     @property
     def unnamed(self) -> int:
@@ -48,6 +49,15 @@ class Covariates:
                 found = found.to_numpy() if is_numeric else found.array
             self._found[name] = found
         return self._found[name]
+
+    def members(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's place among a column's distinct values, or -1 where it has none; and those values as text."""
+        if name not in self._members:
+            column = np.asarray(self.column(name))
+            codes, found = pd.factorize(column if column.dtype != object else np.where(is_blank(column), None, column))
+            refuse_near_duplicates(f"data, column {name!r}", found.tolist())
+            self._members[name] = codes, np.array([str(plain(value)) for value in found], object)
+        return self._members[name]
 
     def observation_named(self, name: str, lag: int) -> list[np.ndarray] | None:
         """The observed columns behind a name. If no column is y, they all are; and a lone unnamed one is any lag."""

@@ -115,7 +115,7 @@ class Design(NamedTuple):
 
 
 def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndarray, coding: Coding | None) -> Design:
-    """Without a `coding`, it is learned from these rows."""
+    """Without a `coding`, it is learned from these rows. With one, it gains any members that its groups lack."""
     reads_sequence = block.group == "sequence" or any(name == "sequence" for name, _ in block.reads.values())
     if reads_sequence and coding is not None:
         _refuse_unmatched(argument, covariates.unnamed, coding)
@@ -152,15 +152,14 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
         matrix = matrix.take(exists.cumsum() * exists, 0)
     if block.group is None:
         return Design(matrix, exists, None, coding)
-    covariates.check_given(argument, block.group, groups := covariates.read(argument, block.group, 0, rows)[0], rows)
-    codes, found = pd.factorize(np.asarray(groups))
-    names = np.array([str(plain(value)) for value in found], object)
-    if "groups" not in coding:
-        refuse_near_duplicates(f"{argument}, column {block.group!r}", found.tolist())
-        coding = {"groups": names.tolist()} | coding
-    if ((members := pd.Index(coding["groups"]).get_indexer(names)) < 0).any():
-        _refuse_unseen(argument, block.group, names[codes], coding["groups"], covariates, rows)
-    return Design(matrix, exists, members[codes], coding)
+    covariates.check_given(argument, block.group, covariates.read(argument, block.group, 0, rows)[0], rows)
+    codes, names = covariates.members(block.group)
+    if (members := pd.Index(known := coding.get("groups", [])).get_indexer(names)).min() < 0:
+        new = pd.unique(np.append(codes[rows], np.arange(len(names))))  # those of these rows first
+        coding = coding | {"groups": known + names[new[members[new] < 0]].tolist()}
+        refuse_near_duplicates(f"{argument}, column {block.group!r}", coding["groups"])
+        members = pd.Index(coding["groups"]).get_indexer(names)
+    return Design(matrix, exists, members[codes[rows]], coding)
 
 
 def _over_observations(
@@ -214,7 +213,7 @@ def _refuse_unmatched(argument: str, unnamed: int, coding: Coding) -> None:
         known = f"{learned} sequences, numbered from 0" if learned else "named sequences"
         raise ValueError(
             f"{argument}: its formula was learned on {known}, and these {unnamed} have no names to match them by. "
-            "Say which they are with Sequences(..., by=...), or in a stream with a column 'sequence'."
+            "Name them with Sequences(..., by=...), or in a stream with a column 'sequence'. New names will do."
         )
 
 

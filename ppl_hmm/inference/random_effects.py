@@ -48,7 +48,7 @@ def coupled_effects(model: Structure, layout: Layout, unknowns: Mapping[str, Unk
         else:
             groups.append(members)
             places.append(own.reshape(len(own), -1))
-    found, owners = tied_together(layout, groups, places)
+    found, owners = tied_together(layout.steps, groups, places)
     return np.hstack([found, np.tile(np.concatenate(common), (len(found), 1))]), owners
 
 

@@ -19,6 +19,7 @@ from ppl_hmm.inference.nested import from_nested, nested_in
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.standardising import standardised
 from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.groups import with_typical_newcomers
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.tables import count_draws
 
@@ -85,7 +86,7 @@ def without_effects(
     Each comes with how many starts are known to have reached it.
     """
     starts, times = HMMStarts(problem).nested(partial(_far_apart, 1 if init else 2), rng)
-    given = problem.to_sites(init) if init else {}
+    given = problem.to_sites(with_typical_newcomers(problem.model, init)) if init else {}
     return [{**own, **given} for own in starts], [0] if init else [times, 1]
 
 

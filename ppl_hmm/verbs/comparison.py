@@ -72,7 +72,9 @@ def compare(
     bounds = {name: bind(models[name], data, best) for name, best in fits.items()}
     # An exactly timed state is a label, which the scores of steps would take as given.
     is_continuous = any(isinstance(model, HMM) and model.transitions.is_continuous for model in models.values())
-    by = by or ("sequence" if is_continuous else "next" if any(bound.is_lagged() for bound in bounds.values()) else "step")
+    by = by or (
+        "sequence" if is_continuous else "next" if any(bound.is_lagged() for bound in bounds.values()) else "step"
+    )
 
     # Sequences too are summed from their steps, since models with lags begin theirs at different rows.
     at_best = {name: pointwise(bound, "next") for name, bound in bounds.items()}

@@ -144,7 +144,7 @@ def test_a_covariate_may_be_missing_where_it_does_not_act(frame):
         ("x", lambda f: f.drop(columns="x"), r"reads the column 'x', but the data have \['id', 'site', 'y'\]"),
         ("C(site)", lambda f: f.assign(site=f.site.where(f.index != 3, 9)), r"step 3 .*'site' is 9, a category"),
         ("id", lambda f: f.assign(id=f.id.replace("s", "t")), "'id' is 't', a category"),
-        ("1 + (1 | id)", lambda f: f.assign(id=f.id.replace("s", "t")), "'id' is 't', a category"),
+        ("1 + (1 | id)", lambda f: f.assign(id=f.id.replace("s", "S ")), "'s' and 'S ' differ only in case"),
         ("C(site // 2)", lambda f: f.assign(site=f.site + 1), r"C\(site // 2\) is 2, a category"),
         ("x", lambda f: f.assign(x=pd.date_range("2020", periods=240)), "'x' holds times"),
         ("I(pi * x)", lambda f: f.assign(pi=1.0), "the number or the data's column"),
