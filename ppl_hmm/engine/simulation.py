@@ -84,7 +84,7 @@ class Simulator:
         """The copies of each part, and the draws that they span. So many entries are held for each of those."""
         start = 0
         while start < len(draws):
-            stop = np.searchsorted(draws, draws[start] + max(1, _MOST_ENTRIES // a_draw))
+            stop = np.searchsorted(draws, draws[start] + max(1, _MOST_ENTRIES // max(a_draw, 1)))
             stop = min(stop, start + max(1, _MOST_ENTRIES // a_copy))
             yield slice(start, stop), slice(draws[start], draws[stop - 1] + 1)
             start = stop

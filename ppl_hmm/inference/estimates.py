@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl_hmm.engine.limits import generator
+from ppl_hmm.inference.chain_blocks import has_hdp
 from ppl_hmm.inference.em import EM
 from ppl_hmm.inference.gradient_search import FIT_ERROR, GradientSearch, Starts, refuse_impossible
 from ppl_hmm.inference.hmm_problem import HMMProblem
@@ -15,6 +16,7 @@ from ppl_hmm.inference.output import Estimate, Ordered
 from ppl_hmm.inference.problem import NoClosedForm, Problem
 from ppl_hmm.inference.random_effects import Integrated, scales_of_effects
 from ppl_hmm.inference.starts import HMMStarts, started_at, without_effects
+from ppl_hmm.inference.state_search import by_search
 from ppl_hmm.inference.subject_modes import with_best_effects
 from ppl_hmm.inference.trouble import warn_of_collapse
 from ppl_hmm.model.parameters import Params
@@ -39,6 +41,8 @@ def estimate(problem: Problem, goal: Goal) -> Estimate:
     except NoClosedForm:
         return by_gradients(problem, None, goal)
     goal = goal._replace(init=goal.init and problem.to_hmm(goal.init))
+    if has_hdp(hmm.model):
+        return by_search(hmm, goal.restarts, goal.init, goal.max_iter, goal.tol, goal.rng(), goal.sorts)
     if hmm.has_random_effects:
         return _by_laplace(hmm, goal)
     if hmm.blocks.numerical:

@@ -20,7 +20,7 @@ def nested_in(problem: HMMProblem) -> HMMProblem | None:
     sites: dict[str, Parameter] = {}
 
     def parametric(name: str, designs: list[Design]) -> list[Design]:
-        return designs[: min(model.links[name].effects(), default=None)]
+        return designs[: min(model.links[name].effects(), default=None)] if name in model.links else designs
 
     for name in model.formulas:
         link, terms = model.links[name], [design.coding["terms"] for design in parametric(name, layout.designs[name])]

@@ -45,7 +45,9 @@ class HMMStarts:
         return self._each(from_nested(self._at_mode, simpler, values)), times
 
     def fresh(self, count: int, rng: np.random.Generator) -> list[Sites]:
-        found = self.nested(lambda runs: runs[: min(count, _MOST_NESTED)], rng)[0]
+        found = []
+        if self._problem.density.needs_search:
+            found = self.nested(lambda runs: runs[: min(count, _MOST_NESTED)], rng)[0]
         return (
             found + self._warmed(fresh_guesses(self._at_mode, count - len(found), rng)) if count > len(found) else found
         )

@@ -13,6 +13,7 @@ from ppl_hmm.data.numbers import as_counts
 from ppl_hmm.data.terms import Design
 from ppl_hmm.model.arrays import Array, Arrays, Coords, Values, like
 from ppl_hmm.model.parameters import Form, Parameter
+from ppl_hmm.model.transitions.sticky_hdp import Hierarchical
 
 Designs = dict[str, list[Design]]  # by argument, one for each block of its formula
 # By site, the map from the coordinates that gradient methods are to use, given the sites that come before it.
@@ -91,6 +92,16 @@ class ByStep(Link):
         return A.reshape(1, -1, *A.shape[-2:])[:, like(A, np.asarray(designs[0].groups))]
 
 
+class _HierarchicalLink(Link):
+    """An argument whose prior reads other sites, and may bring some of its own."""
+
+    def sites(self) -> dict[str, Parameter]:
+        return self.argument.prior.sites() | super().sites()  # type: ignore[union-attr]
+
+    def given(self, site: Parameter, values: Arrays) -> Parameter:
+        return site._replace(prior=site.prior.given(values)) if isinstance(site.prior, Hierarchical) else site
+
+
 class FromColumn(Form):
     """Whole numbers that a column of the data gives, such as a Binomial's trials."""
 
@@ -131,6 +142,8 @@ class _ColumnLink(Link):
 def link_for(argument: Parameter, coords: Coords, codings: Any) -> Link:
     if argument.formula is not None:
         return argument.formula.link(argument, coords, codings)
+    if isinstance(argument.prior, Hierarchical):
+        return _HierarchicalLink(argument)
     return ByStep(argument) if is_by_step(argument) else Link(argument)
 
 
