@@ -21,7 +21,7 @@ from ppl_hmm.model.tables import count_draws, draws_at
 
 MOST_NEW = 100  # effects that share sequences. Their curvature takes half the square of that in likelihoods
 _POINTS, _FEWEST_POINTS = 1024, 16  # for all the parameters' draws, and for each
-_TRIALS, _STARTS = 256, 4  # points of the prior, and the best of them from which a peak is sought
+_TRIALS = 64  # points of the prior. Peaks are sought from the best of each few, and from the typical member
 _STEP = 0.01  # of differences, in standard deviations
 _SIZES = np.array([0, 1, 0.5, 0.2, 0.05, 0.01])  # at which Newton's step is tried
 _MOST_ENTRIES = 2**22
@@ -153,9 +153,10 @@ class Newcomers:
     def _peaks(self) -> _Peaks:
         """At the mean of the parameters, the highest first."""
         (sets, size), known = self._sets.shape, self._central
-        trials = np.broadcast_to(normal_points(_TRIALS, size)[:, None, None], (_TRIALS, 1, sets, size))
-        best = np.argsort(-self._heights(known, trials), 0)[: _STARTS - 1, ..., None]
-        means = np.concatenate([0 * trials[:1], np.take_along_axis(trials, best, 0)])
+        starts = 32 if size <= 4 else 8 if size <= 16 else 2  # each costs the square of the size
+        trials = normal_points(_TRIALS, size).reshape(starts, -1, 1, 1, size).repeat(sets, 3)
+        trials[0] = 0
+        means = np.take_along_axis(trials, self._heights(known, trials).argmax(1, keepdims=True)[..., None], 1)[:, 0]
         roots, (rows, columns) = np.broadcast_to(np.eye(size) / 10, (*means.shape, size)), np.triu_indices(size, 1)
         eye = np.eye(size)
         stencil = _STEP * np.vstack([0 * eye[0], eye, -eye, eye[rows] + eye[columns]])[:, None, None, None]
@@ -174,7 +175,7 @@ class Newcomers:
                 break
         precisions = (inverse := np.linalg.inv(roots)).mT @ inverse
         log_shares = heights + np.linalg.slogdet(roots)[1]
-        for peak in range(1, _STARTS):  # a peak that was reached before has no share
+        for peak in range(1, starts):  # a peak that was reached before has no share
             apart = np.square(np.matvec(inverse[:peak], means[peak] - means[:peak])).sum(-1)
             log_shares[peak][(apart < 1).any(0)] = -np.inf
         log_shares[log_shares < log_shares.max(0) - 7] = -np.inf
@@ -216,7 +217,7 @@ class Newcomers:
         """Some draws of the parameters at a time, with `each` rows of noise (each, draws, 1 + effects)."""
         count, size = count_draws(self.known), self._sets.shape[1]
         noise = normal_points(count * each, 1 + size).reshape(count, each, -1).swapaxes(0, 1)
-        part = max(1, _MOST_ENTRIES // (self._sets.size * max(each, _STARTS * size)))
+        part = max(1, _MOST_ENTRIES // (self._sets.size * max(each, self._peaks.means[:, 0, 0].size)))
         for start in range(0, count, part):
             yield draws_at(self.known, slice(start, start + part)), noise[:, start : start + part]
 

@@ -11,7 +11,6 @@ from ppl_hmm.model.structure import Structure
 from ppl_hmm.model.tables import draws_at
 
 _PARTICLES = 4096
-_KEPT = 0.9  # of a particle's distance from their mean, when it is copied
 
 
 def meets_newcomers(model: Structure, covariates: Covariates) -> bool:
@@ -23,8 +22,12 @@ def meets_newcomers(model: Structure, covariates: Covariates) -> bool:
 
 
 def are_uneven(log_weights: np.ndarray) -> bool:
-    """Whether they count for less than half as many equal ones."""
-    return np.square(softmax(log_weights)).sum() * len(log_weights) > 2
+    return _worth(log_weights) < len(log_weights) / 8
+
+
+def _worth(log_weights: np.ndarray) -> float:
+    """How many equal ones would tell as much."""
+    return 1 / np.square(softmax(log_weights)).sum()
 
 
 def resampled(
@@ -47,7 +50,8 @@ def resampled(
     if (flat := np.hstack([own.reshape(count, -1) for own in followed])).size:
         _, widths, axes = np.linalg.svd(apart := flat - flat.mean(0), full_matrices=False)
         noise = rng.permutation(normal_points(count, len(widths))) * widths @ axes
-        for own, step in zip(followed, _like(followed, (_KEPT - 1) * apart + np.sqrt((1 - _KEPT**2) / count) * noise)):
+        gap = min(_worth(log_weights) ** (-1 / len(widths)), 0.5)  # between particles. Any wider would blur two peaks
+        for own, step in zip(followed, _like(followed, (np.sqrt(1 - gap**2) - 1) * apart + gap * noise / count**0.5)):
             own += step
     return values, ancestors
 

@@ -65,7 +65,7 @@ def _by_em(problem: HMMProblem, goal: Goal) -> Estimate:
     if em.worst_collapse and not run.collapsed:
         warn_of_collapse(em.worst_collapse, problem.outline.excerpt.numbers, problem.steps(), blocks.free[0].size)
     cause = f"a state's variance collapsed onto about {run.collapsed:.3g} repeated or collinear values"
-    values, _, ordered_by = problem.relabeller.in_order(values, 0, "sorted") if sorts else (values, {}, "")
+    values, _, ordered_by, *_ = problem.relabeller.in_order(values, 0, "sorted") if sorts else (values, {}, "")
     history = np.add(run.history, blocks.log_constant)
     return Estimate(values, run.log_likelihood, history, run.converged, cause * bool(run.collapsed), ordered_by, times)
 
@@ -92,7 +92,7 @@ def by_gradients(problem: Problem, starts: Starts | None, goal: Goal) -> Estimat
         search = GradientSearch(problem.density, None, max_iter, executor)
         run = search.climbed(search.run_from(run.x), max_iter, tol)
         history = history[:-1] + run.history
-    values, _, ordered_by = _in_order(problem, run.x, sorts)
+    values, _, ordered_by, *_ = _in_order(problem, run.x, sorts)
     cause = _collapse_of(run.collapsed)
     return Estimate(
         values, problem.density.log_likelihood(run.x), _padded(history, goal), run.converged, cause, ordered_by, times
@@ -129,7 +129,7 @@ def _by_laplace(problem: HMMProblem, goal: Goal) -> Estimate:
         history = history[:-1] + run.history
     sites = problem.density.unknowns.items()
     collapsed = [name for name, site in sites if site.kind == "positive" and fallen[site.place].any()]
-    values, _, ordered_by = _in_order(problem, x, goal.sorts)
+    values, _, ordered_by, *_ = _in_order(problem, x, goal.sorts)
     ending = run.converged, _collapse_of(collapsed[0] if collapsed else ""), ordered_by, times_found
     return Estimate(values, integrated.log_likelihood(run.x), _padded(history, goal), *ending)
 
