@@ -28,7 +28,7 @@ from ppl_hmm.kernels.draws import Stacked
 from ppl_hmm.kernels.emitters import codes_of
 from ppl_hmm.model.arrays import Values, as_tensors, packed
 from ppl_hmm.model.as_program import sample_sites
-from ppl_hmm.model.exact_times import as_recorded
+from ppl_hmm.model.exact_times import as_recorded, silenced
 from ppl_hmm.model.families.family import Measure
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import Layout, lay_out, own_lag, taken
@@ -60,7 +60,7 @@ def fixed_at_first(model: HMM, params: Params | Draws, steps: Steps | None = Non
 
 def values_of(model: HMM, params: Params | Draws) -> Values:
     """Every draw, checked, for a model that is fixed at the first."""
-    model.refuse_unknowns()
+    (model := silenced(model)).refuse_unknowns()
     if not isinstance(params, Draws):
         return model.fixed_values
     return model.fixed_values | {

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppl_hmm.chain.summed import InvalidChain, log_likelihoods
+from ppl_hmm.chain.tabled import declare_tables
 from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.walk import Walk
 from ppl_hmm.model.as_program import Program
@@ -27,17 +28,18 @@ def is_parted(layout: Layout, space: StateSpace) -> bool:
     return (layout.matrices[1].max(initial=0) + 1) * size > _MOST_WHOLE
 
 
-def _sites_of(program: Program, data: Any) -> None:
-    program.sample_sites()
+def _token(whole: Program, first: Program, data: Any) -> None:
+    declare_tables("z", first.declaration(whole.sample_sites()))
 
 
 class PartedDensity(Density):
-    """Its `program` declares only the sites. Each part's gradient is taken before the next part is begun."""
+    """Its `program` has only the first sequence. Each part's gradient is taken before the next part is begun."""
 
     compiled = None
 
     def __init__(self, whole: Program, use: Use) -> None:
-        super().__init__(partial(_sites_of, whole), None, use)
+        first = Program(whole.model, whole.layout.of_sequences(0, 1), whole.space)
+        super().__init__(partial(_token, whole, first), None, use)
         self._whole = whole
 
     @cached_property

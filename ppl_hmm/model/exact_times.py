@@ -119,13 +119,13 @@ def as_recorded(model: Structure, paths: np.ndarray, numbers: np.ndarray) -> np.
 def silenced[Model: Structure](model: Model) -> Model:
     """With the emission's parameters fixed in the exactly timed states, where there is nothing to learn of them."""
     transitions: Any = model.transitions
+    if not transitions.exact:
+        return model
     sites = [model.parameters[site] for name in model.emitted for site in model.links[name].sites()]
     free = [
         site for site in sites if not site.is_fixed and site.dims[:1] == ("state",) and site.support != "covariance"
     ]
-    if not transitions.exact or not free:
-        return model
-    return model.holding({site.name: _silenced(model, site, transitions.is_exact) for site in free})
+    return model.holding({site.name: _silenced(model, site, transitions.is_exact) for site in free}) if free else model
 
 
 def _silenced(model: Structure, site: Parameter, is_exact: np.ndarray) -> Parameter:
