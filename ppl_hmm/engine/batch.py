@@ -28,6 +28,7 @@ class Batch:
     first: BoundChain  # at some draw: it stands for all of them in its steps, states and labels
     numbers: range  # of its draws
     gpu: Gpu | None = None
+    shifts: Callable[[], np.ndarray] | None = None  # of every draw's log-likelihoods: see newcomers.py
 
     def bound(self, place: int) -> BoundChain:
         return self.first
@@ -47,6 +48,10 @@ class Batch:
 
     def log_likelihoods(self) -> np.ndarray:
         """(draws, sequences), not weighted."""
+        logs = self._log_likelihoods()
+        return logs + self.shifts()[self.numbers] if self.shifts else logs
+
+    def _log_likelihoods(self) -> np.ndarray:
         bound = self.first
         return (self.gpu.log_likelihoods(bound) if self.gpu else bound.by_sequence(forward(bound.chain, bound.plan())))[
             None
@@ -134,7 +139,7 @@ class Many(Batch):
             self.check_possible(wanted.logs)
         return wanted._replace(total=totals.sum(0))
 
-    def log_likelihoods(self) -> np.ndarray:
+    def _log_likelihoods(self) -> np.ndarray:
         return self._run().logs
 
     def probabilities(self, smooths: bool) -> np.ndarray:

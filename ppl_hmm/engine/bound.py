@@ -89,6 +89,10 @@ class BoundModel:
             total += probs
         return total if self.count == 1 else total / self.count
 
+    def over_newcomers(self) -> "BoundModel":
+        """With many draws of the effects of any members that its parameters were not learned on."""
+        return self
+
     def check_possible(self) -> None:
         """Name the first impossible step, if there is one."""
         if self.first.log_likelihoods().min() == -np.inf:

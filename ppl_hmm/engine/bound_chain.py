@@ -96,7 +96,7 @@ class BoundChain:
                 if is_labelled
                 else "no state that can be reached there emits"
             )
-            + f" {found!r}. Check the zeros in pi, A and the emission, or mark the step as missing."
+            + f" {found!r}. Check the zeros in pi, A or Q, and the emission, or mark the step as missing."
         )
 
 

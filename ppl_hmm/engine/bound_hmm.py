@@ -20,7 +20,9 @@ from ppl_hmm.engine.batch import MOST_ENTRIES, Batch, Many
 from ppl_hmm.engine.bound import Ahead, Blocks, BoundModel, shares_of_matrices
 from ppl_hmm.engine.bound_chain import BoundChain
 from ppl_hmm.engine.future import Horizon, lengthened, none_empty
+from ppl_hmm.engine.gpu import Gpu
 from ppl_hmm.engine.margins import NO_MARGINS
+from ppl_hmm.engine.newcomers import Newcomers, has_newcomers
 from ppl_hmm.engine.params import Draws, first_of
 from ppl_hmm.engine.results import Simulated
 from ppl_hmm.engine.simulation import Simulator
@@ -97,6 +99,7 @@ def _shown(model: HMM, numbers: np.ndarray) -> np.ndarray:
 
 class BoundHMM(BoundModel):
     knows_columns = True
+    _newcomers: Newcomers | None = None
 
     def __init__(self, model: HMM, layout: Layout, values: Values, space: StateSpace | None = None) -> None:
         self.model, self.layout, self.values, self.count = model, layout, values, count_draws(values)
@@ -107,8 +110,31 @@ class BoundHMM(BoundModel):
         cls, model: HMM, data: Data, params: Params | Draws, chain: str | None = None, any_chain: bool = False
     ) -> Self:
         steps = data if isinstance(data, Steps) else model.read(data)
-        model, layout = lay_out(fixed_at_first(model, params, steps), steps)
+        return cls._laid_out(fixed_at_first(model, params, steps), steps, params)
+
+    @classmethod
+    def _laid_out(cls, known: HMM, steps: Steps, params: Params | Draws) -> Self:
+        model, layout = lay_out(known, steps)
+        if has_newcomers(known, model):
+            newcomers = Newcomers(model, layout, values_of(known, params), partial(cls, model, layout))
+            bound = cls(model, layout, newcomers.values)
+            bound._newcomers = newcomers
+            return bound
         return cls(model, layout, values_of(model, params))
+
+    def over_newcomers(self) -> "BoundHMM":
+        return BoundHMM(self.model, self.layout, self._newcomers.drawn()) if self._newcomers else self
+
+    def batches(self, gpu: Gpu | None = None) -> Iterator[Batch]:
+        for batch in super().batches(gpu):
+            batch.shifts = self._newcomers.shifts if self._newcomers else None
+            yield batch
+
+    def probabilities(self, smooths: bool, gpu: Gpu | None = None) -> np.ndarray:
+        if not self._newcomers:
+            return super().probabilities(smooths, gpu)
+        self.check_possible()
+        return self.over_newcomers().probabilities(smooths, gpu) if smooths else self._newcomers.filtered()
 
     @staticmethod
     def simulate(
@@ -204,7 +230,12 @@ class BoundHMM(BoundModel):
     def chains(self, labels: np.ndarray | None = None) -> Iterator[BoundChain]:
         if labels is None:
             return super().chains()
-        return BoundHMM(self.model, replace(self.layout, labels=labels), self.values, self.space).chains()
+        layout = replace(self.layout, labels=labels)
+        if not self._newcomers:
+            return BoundHMM(self.model, layout, self.values, self.space).chains()
+        newcomers = Newcomers(self.model, layout, self._newcomers.known, partial(BoundHMM, self.model, layout))
+        chains, rests = BoundHMM(self.model, layout, newcomers.values).chains(), newcomers.shifts() @ self.steps.copies
+        return (replace(chain, rest=rest.item) for chain, rest in zip(chains, rests))
 
     def check_scored(self) -> None:
         self.layout.check_scored(only_warn=True)
@@ -277,7 +308,7 @@ class BoundHMM(BoundModel):
             return Ahead(past, cls.of(model, past, params), True)
         model = fixed_at_first(model, params, past)
         model = lay_out(model, past)[0] if model.formulas and not model.codings else model
-        longer = cls(*lay_out(model, lengthened(model, past, horizon)), values_of(model, params))
+        longer = cls._laid_out(model, lengthened(model, past, horizon), params).over_newcomers()
         # The verbs follow stays only as far as the data need, which is not enough for what is still to come.
         longer._space = longer.space_from(least_reach(model, longer.values, longer.layout, TRUNCATION_ERROR))
         return Ahead(past, longer, False)

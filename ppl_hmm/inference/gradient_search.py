@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from torch.distributions import Categorical
 
 from ppl_hmm.chain.declaration import Declaration, as_numpy
+from ppl_hmm.engine.bound_hmm import BoundHMM
 from ppl_hmm.engine.bound_program import BoundProgram
 from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.executors import Copies
@@ -18,6 +19,8 @@ from ppl_hmm.inference.lbfgs import LBFGS, Evaluator
 from ppl_hmm.inference.mixture_starts import chain_of_mixtures, regrouped
 from ppl_hmm.inference.multistart import MOST_RIVALS, RACE_TOL, Optima, best_optima, distinct, may_rival
 from ppl_hmm.inference.split_merge import MOST_ENTRIES, Proposal, Segmentation
+from ppl_hmm.model.as_program import Program
+from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.progress import tick
 
@@ -196,6 +199,9 @@ def _points_of(chain: Declaration) -> Points:
 
 
 def refuse_impossible(density: Density, point: np.ndarray) -> None:
+    if isinstance(whole := getattr(density, "whole", density.program), Program):  # it has the data as they were given
+        values = {name: own for name, own in density.values(point[None]).items() if name in whole.model.parameters}
+        BoundHMM(cast(HMM, whole.model), whole.layout, values | whole.model.fixed_values, whole.space).check_possible()
     for name in density.survey.chains:
         BoundProgram(density.program, density.data, Params(density.values(point)), name).check_possible()
     raise ValueError(

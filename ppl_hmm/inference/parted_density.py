@@ -40,11 +40,11 @@ class PartedDensity(Density):
     def __init__(self, whole: Program, use: Use) -> None:
         first = Program(whole.model, whole.layout.of_sequences(0, 1), whole.space)
         super().__init__(partial(_token, whole, first), None, use)
-        self._whole = whole
+        self.whole = whole
 
     @cached_property
     def _parts(self) -> list[Program]:
-        model, layout, space = self._whole.model, self._whole.layout, self._whole.space
+        model, layout, space = self.whole.model, self.whole.layout, self.whole.space
         assert space is not None
         offsets = layout.steps.offsets
         marks = np.arange(0, offsets[-1], max(_A_PART // (space.size * space.states), 1))
@@ -53,14 +53,14 @@ class PartedDensity(Density):
 
     @property
     def steps(self) -> int:
-        return len(self._whole.layout.steps.values)
+        return len(self.whole.layout.steps.values)
 
     @property
     def seconds(self) -> float:
         return 1e-6 * self.steps
 
     def _log_likelihood(self, walk: Walk) -> Tensor:
-        model, total = self._whole.model, torch.as_tensor(walk.log_evidence(), dtype=torch.float64)
+        model, total = self.whole.model, torch.as_tensor(walk.log_evidence(), dtype=torch.float64)
         sites = {name: value[None] for name, value in walk.values.items() if name in model.parameters}
         leaves = {name: value.detach().requires_grad_(value.requires_grad) for name, value in sites.items()}
         values = {name: torch.tensor(value) for name, value in model.fixed_values.items()} | leaves

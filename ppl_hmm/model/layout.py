@@ -16,6 +16,7 @@ from ppl_hmm.kernels.emitters import codes_of, read_only
 from ppl_hmm.kernels.sweeps import NO_LABELS
 from ppl_hmm.kernels.transitions import SAME_MATRIX
 from ppl_hmm.model.exact_times import Records, silenced
+from ppl_hmm.model.groups import with_codings
 from ppl_hmm.model.links import Designs
 from ppl_hmm.model.observations import Observations, Rows
 from ppl_hmm.model.structure import Structure
@@ -205,7 +206,7 @@ def lay_out[Model: Structure](
     if not is_drawn:
         model.emission.check(observations, layout.emitting, steps)
     codings = {name: [design.coding for design in layout.designs[name]] for name in model.formulas}
-    return silenced(model if codings == model.codings else model._with(codings=codings)._checked()), layout
+    return silenced(model if codings == model.codings else with_codings(model, codings)), layout
 
 
 def _first_observations(model: Structure, layout: Layout, is_seen: np.ndarray) -> tuple[Designs, np.ndarray]:

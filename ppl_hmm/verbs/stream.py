@@ -4,7 +4,7 @@ import copy
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,9 @@ class _Step(NamedTuple):
     targets: np.ndarray
     log_probs: np.ndarray
 
+    def of_draws(self, draws: np.ndarray) -> "_Step":
+        return _Step(self.logs[draws], self.A[draws], self.targets, self.log_probs[draws])
+
     def widened(self, places: np.ndarray, like: Block) -> "_Step":
         """With its states at these places among a block's. Each further age is like the last that it had."""
         logs, log_probs = np.full(like.log_pi.shape, -np.inf), np.full_like(like.log_probs[:, :1], -np.inf)
@@ -45,6 +48,7 @@ class Stream:
     """One sequence, filtered as it arrives, in constant memory. It can be pickled, and goes on where it stopped.
 
     `params` is a dict, a Fit or a posterior, whose draws count equally: the stream neither refits nor reweights.
+    Only for a new member of a group are they weighted, as its steps tell of its effects.
     With `lag`, it keeps that many steps more, for `.smoothed`. A model with covariates takes a dict or a row for a
     step, and a DataFrame for a block; `columns` names the observed one, if there is doubt. Shared, threads take turns.
 
@@ -66,7 +70,6 @@ class Stream:
         self.lag, self.steps, self._lock = int(lag), 0, threading.RLock()
         self._source = source_for(model, values, columns, chain)
         self._recent: deque[_Step] = deque(maxlen=self.lag + 1)
-        self._totals: Any = np.zeros(1)
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies of what an update changes, as another thread may update it while they are pickled."""
@@ -80,7 +83,7 @@ class Stream:
     def log_likelihood(self) -> float:
         """Of all that it has seen. Over a posterior, the log of the mean likelihood."""
         with self._lock:
-            return float(np.logaddexp.reduce(self._totals) - np.log(len(self._totals)))
+            return float(np.logaddexp.reduce(self._source.totals) - np.log(len(self._source.totals)))
 
     def update(self, value: Any) -> np.ndarray:
         """Take one observation, or None, and return the states' probabilities (K,); or a block, and return (steps, K).
@@ -90,20 +93,31 @@ class Stream:
         with self._lock:
             source = self._source
             if not source.is_block(value):
-                return self._take(source.one(value))[0]
+                with self._undone_on_error() if source.may_resample else nullcontext():
+                    return self._take(source.one(value))[0]
             with self._undone_on_error():
                 return np.concatenate([self._take(block) for block in source.blocks(value)])
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
-        before = self.steps, self._totals, self._recent.copy(), vars(self._source).copy()
+        before = self.steps, self._recent.copy(), vars(self._source).copy()
         try:
             yield
         except BaseException:
-            self.steps, self._totals, self._recent, self._source.__dict__ = before
+            self.steps, self._recent, self._source.__dict__ = before
             raise
 
+    def _follow_ancestors(self) -> None:
+        if (ancestors := (source := self._source).ancestors) is not None:
+            self._recent = deque((step.of_draws(ancestors) for step in self._recent), self.lag + 1)
+            source.totals, source.ancestors = np.full(len(ancestors), self.log_likelihood), None
+
+    def _mean(self, probs: np.ndarray) -> np.ndarray:
+        """Over the draws."""
+        return np.average(probs, 0, softmax(self._source.totals) if self._source.is_weighted else None)
+
     def _take(self, block: Block) -> np.ndarray:
+        self._follow_ancestors()
         if self._source.ages and self.steps and (size := self._recent[-1].logs.shape[1]) < block.log_pi.shape[1]:
             places = self._source.places(size, block.log_pi.shape[1])
             self._recent = deque((step.widened(places, block) for step in self._recent), self.lag + 1)
@@ -126,10 +140,10 @@ class Stream:
             for step in range(-min(self.lag + 1, len(probs)), 0):
                 into = A if A.shape[1] == 1 else A[:, step, None].copy()
                 self._recent.append(_Step(logs[:, step].copy(), into, block.targets, log_probs[:, step, None].copy()))
-        self._totals, self.steps = self._totals + totals, self.steps + len(probs)
+        self._source.totals, self.steps = self._source.totals + totals, self.steps + len(probs)
         self._source.context = block.context
         self._source.timed = None if block.steps is None else timed_after(self._source.timed, block.steps)
-        return self._source.marginal(probs)
+        return self._source.marginal(self._mean(np.exp(logs)) if self._source.is_weighted else probs)
 
     @property
     def smoothed(self) -> np.ndarray:
@@ -140,29 +154,29 @@ class Stream:
             logs, A, targets, log_probs = zip(*self._recent)
             transitions, emitted = np.concatenate(A, 1), np.concatenate(log_probs, 1)
             beta = pass_messages(self._source.lanes, logs[-1], False, transitions, targets[-1], emitted, True)[0]
-            return self._source.marginal(softmax(np.stack(logs, 1) + beta, -1).mean(0))
+            return self._source.marginal(self._mean(softmax(np.stack(logs, 1) + beta, -1)))
 
     def forecast(
         self, steps: int | None = None, *, times: Any = None, future: Any = None, draws: int = 4000, seed: Seed = None
     ) -> Forecast:
         """As `ph.forecast`, after all that it has seen."""
         check_ahead(horizon := Horizon.of(steps, future, times), draws)
-        steps = horizon.steps
+        steps, own = horizon.steps, copy.copy(self)  # whose draws may be resampled
 
         def outlook(batch: Batch) -> Outlook:
             last = len(batch.first.steps.values) - 1
             rows = np.minimum(max(last - steps, 0) + np.arange(1, steps + 1), last)[None]
-            if not self.steps:
+            if not own.steps:
                 return Outlook(batch, rows, batch.transitions()[0])
-            now = np.exp(self._recent[-1].logs[batch.numbers, None])
+            now = np.exp(own._recent[-1].logs[batch.numbers, None])
             if (size := now.shape[-1]) < (wider := batch.first.chain.transitions.states):  # stays are followed further
                 known, now = now, np.zeros((len(now), 1, wider))
-                now[..., self._source.places(size, wider)] = known
+                now[..., own._source.places(size, wider)] = known
             return Outlook(batch, rows, moved_on(batch, now, rows[:, 0]))
 
-        with self._lock:
-            bound = self._source.ahead(horizon)
-            return forecast_from(bound, map(outlook, bound.batches()), draws, seed, self._index_after(horizon), None)
+        bound = own._source.ahead(horizon)
+        own._follow_ancestors()
+        return forecast_from(bound, map(outlook, bound.batches()), draws, seed, own._index_after(horizon), None)
 
     def _index_after(self, horizon: Horizon) -> pd.Index:
         """The latest steps' times, continued. An index of numbers with no name may only count a block's rows."""

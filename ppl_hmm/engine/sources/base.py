@@ -32,6 +32,10 @@ class Source:
     lanes: Any = ()
     context: Any = None
     timed: Steps | None = None  # the last few steps that came with times, unless others have come since
+    totals = np.zeros(1)  # each draw's log-likelihood so far
+    may_resample = False
+    is_weighted = False  # whether the draws count by those, as they do once a new member's effects are among them
+    ancestors: np.ndarray | None = None  # if the draws have just been resampled, the one that each comes from
     ages = 0  # how far stays are followed
     _marginaliser: np.ndarray | None = None
 

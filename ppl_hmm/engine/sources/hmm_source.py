@@ -13,7 +13,9 @@ from ppl_hmm.engine.batch import padded_log_probs
 from ppl_hmm.engine.bound_hmm import BoundHMM, fixed_at_first, values_of
 from ppl_hmm.engine.future import Horizon, lengthened, nothing_for
 from ppl_hmm.engine.limits import check_size
+from ppl_hmm.engine.newcomers import has_newcomers
 from ppl_hmm.engine.params import Draws
+from ppl_hmm.engine.particles import are_uneven, meets_newcomers, resampled
 from ppl_hmm.engine.sources.base import MOST_ENTRIES, ONE, Block, seen
 from ppl_hmm.engine.sources.reader import Reader
 from ppl_hmm.kernels.transitions import MOST_STATES
@@ -65,7 +67,8 @@ class HMMSource(Reader):
             raise ValueError(
                 "A: it has a matrix for each step of one data set, and a stream has no end. Use ph.filter."
             )
-        self._values = values_of(model, params)
+        self._values, self._as_learned = values_of(model, params), model
+        self.may_resample = bool(model.formulas)
         self._wanted = 0  # the ages that nearly all stays fall within
         self._kept = max([1, *(lag + model.transitions.lag for _, lag in model.reads())])
         self._steady: Block | None = None  # where only the scores differ from step to step
@@ -90,13 +93,14 @@ class HMMSource(Reader):
 
     def blocks(self, data: Any) -> Iterator[Block]:
         steps, start = self._steps(data), 0
+        is_weighted = self.is_weighted or meets_newcomers(self._model, Covariates(steps, {}))
         while start < len(steps.values):
             states = len(self._model.states) * max(2 * self.ages, 1) if start or self._steady else MOST_STATES
             transitions_by_step = self._model.transitions.is_continuous or bool(
                 self._model.moved.keys() & self._model.varying
             )
             entries = states * len(self._model.states) ** transitions_by_step
-            size = max(1, MOST_ENTRIES // (count_draws(self._values) * entries))
+            size = 1 if is_weighted else max(1, MOST_ENTRIES // (count_draws(self._values) * entries))
             rows = np.arange(start, start := min(start + size, len(steps.values)))
             yield self._block(replace(steps.take(rows), offsets=len(rows) * ONE))
 
@@ -118,7 +122,7 @@ class HMMSource(Reader):
         )
         total = len(new.values) + (self.context.seen if self.context else 0)
         context = _Context(kept, {name: column[last] for name, column in whole.covariates.items()}, total)
-        layout = lay_out(self._model, whole)[1]
+        layout = self._laid_out(whole, resamples=self.is_weighted and are_uneven(self.totals))
         if "first" in layout.starting and not layout.starting["first"][0].exists.all():
             raise ValueError('value: with pi="conditional" a stream begins at its first observation. Leave this out.')
         self._wanted = self._wanted or least_reach(self._model, self._values, layout, TRUNCATION_ERROR, MOST_STATES)
@@ -127,6 +131,15 @@ class HMMSource(Reader):
             self.ages = min(max(context.seen, self.ages * 5 // 4, _LEAST_AGES), self._enough)
         batches = self._bound_to(layout, self.ages).batches()
         return self._block_of(list(batches), count - len(new.values), context)._replace(steps=new)
+
+    def _laid_out(self, steps: Steps, *, resamples: bool) -> Layout:
+        model, layout = lay_out(self._model, steps)
+        if resamples or has_newcomers(self._model, model):
+            totals = np.broadcast_to(self.totals, count_draws(self._values))
+            rng = np.random.default_rng(self.context.seen if self.context else 0)
+            self._values, self.ancestors = resampled(self._as_learned, model, self._values, totals, rng)
+            self._model, self.is_weighted = model, True
+        return layout
 
     def _bound_to(self, layout: Layout, ages: int) -> BoundHMM:
         shape = (count_draws(self._values), self._pairs_an_age * ages, len(self._model.states))
@@ -230,4 +243,4 @@ class HMMSource(Reader):
         known = replace(context.steps, frame=pd.DataFrame(context.covariates) if context.covariates else None)
         whole = lengthened(self._model, known, horizon, self.timed)
         ages = max(self.ages, min(context.seen + horizon.steps, self._wanted))
-        return self._bound_to(lay_out(self._model, whole)[1], ages)
+        return self._bound_to(self._laid_out(whole, resamples=self.is_weighted), ages)
