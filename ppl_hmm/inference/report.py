@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ppl_hmm.inference.chain_blocks import LEAST_TRANSITION, has_hdp
 from ppl_hmm.inference.random_effects import effect_sites
 from ppl_hmm.inference.unconstrained import UNBOUNDED, Bounds, interval
 from ppl_hmm.model.arrays import Values
-from ppl_hmm.model.display import as_html, entry_names, names_along
+from ppl_hmm.model.display import as_html, entry_names, is_silent, names_along
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.links import Link
 from ppl_hmm.model.parameters import Parameter
 
 _MOST_ROWS, _MOST_COLUMNS, _WIDTH = 40, 12, 120
-_FIXED, _BOUNDARY, _OPEN = "fixed", "at a boundary", "not identified"
+_FIXED, _BOUNDARY, _OPEN, _UNUSED = "fixed", "at a boundary", "not identified", "unused"
 _NUMBERS = ["estimate", "se", "lower", "upper"]
-_SCALES = {"simplex": "logits", "unit": "logits", "positive": "logs", "nonnegative": "logs"}
+_SCALES = {"simplex": "logits", "unit": "logits", "positive": "logs", "nonnegative": "logs", "rates": "logs"}
+_RATIOS = {"estimate": "hazard_ratio", "lower": "hazard_ratio_lower", "upper": "hazard_ratio_upper"}
 
 type Section = tuple[str, pd.DataFrame]
 
@@ -49,12 +51,31 @@ class Report(NamedTuple):
         return [name for name, value in self.fit.params.items() if np.size(value) and name not in repeated]
 
     def _columns(self, name: str) -> dict[str, np.ndarray]:
-        value, site = np.asarray(self.fit.params[name]), self._site(name)
+        value, site = np.asarray(self.fit.params[name]) + 0, self._site(name)  # adding turns -0 into 0
         error = self.errors.get(name, np.full(value.shape, np.nan))
+        is_free = site.free(value.shape) if site else np.ones((), bool)
+        if site and site.support == "rates":  # the diagonal follows from its row
+            is_free = is_free | (np.eye(len(value), dtype=bool) & is_free.any(1, keepdims=True))
         unsure = np.where(self.is_open.get(name, False), _OPEN, _BOUNDARY if self.errors and site else "")
-        note = np.where(site.free(value.shape) if site else True, np.where(np.isnan(error), unsure, ""), _FIXED)
+        note = np.where(is_free, np.where(np.isnan(error), unsure, ""), _FIXED)
+        if site and self._model and any(name in self._model.links[own].sites() for own in self._model.emitted):
+            note = np.where(is_silent(self._model, site.dims), _UNUSED, note)
+        if has_hdp(self._model):
+            is_unused = self.fit.params["A_beta"] <= LEAST_TRANSITION
+            for axis in np.flatnonzero(np.isin(self._dims(name), ("state", "to_state"))):
+                note = np.where(is_unused.reshape(-1, *[1] * (value.ndim - axis - 1)), _UNUSED, note)
         ends = interval(value, error, self.bounds.get(name, UNBOUNDED), self.prob)
-        return dict(zip([*_NUMBERS, "note"], np.broadcast_arrays(value, error, *ends, note)))
+        columns = dict(zip(_NUMBERS, np.broadcast_arrays(value, error, *ends)))
+        return columns | self._hazard_ratios(name, columns) | {"note": np.broadcast_to(note, value.shape)}
+
+    @np.errstate(over="ignore")
+    def _hazard_ratios(self, name: str, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Of a formula on rates: what one unit of each term multiplies its rate by."""
+        link = self._model and self._model.links[self._model.transitions.A.name]
+        if not (link and link.argument.support == "rates" and name in link.sites() and name.endswith("_coef")):
+            return {}
+        is_term = np.array(self.fit.params.coords[self._dims(name)[-1]]) != "Intercept"
+        return {title: np.where(is_term, np.exp(columns[key]), np.nan) for key, title in _RATIOS.items()}
 
     def _entry_names(self, name: str) -> Iterator[str]:
         return entry_names(name, np.shape(self.fit.params[name]), self._dims(name), self.fit.params.coords)
@@ -66,7 +87,8 @@ class Report(NamedTuple):
     def table(self) -> pd.DataFrame:
         """A row for each entry of each parameter."""
         parts = [self._rows(name) for name in self._names()]
-        return pd.concat(parts) if parts else pd.DataFrame(columns=[*_NUMBERS, "note"])
+        table = pd.concat(parts) if parts else pd.DataFrame(columns=[*_NUMBERS, "note"])
+        return table[[*table.columns.drop("note"), "note"]]
 
     def entries(self) -> np.ndarray:
         """The place of each of those rows, among the entries of `params` end to end."""
@@ -87,10 +109,11 @@ class Report(NamedTuple):
         is_probability = (site := self._site(name)) is not None and site.support in ("simplex", "unit")
 
         def cell(value: float, error: float, note: str) -> str:
+            if note == _UNUSED:
+                return ""
             value = round(value, 8) if is_probability and not error > 0 and note != _FIXED else value
-            remark = (
-                f"{error:.2g}" if error > 0 else "" if note == _FIXED and not marks_fixed else note.split(" a ")[-1]
-            )
+            is_plain = note == _FIXED and (not marks_fixed or (is_probability and value in (0, 1)))
+            remark = f"{error:.2g}" if error > 0 else "" if is_plain else note.removeprefix("at a ")
             return f"{value:.4g} ({remark})" if remark else f"{value:.4g}"
 
         return np.frompyfunc(cell, 3, 1)(columns["estimate"], columns["se"], columns["note"])
@@ -107,18 +130,29 @@ class Report(NamedTuple):
         table = pd.DataFrame(cells, self._index(name, np.s_[:-1], rows), self._index(name, np.s_[-1:], columns))
         over = [" and ".join(dims[:-1]), *dims[-1:]][:: -1 if is_turned else 1]
         said = ["from row to column" if dims == ("state", "to_state") else " by ".join(over)] * bool(dims)
-        said += [_FIXED] * is_fixed + [f"the first of {' x '.join(map(str, shape))}"] * (cells.size < math.prod(shape))
-        return ", ".join([name, *said]), table.T if is_turned else table
+        is_cut = cells.size < math.prod(shape) and cells[-1, -1] != ""
+        said += [_FIXED] * is_fixed + [f"the first of {' x '.join(map(str, shape))}"] * is_cut
+        return ", ".join([name, *said]), _filled(table.T if is_turned else table)
 
     def _listed(self, table: pd.DataFrame) -> pd.DataFrame:
         """With the ends named by their shares, and without the columns that say nothing."""
         ends = {"lower": f"{50 * (1 - self.prob):g}%", "upper": f"{50 * (1 + self.prob):g}%"}
+        ends |= {_RATIOS[end]: f"{share} " for end, share in ends.items()} | {"hazard_ratio": "hazard ratio"}
         return table.loc[:, (table.notna() & (table != "")).any()].rename(columns=ends)
 
     def _coefficients(self, title: str, name: str) -> Section:
         size, table = np.size(self.fit.params[name]), self._rows(name, 2 * _MOST_ROWS)
         title += f", the first of {size}" * (size > len(table))
-        return title, self._listed(table.set_axis(self._index(name, np.s_[:], len(table))))
+        table = table.set_axis(self._index(name, np.s_[:], len(table)))
+        return title, self._listed(table[table["note"] != _UNUSED])
+
+    def _rates(self, name: str) -> Section:
+        """Most are zero, so those that are not are listed."""
+        model, table = self.fit.resolved, self._rows(name)
+        moves = pd.Index([f"{i} -> {j}" for i, j in product(model.states, repeat=2)])
+        table = table.set_axis(moves)[model.transitions.allowed.ravel()]
+        title = f"{name}, the rates of the moves" + f", the first of {len(table)}" * (len(table) > 2 * _MOST_ROWS)
+        return title, self._listed(table[: 2 * _MOST_ROWS])
 
     def _of_formula(self, link: Any) -> Iterator[Section]:
         scale = _SCALES.get(link.argument.support)
@@ -137,7 +171,8 @@ class Report(NamedTuple):
             )
             if name in self.shrunk:
                 title += "; edf is how many of them the data use"
-                table.insert(0, "edf", (1 - self.shrunk[name]).sum(-1).clip(0).round(1).ravel()[: len(table)])
+                used = (1 - self.shrunk[name]).sum(-1).clip(0).round(1).ravel()[: 2 * _MOST_ROWS]
+                table.insert(0, "edf", pd.Series(used, self._index(scale, np.s_[:], len(used))))
             yield title, table
 
     def _sections(self) -> Iterator[Section]:
@@ -147,12 +182,13 @@ class Report(NamedTuple):
         by_state = [name for name in names if self._dims(name) == ("state",)]
         if by_state:
             cells = {name: self._cells(name, np.s_[0, :_MOST_ROWS]) for name in by_state}
-            yield "By state", pd.DataFrame(cells, self._index(by_state[0], np.s_[:], _MOST_ROWS))
+            yield "By state", _filled(pd.DataFrame(cells, self._index(by_state[0], np.s_[:], _MOST_ROWS)))
         if lone := [name for name in names if name not in by_state and np.ndim(self.fit.params[name]) < 2]:
             table = self._listed(pd.concat([self._rows(name, _MOST_ROWS) for name in lone]))
             is_cut = any(np.size(self.fit.params[name]) > _MOST_ROWS for name in lone)
             yield "In all states" * bool(self._model) + f" (the first {_MOST_ROWS} entries of each)" * is_cut, table
-        yield from (self._matrix(name) for name in names if np.ndim(self.fit.params[name]) > 1)
+        for name in (name for name in names if np.ndim(self.fit.params[name]) > 1):
+            yield self._rates(name) if getattr(self._site(name), "support", "") == "rates" else self._matrix(name)
         for link in links:
             yield from self._of_formula(link)
 
@@ -175,6 +211,9 @@ class Report(NamedTuple):
         fit = self.fit
         if is_marginal:
             yield "Random effects and splines are integrated out of the likelihood, AIC and BIC, by Laplace's method."
+        if has_hdp(self._model):
+            used = np.count_nonzero(fit.params["A_beta"] > LEAST_TRANSITION)
+            yield f"It uses {used} of its {len(fit.params['A_beta'])} states, and the others are left out here."
         if fit.ordered_by:
             yield f"The states are in order of {fit.ordered_by}."
         if fit.times_found == 1:
@@ -201,3 +240,8 @@ class Report(NamedTuple):
 
     def in_notebook(self) -> str:
         return as_html(*(part.strip() if isinstance(part, str) else part for part in self._pieces()))
+
+
+def _filled(cells: pd.DataFrame) -> pd.DataFrame:
+    """Without the rows and columns of what is unused."""
+    return cells.loc[(cells != "").any(axis=1), (cells != "").any()]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import expit, gammaincinv, logit, ndtr, ndtri
+from scipy.special import expit, gammaincinv, ndtr, ndtri
 
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.random_effects import effect_sites
@@ -30,7 +30,7 @@ def check_prob(prob: Any) -> None:
 def bounds_of(problem: Problem, params: Params) -> dict[str, Bounds]:
     if isinstance(model := problem.resolved, HMM):
         derived = {name: _BOUNDS["simplex" if name == "pi" else "positive"] for name in params}
-        return derived | {name: _site_bounds(site, np.shape(params[name])) for name, site in model.parameters.items()}
+        return derived | {name: site_bounds(site, np.shape(params[name])) for name, site in model.parameters.items()}
     found: dict[str, Bounds] = {}
     for name, unknown in problem.density.unknowns.items():
         if unknown.kind == "simplex":
@@ -44,9 +44,11 @@ def bounds_of(problem: Problem, params: Params) -> dict[str, Bounds]:
     return found
 
 
-def _site_bounds(site: Parameter, shape: tuple[int, ...]) -> Bounds:
+def site_bounds(site: Parameter, shape: tuple[int, ...]) -> Bounds:
     if site.support == "simplex" and site.values is not None:
         return 0.0, 1 - np.nansum(site.values, -1, keepdims=True)
+    if site.support == "rates":  # the diagonal is minus the sum of the others
+        return np.where(np.eye(shape[-1]), -np.inf, 0.0), np.where(np.eye(shape[-1]), 0.0, np.inf)
     return _matrix_bounds(shape) if site.support == "covariance" else _BOUNDS.get(site.support, UNBOUNDED)
 
 
@@ -59,13 +61,12 @@ def stepped(value: np.ndarray, step: np.ndarray, bounds: Bounds) -> np.ndarray:
     """Moved on the scale of logs or logits, as far as would be `step` to first order. Past a bound, it only adds."""
     least, most = bounds
     above, below = value - least, most - value
-    is_inside = (above > 0) & (below > 0)
-    if not (is_inside & np.isfinite(above)).any():
+    if not (is_bounded := (above > 0) & (below > 0) & np.isfinite(np.minimum(above, below))).any():
         return value + step
     logs = (step / above + step / below).clip(-_FARTHEST, _FARTHEST)
-    moved = least + np.where(below < np.inf, (most - least) * expit(logit(above / (most - least)) + logs), 0.0)
-    moved = np.where(below < np.inf, moved, least + above * np.exp(logs))
-    return np.where(is_inside & np.isfinite(above), moved, value + step)
+    one_sided = np.where(above < np.inf, least + above * np.exp(logs), most - below * np.exp(-logs))
+    between = least + (most - least) * expit(np.log(above / below) + logs)
+    return np.where(is_bounded, np.where(above + below < np.inf, between, one_sided), value + step)
 
 
 def interval(value: np.ndarray, error: np.ndarray, bounds: Bounds, prob: float) -> tuple[np.ndarray, np.ndarray]:
@@ -87,8 +88,8 @@ def moved_by(steps: Values, model: HMM, params: Params) -> Values:
 
 
 def _moved(site: Parameter, value: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    if site.support == "simplex":
-        return site.keep_fixed(_shares(value, steps))
+    if site.support in ("simplex", "rates"):
+        return site.keep_fixed(_amounts(value, steps))
     if site.support != "covariance":
         return stepped(value, steps, _BOUNDS.get(site.support, UNBOUNDED))
     inverse, eye = np.linalg.inv(root := np.linalg.cholesky(value)), np.eye(value.shape[-1])
@@ -97,12 +98,12 @@ def _moved(site: Parameter, value: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return root @ root.mT
 
 
-def _shares(probs: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """Before they are normalised. One that rests on less than a count is far from Gaussian in logs, where its long
-    tail would crowd out the others. It gets the Gamma of its mean and variance, as under a Dirichlet."""
-    shares, errors = stepped(probs, steps, _BOUNDS["positive"]).clip(0), np.sqrt(np.square(steps).mean(0))
-    is_rare = (errors > probs) & (probs > 0)
-    counts = np.square(probs[is_rare] / errors[is_rare])
+def _amounts(value: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Rates, or probabilities before they are normalised. One that rests on less than a count is far from Gaussian in
+    logs, where its long tail would crowd out the others. It gets the Gamma of its mean and variance."""
+    drawn, errors = stepped(value, steps, _BOUNDS["positive"]).clip(0), np.sqrt(np.square(steps).mean(0))
+    is_rare = (errors > value) & (value > 0)
+    counts = np.square(value[is_rare] / errors[is_rare])
     ratios = gammaincinv(counts, ndtr(steps[:, is_rare] / errors[is_rare])) / counts
-    shares[:, is_rare] = probs[is_rare] * ratios.clip(np.exp(-_FARTHEST))
-    return shares
+    drawn[:, is_rare] = value[is_rare] * ratios.clip(np.exp(-_FARTHEST))
+    return drawn

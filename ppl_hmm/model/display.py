@@ -25,6 +25,13 @@ def entry_names(
     return (f"{name}[{', '.join(map(str, place))}]" if place else name for place in places)
 
 
+def is_silent(model: Structure, dims: tuple[str, ...]) -> np.ndarray:
+    """Which entries of an array of the emission stand for nothing. An exactly timed state emits only its name."""
+    if dims[:1] != ("state",) or dims[1:] == ("symbol",):
+        return np.zeros((), bool)
+    return np.array([state in model.transitions.exact for state in model.states]).reshape(-1, *[1] * len(dims[1:]))
+
+
 def as_html(*parts: str | pd.DataFrame) -> str:
     """Text and tables. Names are the user's own, so "<b>" is escaped and "$x$" is kept from MathJax."""
     shown = [

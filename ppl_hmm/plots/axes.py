@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.times import times_of
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -30,7 +33,7 @@ def axes_for(ax: "Axes | None", size: tuple[float, float]) -> "Axes":
 def colours_for(count: int) -> list[Any]:
     from matplotlib import colormaps
 
-    return list(_COLOURS[:count] if count <= len(_COLOURS) else colormaps["turbo"](np.linspace(0.05, 0.95, count)))
+    return [*_COLOURS[:count], *map(tuple, colormaps["turbo"](np.linspace(0.05, 0.95, max(count - len(_COLOURS), 0))))]
 
 
 def label(axis: Any, name: Any) -> None:
@@ -53,13 +56,20 @@ def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[Any]) -> None:
     """Outside the axes, where it hides nothing: above them in a row or two, or else beside them if there is room."""
     if len(names) <= MOST_NAMED:
         widest = max(len(str(name)) for name in names)
-        rows = -(-len(names) // max(1, int(1.1 * inches(ax) / (0.4 + 0.065 * widest))))
+        rows = -(-len(names) // max(1, int(1.1 * inches(ax) / (0.5 + 0.065 * widest))))
         style: Any = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": -(-len(names) // rows), "fontsize": 9}
         if rows > 2 and not ax.child_axes:
             style = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + len(names) // 21, "fontsize": 8}
         style |= {"frameon": False, "borderaxespad": 0.1, "handlelength": 1.6, "columnspacing": 1.2}
         for text, name in zip(ax.legend(handles, ["-"] * len(names), **style).get_texts(), names):
             text.set(text=str(name), **_PLAIN)
+
+
+def state_legend(ax: "Axes", handles: Sequence[Any], names: Sequence[Any], totals: np.ndarray) -> None:
+    """Of many states, only those that can be seen: `totals` are their steps. Any names after theirs are kept."""
+    is_seen = (totals > 1e-3 * totals.sum()) | (len(totals) <= 12)
+    kept = [number for number in range(len(names)) if number >= len(totals) or is_seen[number]]
+    legend(ax, [handles[number] for number in kept], [names[number] for number in kept])
 
 
 def note(ax: "Axes", text: str) -> None:
@@ -73,6 +83,11 @@ def note(ax: "Axes", text: str) -> None:
 def say_which(ax: "Axes", **chosen: tuple[Any, int]) -> None:
     """Name what was drawn, where it is one of several: each is given with how many there are."""
     note(ax, "; ".join(f"{kind} {name}, one of {count}" for kind, (name, count) in chosen.items() if count > 1))
+
+
+def named_times(steps: Steps) -> pd.Index | None:
+    """Under the name of their column, if they had one."""
+    return times if (times := times_of(steps)) is None or not steps.time_column else times.rename(steps.time_column)
 
 
 def time_axis(ax: "Axes", times: pd.Index | None, count: int) -> np.ndarray:

@@ -13,9 +13,10 @@ from ppl_hmm.data.symbols import Alphabet, plain
 from ppl_hmm.engine.binding import Model, bind_one
 from ppl_hmm.engine.params import Draws, read_params
 from ppl_hmm.graphs.picture import write
+from ppl_hmm.inference.chain_blocks import has_hdp
 from ppl_hmm.inference.fit import Fit
-from ppl_hmm.model.formula import Formula
 from ppl_hmm.model.hmm import HMM
+from ppl_hmm.model.transitions.stationary import stationary
 from ppl_hmm.verbs.best_paths import trellis_of
 from ppl_hmm.verbs.exact import viterbi
 
@@ -44,6 +45,7 @@ def plot_state_diagram(
     """Draw each state with its chance to start, and an arrow for each move likelier than `least`. Returns the axes.
 
     `model` may be a Fit. Only a program needs `data`, to be run on. Of very many moves, the least likely are faint.
+    In continuous time the arrows show rates.
 
     >>> import ppl_hmm as ph
     >>> ax = ph.plot_state_diagram(ph.HMM(["rain", "sun"], pi=[0.6, 0.4], A=[[0.7, 0.3], [0.4, 0.6]]))
@@ -51,6 +53,10 @@ def plot_state_diagram(
     from matplotlib.patches import Circle
 
     states, pi, A = _transitions(model.model if isinstance(model, Fit) else model, data, params, chain)
+    used = states_in_use(model := model.resolved if isinstance(model, Fit) else model, A)
+    states, pi, A = Alphabet(states[number] for number in used), pi[used], A[used][:, used]
+    are_rates = isinstance(model, HMM) and model.transitions.is_continuous
+    shown, widths = ("{:.3g}".format, A / (A.max() or 1)) if are_rates else (_chance, A)
     _check_readable("states", len(states), MOST_STATES)
     angles = np.pi - 2 * np.pi * np.arange(len(states)) / len(states)
     outward = np.stack([np.cos(angles), np.sin(angles)], 1)
@@ -75,13 +81,20 @@ def plot_state_diagram(
     }
     spots = {(i, j): places[i] + 1.16 * outward[i] for i, j in curves if i == j} | _label_spots(curves, A)
     for move, curve in curves.items():
-        _arrow(ax, curve, (0.6 + 2 * A[move]) * scale, INK if move in spots else FAINT)
+        _arrow(ax, curve, (0.6 + 2 * widths[move]) * scale, INK if move in spots else FAINT)
         if move in spots:
             box = {"boxstyle": "round,pad=0.12", "color": "white"}
-            write(ax, spots[move], _chance(A[move]), fontsize=8 * scale, zorder=4, bbox=box)
+            write(ax, spots[move], shown(A[move]), fontsize=8 * scale, zorder=4, bbox=box)
     if faint := [A[move] for move in curves if move not in spots]:
-        ax.set_title(f"Faint moves are at most {_chance(max(faint))}", fontsize=9 * scale)
+        ax.set_title(f"Faint moves are at most {shown(max(faint))}", fontsize=9 * scale)
     return ax
+
+
+def states_in_use(model: Model, A: np.ndarray) -> list[int]:
+    """A StickyHDP has more states than it needs, and the chain hardly visits the rest."""
+    if not has_hdp(model):
+        return list(range(len(A)))
+    return np.flatnonzero(stationary(A, np.ones(len(A), bool)) > 1e-3).tolist()
 
 
 def _is_negligible(A: np.ndarray) -> np.ndarray:
@@ -111,15 +124,21 @@ def _label_spots(curves: dict[Move, np.ndarray], A: np.ndarray) -> dict[Move, np
 
 def _transitions(model: Model, data: Data, params: Any, chain: str | None) -> tuple[Alphabet, np.ndarray, np.ndarray]:
     if isinstance(model, HMM) and not isinstance(values := read_params(params), Draws):
-        model = model.fixed_at({name: values[name] for name in ("pi", "A") if name in values})
-        if any(isinstance(given, Formula) for given in (model.pi, model.A)):
+        name = model.transitions.A.name
+        model = model.fixed_at({own: values[own] for own in ("pi", name) if own in values})
+        arguments = [*model.initial.arguments().values(), model.transitions.A]
+        if any(argument.formula for argument in arguments):
             raise ValueError(
-                "model: its pi or A has a Formula, so it has no one state diagram. Use ph.plot_transitions."
+                f"model: its pi or {name} has a Formula, so it has no one state diagram. Use ph.plot_transitions."
             )
-        if not all(isinstance(given, np.ndarray) and not np.isnan(given).any() for given in (model.pi, model.A)):
-            raise ValueError("params: a state diagram needs values for pi and A. Pass params= as a dict or a Fit.")
-        states, pi = model.states, model.pi[None]
-        A = model.A[..., 1:, :, :].reshape(-1, len(states), len(states)) if model.A.ndim > 2 else model.A[None]
+        is_open = model.initial.is_stationary and isinstance(model.pi, str)
+        if is_open or not all(argument.is_fixed for argument in arguments):
+            raise ValueError(
+                f"params: a state diagram needs values for pi and {name}. Pass params= as a dict or a Fit."
+            )
+        states, A = model.states, np.asarray(model.transitions.A.values)
+        pi = np.zeros((1, len(states))) if model.initial.is_conditional else model.pi[None]
+        A = A[..., 1:, :, :].reshape(-1, len(states), len(states)) if A.ndim > 2 else A[None]
     else:
         if data is None and not isinstance(model, HMM):
             raise ValueError("data: a program shows its moves only when it is run. Pass it a few steps of data.")

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.covariates import Covariates
-from ppl_hmm.data.sequences import Data, read
+from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.symbols import is_blank, plain
 from ppl_hmm.engine.bound_hmm import fixed_at_first
 from ppl_hmm.engine.given_rows import coded_blocks, warn_if_far
@@ -88,7 +88,7 @@ def plot_effect(
     from matplotlib.lines import Line2D
 
     check_is_hmm(model)
-    steps = read(data, model.emission.event_dim)
+    steps = model.read(data)
     model = fixed_at_first(model, read_params(params), steps)
     model = model if model.codings else lay_out(model, steps)[0]
     covariates, at = _covariates(model, covariates_of(model, steps)), dict(at or {})
@@ -103,7 +103,7 @@ def plot_effect(
     rows = pd.DataFrame(product(levels, grid), columns=[by, x]).assign(**held)
     params = thinned(params, 200) if len(levels) > _MOST_CURVES else params  # so many curves have no bands
     found = parameters_with(data, model, rows if by else rows.iloc[:, 1:], params, prob, gap, generator(0))
-    names, colours, curves = _curves(found, of, state, len(levels))
+    names, colours, curves = _curves(found, of, state, len(levels), gap is not None and of != "Q")
 
     ax, places = axes_for(ax, (6, 3.8)), np.arange(len(grid)) if is_dotted else np.array(grid)
     styles, keys = _styles(names, colours, [f"{by} = {_shown(level)}" for level in levels], is_dotted)
@@ -122,6 +122,8 @@ def plot_effect(
         ax.set_xlim(-0.5, len(grid) - 0.5)
     else:
         ax.margins(x=0)
+    if of == "Q":  # rates differ by orders of magnitude, and their formulas are linear in logs
+        ax.set_yscale("log")
     label(ax.xaxis, x)
     label(ax.yaxis, _TITLES.get(of, of) + f", {names[0]}" * (len(names) == 1))
     notes = [f"{100 * prob:g}% intervals"] * has_bands + [f"one for each {by}"] * (
@@ -174,7 +176,9 @@ def _levels(covariates: dict[str, _Covariate], by: str | None) -> list[Any]:
     return own.values.quantile([0.1, 0.5, 0.9], interpolation="nearest").drop_duplicates().tolist()
 
 
-def _curves(found: ParametersAt, of: str, state: Any, levels: int) -> tuple[list[str], list[Any], np.ndarray]:
+def _curves(
+    found: ParametersAt, of: str, state: Any, levels: int, is_over_gap: bool
+) -> tuple[list[str], list[Any], np.ndarray]:
     """Each entry's name and colour, and the estimates and ends (3, entries by levels, points)."""
     if of not in found.estimate.data_vars:
         remedy = " This chain's long run depends on its start." * (of == "stationary")
@@ -185,7 +189,8 @@ def _curves(found: ParametersAt, of: str, state: Any, levels: int) -> tuple[list
     curves = curves.reshape(3, levels, -1, len(entries))
     is_kept = np.isfinite(curves[0]).any((0, 1))
     if is_move := dims[1:] == ("to_state",):  # staying is what is left, and a forbidden move has nothing to show
-        is_kept &= curves[0].any((0, 1)) & np.array([i != j or of == "time_in_state" for i, j in entries])
+        is_kept &= curves[0].any((0, 1)) & np.array([i != j or is_over_gap for i, j in entries])
+        is_kept &= np.isfinite(found.estimate["mean_stay"]).any("row").to_numpy().repeat(found.estimate.sizes["state"])
     states = found.estimate["state"].to_numpy().tolist()
     origins = np.arange(len(states)).repeat(len(entries) // len(states))
     is_kept &= True if state is None else origins == place_of("state", state, states)

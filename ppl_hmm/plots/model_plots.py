@@ -1,36 +1,39 @@
 """Plots of a model and its data. Each takes axes, or makes them, and returns them."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from scipy.special import expit, logit, ndtri
 
 from ppl_hmm.chain.running import isolated, unvalidated
 from ppl_hmm.chain.serial import serial_torch
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.symbols import Alphabet
-from ppl_hmm.data.times import times_of
 from ppl_hmm.engine.binding import Model, bind, kind_of
 from ppl_hmm.engine.bound import BoundModel
 from ppl_hmm.engine.bound_hmm import fixed_at_first
+from ppl_hmm.engine.limits import generator
 from ppl_hmm.engine.params import Draws
 from ppl_hmm.graphs.picture import write
 from ppl_hmm.inference.fit import Fit
+from ppl_hmm.inference.unconstrained import interval, site_bounds
 from ppl_hmm.model.hmm import HMM
-from ppl_hmm.model.parameters import Form, Params
+from ppl_hmm.model.parameters import Params
 from ppl_hmm.plots.axes import (
     INK,
     axes_for,
     colours_for,
     inches,
     label,
-    legend,
     name_ticks,
+    named_times,
     place_of,
     say_which,
+    state_legend,
     time_axis,
 )
+from ppl_hmm.plots.diagrams import states_in_use
 from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.exact import smooth
 from ppl_hmm.verbs.groups import thinned
@@ -40,7 +43,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_DRAWN = 4000  # points of a filled area, past which steps are averaged
-_MOST_WRITTEN = 8  # states for which the cells of a matrix hold text
+_MOST_WRITTEN, _MOST_BRACKETED = 16, 8  # states for which the cells of a matrix hold numbers, and intervals
 
 
 def _column(bound: BoundModel, column: Any) -> tuple[int, Any, np.ndarray, Any]:
@@ -68,7 +71,7 @@ def plot_states(
     steps, (_, name, numbers, symbols) = bound.steps, _column(bound, column)
     names = list(range(steps.count) if steps.names is None else steps.names)
     number = place_of("sequence", sequence, names)
-    rows, times = slice(*steps.offsets[number : number + 2]), times_of(steps)
+    rows, times = slice(*steps.offsets[number : number + 2]), named_times(steps)
     probs = smooth(model, data, params, chain=chain).probs[rows]
     ax = axes_for(ax, (9, 3.4))
     x = time_axis(ax, None if times is None else times[rows], len(probs))
@@ -85,11 +88,12 @@ def plot_states(
     ax.plot(x, numbers[rows], color=INK, **line)
     if symbols:
         name_ticks(ax.yaxis, symbols)
+        ax.set_ylim(-0.5, len(symbols) - 0.5)
     ax.margins(x=0)
     shares = ax.secondary_yaxis("right", (lambda y: _share(ax, y), lambda p: _height(ax, p)))
     shares.set_ylabel("probability, stacked")
     label(ax.yaxis, name)
-    legend(ax, bands, bound.states)
+    state_legend(ax, bands, bound.states, probs.sum(0))
     say_which(ax, sequence=(names[number], len(names)))
     return ax
 
@@ -164,7 +168,7 @@ def plot_emissions(
         lines += ax.plot(grid, total, "--", color=INK, linewidth=1)
     label(ax.xaxis, name)
     label(ax.yaxis, "probability" if is_counted else "density")
-    legend(ax, lines, [*bound.states, "all"])
+    state_legend(ax, lines, [*bound.states, "all"], probs.sum(0))
     return ax
 
 
@@ -177,50 +181,68 @@ def plot_transitions(
     chain: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The transition matrix, with a posterior's intervals, or those of a Fit's standard errors on the logit scale.
+    """The transition matrix, or in continuous time the rates, with a posterior's or a Fit's intervals.
 
     Only a program, or a matrix that changes, needs `data`. Such a matrix is averaged over their steps.
     """
+    from matplotlib.colors import PowerNorm
+
     if isinstance(model, Fit):
         model, params = model.resolved, model
     kind_of(model, chain)
-    if data is None:
-        (states, matrices), is_mean = _constant_transitions(model, thinned(params, 1000)), False
-    else:
-        bound = bind(model, data, thinned(params, 1000), chain)
-        states, matrices, is_mean = bound.states, bound.between_states()[0], not bound.has_one_matrix()
+    states, matrices, is_mean = _transitions(model, data, thinned(params, 1000), chain)
+    used = states_in_use(model, matrices.mean(0))
+    states, matrices = Alphabet(states[number] for number in used), matrices[:, used][:, :, used]
     mean, (lower, upper) = matrices.mean(0), interval_of(matrices, prob)
-    if isinstance(params, Fit) and isinstance(model, HMM) and (error := params.quick_errors().get("A")) is not None:
-        with np.errstate(all="ignore"):
-            reach = ndtri((1 + prob) / 2) * error / (mean * (1 - mean))
-            lower, upper = expit(logit(mean) - reach), expit(logit(mean) + reach)
-    size = len(mean)
-    ax = axes_for(ax, (2 + 1.05 * min(size, _MOST_WRITTEN), 1.2 + 0.9 * min(size, _MOST_WRITTEN)))
-    image = ax.imshow(mean, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    name = model.transitions.A.name if isinstance(model, HMM) else None
+    if isinstance(params, Fit) and (errors := params.quick_errors()):
+        if name in errors:  # as its summary has them
+            lower, upper = interval(mean, errors[name], site_bounds(params.resolved.parameters[name], mean.shape), prob)
+        elif drawn := params.draws(None, 1000, generator(0)):
+            lower, upper = interval_of(_transitions(model, data, drawn, chain)[1], prob)
+    size, are_rates = len(mean), name == "Q"
+    ax = axes_for(ax, (2 + 1.05 * min(size, _MOST_BRACKETED), 1.2 + 0.9 * min(size, _MOST_BRACKETED)))
+    # The root tells small chances apart, which is where most of a matrix lies.
+    shade = PowerNorm(0.5, 0, (mean.max() or 1) if are_rates else 1)
+    image = ax.imshow(mean, cmap="Blues", norm=shade, aspect="auto")
+    has_ends = (lower < upper) & (size <= _MOST_BRACKETED) & (mean > 0)
     for (i, j), entry in np.ndenumerate(mean) if size <= _MOST_WRITTEN else ():
-        text = f"{entry:.3f}" + f"\n{lower[i, j]:.3f} to {upper[i, j]:.3f}" * bool(lower[i, j] < upper[i, j])
-        write(ax, (j, i), text, color="white" if entry > 0.6 else INK, fontsize=8.5)
+        if entry or not are_rates:
+            shown = "{:.3g}".format if are_rates else partial(_chance, is_rare=1e-12 < entry < 1e-3)
+            text = shown(entry) + f"\n{shown(lower[i, j])} to {shown(upper[i, j])}" * bool(has_ends[i, j])
+            fontsize = float(np.clip(9 * inches(ax) / size * (1 if has_ends.any() else 2.4), 5, 8.5))
+            write(ax, (j, i), text, color="white" if shade(entry) > 0.65 else INK, fontsize=fontsize)
     if size > _MOST_WRITTEN:
         ax.figure.colorbar(image, ax=ax)
-    for axis, name in ((ax.xaxis, "to"), (ax.yaxis, "from")):
+    for axis, title in ((ax.xaxis, "to"), (ax.yaxis, "from")):
         name_ticks(axis, states)
-        label(axis, name)
+        label(axis, title)
     notes = ["when a stay ends"] * (getattr(model, "durations", None) is not None)
-    notes += ["mean over the steps"] * is_mean
-    notes += [f"{100 * prob:g}% intervals"] * bool((lower < upper).any() and size <= _MOST_WRITTEN)
-    ax.set_title(", ".join(["Moves", *notes]), fontsize=10)
+    notes += ["mean over the steps"] * is_mean + [f"{100 * prob:g}% intervals"] * bool(has_ends.any())
+    ax.set_title(", ".join(["Rates" if are_rates else "Moves", *notes]), fontsize=10)
     return ax
 
 
-def _constant_transitions(model: Model, values: Params | Draws) -> tuple[Alphabet, np.ndarray]:
-    """An HMM's states, and its one matrix (draws, K, K)."""
-    A = fixed_at_first(model, values).A if isinstance(model, HMM) else Form()
-    if not isinstance(model, HMM) or isinstance(A, Form) or np.ndim(A) > 2:
+def _chance(prob: Any, is_rare: bool) -> str:
+    return f"{prob:.0e}".replace("e-0", "e-") if is_rare and 1e-12 < prob < 1e-3 else f"{prob:.3f}"
+
+
+def _transitions(
+    model: Model, data: Data, values: Params | Draws, chain: str | None
+) -> tuple[Alphabet, np.ndarray, bool]:
+    """The states, their matrix (draws, K, K), and whether that is a mean over the steps."""
+    if data is not None:
+        bound = bind(model, data, values, chain)
+        return bound.states, bound.between_states()[0], not bound.has_one_matrix()
+    A = fixed_at_first(model, values).transitions.A if isinstance(model, HMM) else None
+    if not isinstance(model, HMM) or A is None or A.formula or len(A.given_shape) > 2:
         raise ValueError("data: this model's moves can be found only by running it. Pass the data.")
-    if not isinstance(A, np.ndarray) or np.isnan(A).any():
-        raise ValueError("params: A is unknown. Pass params= as a dict of values, a Fit or a posterior.")
-    drawn, size = values.values.get("A", A[None]) if isinstance(values, Draws) else A[None], len(model.states)
-    return model.states, np.broadcast_to(drawn.reshape(len(drawn), -1, size), (len(drawn), size, size))
+    if not A.is_fixed:
+        raise ValueError(f"params: {A.name} is unknown. Pass params= as a dict of values, a Fit or a posterior.")
+    drawn, size = np.asarray(A.values)[None], len(model.states)
+    drawn = values.values.get(A.name, drawn) if isinstance(values, Draws) else drawn
+    drawn = np.broadcast_to(drawn.reshape(len(drawn), -1, size), (len(drawn), size, size))
+    return model.states, model.transitions.between_states({A.name: drawn}), False
 
 
 def plot_history(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":

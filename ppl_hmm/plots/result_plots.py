@@ -10,7 +10,7 @@ from ppl_hmm.data.angles import circular_mean, nearest_to
 from ppl_hmm.data.numbers import as_numbers
 from ppl_hmm.data.times import times_after, times_of
 from ppl_hmm.engine.limits import check_count
-from ppl_hmm.plots.axes import INK, axes_for, colours_for, label, legend, place_of, say_which, time_axis
+from ppl_hmm.plots.axes import INK, axes_for, colours_for, label, legend, named_times, place_of, say_which, time_axis
 from ppl_hmm.verbs.forecasts import Forecast, is_numeric
 from ppl_hmm.verbs.intervals import interval_of
 from ppl_hmm.verbs.residuals import Residuals
@@ -43,7 +43,7 @@ def plot_forecast(
     place = place_of("column", column, [name for name, _, _ in columns])
     name, drawn, symbols = columns[place]
     assert later is not None
-    if not is_numeric(symbols):
+    if not is_numeric(symbols) or (symbols and set(symbols) >= set(forecast._names)):  # states have no median
         table = forecast.summary()
         shares = (table if forecast.observations.ndim == 2 else table[name]).to_numpy().T
         x = time_axis(ax, later, len(later))
@@ -59,9 +59,10 @@ def plot_forecast(
     if past is not None and history:
         found = list(map(str, past.columns or ()))
         values = past.values.reshape(len(past.values), -1)[:, found.index(str(name)) if str(name) in found else place]
-        times = times_of(past)
+        times = named_times(past)
         seen = as_numbers(values, "data", past.where)[-history:]
-        times = pd.RangeIndex(len(values)) if times is None or times_after(times, 1) is None else times
+        if times is None or (later.name == "step" and times_after(times, 1) is None):
+            times = pd.RangeIndex(len(values))
         later = times[-history:].append(later).rename(times.name)
     x, colour = time_axis(ax, later, len(later)), colours_for(1)[0]
     # The fan opens from the last observation, so that even one step has a width.
@@ -70,11 +71,15 @@ def plot_forecast(
     if forecast._angles[place]:  # on the turn of the circle where the fan opens
         means = circular_mean(drawn)
         drawn = nearest_to(nearest_to(np.append(start, means)[0], means), drawn)
+    # A draw in an exactly timed state, such as death, has no observation.
+    emitted = [own[own == own] if (own == own).any() else own for own in drawn.T]
     handles: list[Any] = []
     for prob, alpha in zip(widest_first, np.linspace(0.15, 0.35, len(probs))):
-        lower, upper = (np.append(start, end) for end in interval_of(drawn, prob))
+        lower, upper = (np.append(start, end) for end in np.transpose([interval_of(own, prob) for own in emitted]))
         handles.append(ax.fill_between(ahead, lower, upper, color=colour, alpha=alpha, linewidth=0))
-    handles += ax.plot(ahead, np.append(start, np.median(drawn, 0)), color=colour, marker="." * (len(ahead) == 1))
+    handles += ax.plot(
+        ahead, np.append(start, list(map(np.median, emitted))), color=colour, marker="." * (len(ahead) == 1)
+    )
     ax.plot(x[: len(seen)], seen, color=INK, linewidth=1)
     label(ax.yaxis, name if forecast._steps.columns or len(columns) > 1 else "observation")
     legend(ax, handles, [*(f"{100 * prob:g}%" for prob in widest_first), "median"])
@@ -104,7 +109,7 @@ def plot_residuals(
         ax.set(xlabel="Normal quantile", ylabel="residual")
     elif kind == "time":
         ax.axhspan(-1.96, 1.96, **_BAND)
-        ax.plot(time_axis(ax, times_of(steps) if steps.count == 1 else None, len(values)), values, ".", **dots)
+        ax.plot(time_axis(ax, named_times(steps) if steps.count == 1 else None, len(values)), values, ".", **dots)
         ax.set(ylabel="residual")
     else:
         lags, place = np.arange(1, min(int(10 * np.log10(count)), count - 1) + 1), steps.positions()[1]

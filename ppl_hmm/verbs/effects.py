@@ -19,7 +19,9 @@ from ppl_hmm.inference.diagnostics import ConvergenceWarning
 from ppl_hmm.inference.fit import Fit
 from ppl_hmm.inference.unconstrained import check_prob
 from ppl_hmm.model.arrays import Coords, Values
+from ppl_hmm.model.display import is_silent
 from ppl_hmm.model.families.family import in_torch
+from ppl_hmm.model.families.wrapper import Wrapper
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.transitions.markov import Reported
 from ppl_hmm.verbs.intervals import interval_of
@@ -110,7 +112,7 @@ def parameters_with(
     drawn = _drawn(params, data, rng) if isinstance(params, Fit) else given if isinstance(given, Draws) else None
     count = count_of(drawn or given)
     widths = [math.prod(model.shape_of(model.links[name].argument)) for name in model.varying]
-    check_size("The draws at these rows", (4, count, len(at), sum(widths)))
+    check_size("The draws at these rows", (4 if gap is None else 12, count, len(at), sum(widths)))
 
     def quantities(values: Any) -> Reported:
         return _quantities(model, arguments_at(model, at, values_of(model, values), rng), gap)
@@ -139,17 +141,19 @@ def _drawn(fit: Fit, data: Data, rng: np.random.Generator) -> Draws | None:
 
 
 def _quantities(model: HMM, arguments: Values, gap: float | None) -> Reported:
-    moved, emitted = ({name: arguments[name] for name in names} for names in (model.moved, model.emitted))
-    found: Reported = {"pi": (("state",), model.initial.probabilities(arguments, model.transitions))}
-    found |= model.transitions.reported(moved, gap)
-    found |= {
-        name: (model.links[name].argument.dims, own) for name, own in (moved | emitted).items() if name not in found
-    }
-    if (mean := _mean(model, emitted)) is not None:
+    found: Reported = {}
+    if not model.initial.is_conditional:
+        found["pi"] = ("state",), model.initial.probabilities(arguments, model.transitions)
+    found |= model.transitions.reported({name: arguments[name] for name in model.moved}, gap)
+    others = {name: (link.argument.dims, arguments[name]) for name, link in model.links.items() if name not in found}
+    emitted = {name: own for name, own in others.items() if name in model.emitted}
+    if (mean := _mean(model, {name: value for name, (_, value) in emitted.items()})) is not None:
         # Inside a mixture or beside extra zeros, an argument of that name is not the whole family's.
-        is_other = "mean" in found and not np.array_equal(found["mean"][1], mean)
-        found["overall_mean" if is_other else "mean"] = ("state", "feature")[: mean.ndim - 2], mean
-    return found
+        is_other = "mean" in emitted and isinstance(model.emission, Wrapper)
+        emitted["overall_mean" if is_other else "mean"] = ("state", "feature")[: mean.ndim - 2], mean
+    for name, (dims, value) in emitted.items() if model.transitions.exact else ():
+        emitted[name] = dims, np.where(is_silent(model, dims), np.nan, value)
+    return found | others | emitted
 
 
 def _mean(model: HMM, arguments: Values) -> np.ndarray | None:

@@ -13,5 +13,5 @@ def interval_of(draws: np.ndarray, prob: Any) -> tuple[np.ndarray, np.ndarray]:
     check_prob(prob)
     # np.quantile's "inverted_cdf", which takes twenty times as long on the few draws of one switch.
     places = [max(math.ceil(len(draws) * (share / 2) - 1), 0) for share in (1 - prob, 1 + prob)]
-    lower, upper = np.partition(draws, places, 0)[places]
+    lower, upper = np.sort(draws, 0)[places]  # sorting is vectorised, and selecting two places is not
     return lower, upper
