@@ -15,12 +15,15 @@ class Gaussian(NamedTuple):
     root: np.ndarray  # the covariance is root @ root.T
 
     @classmethod
-    def fitted_to(cls, points: np.ndarray) -> Self:
+    def fitted_to(cls, points: np.ndarray, weights: np.ndarray | None = None) -> Self:
         """With the correlations shrunk as far as so few points call for."""
-        (count, size), deviations = points.shape, points.std(0) + 1e-12
-        standard, shrinkage = (points - points.mean(0)) / deviations, size / (size + count)
-        correlations = (1 - shrinkage) * standard.T @ standard / count + shrinkage * np.eye(size)
-        return cls(points.mean(0), deviations[:, None] * np.linalg.cholesky(correlations))
+        weights = np.ones(len(points)) if weights is None else weights
+        count, size = weights.sum(), points.shape[1]
+        mean = weights @ points / count
+        deviations = np.sqrt(weights @ np.square(points - mean) / count) + 1e-12
+        standard, shrinkage = (points - mean) / deviations, size / (size + count)
+        correlations = (1 - shrinkage) * (standard.T * weights) @ standard / count + shrinkage * np.eye(size)
+        return cls(mean, deviations[:, None] * np.linalg.cholesky(correlations))
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         return self._log_density_of(np.linalg.solve(self.root, (points - self.mean).T).T)

@@ -1,7 +1,7 @@
 """Giving each of several modes its true weight.
 
-Chains rarely cross between modes, so each mode is sampled on its own, and its mass is measured by bridge sampling
-(Meng and Wong, 1996). Every draw then jumps to a mode chosen by those masses.
+Chains rarely cross between modes, so each mode is sampled on its own, and its mass is measured by bridge sampling.
+Every draw then jumps to a mode chosen by those masses.
 """
 
 import json
@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from scipy.special import expit, logsumexp, softmax
+from scipy.special import softmax
 
 from ppl_hmm.inference.approximations import Gaussian
+from ppl_hmm.inference.bridge import bridged
 from ppl_hmm.inference.lbfgs import checked
 from ppl_hmm.inference.multistart import MOST_RIVALS
 from ppl_hmm.inference.output import Drawn, Labelling
@@ -94,24 +95,13 @@ def _masses(
     for mode, own in enumerate(points):
         later = own[:, half:].reshape(-1, size)
         of_draws = log_ratios(mode, later[:: len(later) // _MOST_BRIDGED + 1])
-        found.append(_bridged(of_draws[of_draws > -np.inf], log_ratios(mode, fitted[mode].draw(_MOST_BRIDGED, rng)[0])))
+        mass = bridged(of_draws[None, of_draws > -np.inf], log_ratios(mode, fitted[mode].draw(_MOST_BRIDGED, rng)[0]))
+        found.append((mass.log_mass, mass.error))  # with no mass if its chains left at once
         members.append(
             np.flatnonzero(np.argmax([each.log_density(own.reshape(-1, size)) for each in fitted], 0) == mode)
         )
     logs, errors = np.array(found).T
     return logs, errors, members
-
-
-def _bridged(of_draws: np.ndarray, of_proposals: np.ndarray) -> tuple[float, float]:
-    """The log of a mass and its standard error, from log(density / proposal) at draws from each."""
-    if len(of_draws) < 10 or of_proposals.max() == -np.inf:
-        return -np.inf, 0.0  # its chains left at once
-    log_mass, effective = float(np.median(of_draws)), len(of_draws) / 3
-    for _ in range(100):
-        ahead, behind = -np.logaddexp(0, log_mass - of_proposals), -np.logaddexp(0, of_draws - log_mass)
-        log_mass += logsumexp(ahead) - np.log(len(ahead)) - logsumexp(behind) + np.log(len(behind))
-    terms = (expit(of_proposals - log_mass), len(of_proposals)), (expit(log_mass - of_draws), effective)
-    return log_mass, float(np.sqrt(sum(own.var() / (own.mean() ** 2 + 1e-300) / count for own, count in terms)))
 
 
 def _mixed(

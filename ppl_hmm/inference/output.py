@@ -27,6 +27,7 @@ class Ordered(NamedTuple):
     values: dict[str, np.ndarray]
     axes: StateAxes
     by: str  # what the states were sorted by, if they were
+    log_labellings: float = 0.0  # the log of the number of labellings that were folded into this one
 
 
 class Estimate(NamedTuple):

@@ -115,8 +115,7 @@ class ProgramProblem:
         return self.density.values(points)
 
     def relabelled(self, points: np.ndarray, pivot: int, labelling: Labelling) -> Ordered:
-        points, axes, ordered_by = relabelled(self.density, points, pivot, labelling)
-        return Ordered(self.values_at(points), axes, ordered_by)
+        return relabelled(self.density, points, pivot, labelling)
 
     def random_effects(self) -> np.ndarray:
         return np.zeros((0, 0), np.int64)

@@ -1,6 +1,7 @@
 """Which states are interchangeable, and undoing their swaps."""
 
 import itertools
+import math
 from functools import cached_property
 
 import numpy as np
@@ -57,6 +58,13 @@ class Symmetry:
     @property
     def is_trivial(self) -> bool:
         return len(self._orders) == 1 if self._states <= _MOST_LISTED else len(self.classes) == self._states
+
+    @property
+    def log_count(self) -> float:
+        """Of the orders that `cheapest` chooses among."""
+        if self._states <= _MOST_LISTED:
+            return math.log(len(self._orders))
+        return sum(math.lgamma(len(members) + 1) for members in self.classes)
 
     def cheapest(self, costs: np.ndarray) -> np.ndarray:
         """For each matrix of `costs[old, new]`, the allowed order of least total cost."""

@@ -18,13 +18,14 @@ from ppl_hmm.inference.relabel import Symmetry
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.default_priors import HalfStudentT, OrthogonalNormal
 from ppl_hmm.model.families.family import in_torch
+from ppl_hmm.model.hierarchical import Hierarchical
 from ppl_hmm.model.layout import taken
 from ppl_hmm.model.observations import evenly_spaced
 from ppl_hmm.model.outline import Outline
 from ppl_hmm.model.parameters import Parameter
 from ppl_hmm.model.priors import is_exactly
 from ppl_hmm.model.structure import Structure
-from ppl_hmm.model.transitions.sticky_hdp import LEAST_SHARE, Hierarchical
+from ppl_hmm.model.transitions.sticky_hdp import LEAST_SHARE
 
 # For each support, the scales on which a draw's spread depends least on its value.
 _SCALES: dict[str, list[Any]] = {"angle": [np.cos, np.sin], "positive": [np.log]}
@@ -51,7 +52,7 @@ class Relabeller:
     def in_order(self, values: Values, pivot: int, labelling: Labelling, shares: np.ndarray | None = None) -> Ordered:
         """The free sites' draws. With `shares` (draws, K) of the steps, the states that are used come first."""
         shares = values.get("A_beta") if shares is None and has_hdp(self._model) else shares
-        model, sites, ordered_by = self._model, self._model.parameters, ""
+        model, sites, ordered_by, log_count = self._model, self._model.parameters, "", 0.0
         values = {name: values[name] for name, site in sites.items() if not site.is_fixed}
         if labelling == "raw":
             return Ordered(values, {}, ordered_by)
@@ -72,11 +73,17 @@ class Relabeller:
                 orders = orders[
                     :, self.symmetry.sorting(np.column_stack([keys, _typical(features[draws], orders[draws])]))
                 ]
-            values = _permuted(model, values, orders)
+            values, log_count = _permuted(model, values, orders), self.symmetry.log_count
         for dim in {dim for p in sites.values() for dim in p.dims if dim.endswith("component")}:
-            values = _with_components_in_order(model, values, self._marks, dim, pivot)
+            values, own_count = _with_components_in_order(model, values, self._marks, dim, pivot)
+            log_count += own_count
         values = {name: about_their_mean(v) if sites[name].support == "angle" else v for name, v in values.items()}
-        return Ordered(values, {}, ordered_by)
+        return Ordered(values, {}, ordered_by, log_count)
+
+    def shuffled(self, values: Values, rng: np.random.Generator) -> Values:
+        """The free sites' draws, each in one of its labellings at random."""
+        costs = rng.random((max(map(len, values.values())), *[len(self._model.states)] * 2))
+        return _permuted(self._model, values, self.symmetry.cheapest(costs))
 
     def _keys(self, values: Values, states: np.ndarray) -> tuple[np.ndarray, str]:
         """What to sort these states by, over these draws, and its name."""
@@ -237,20 +244,23 @@ def _features(sites: dict[str, Parameter], values: Values, dim: str) -> np.ndarr
 
 def _with_components_in_order(
     model: Structure, values: Values, marks: dict[str, list[np.ndarray]], dim: str, pivot: int
-) -> Values:
+) -> tuple[Values, float]:
+    """And the log of the number of their orders."""
     sites = {name: p for name, p in model.parameters.items() if dim in p.dims or f"{dim}_logit" in p.dims}
     if values.keys().isdisjoint(sites) or not all(p.dims[:2] == ("state", dim) for p in sites.values()):
-        return values  # the states' components are tied together, or one is a reference
+        return values, 0.0  # the states' components are tied together, or one is a reference
     moved, within = (
         {name: values[name].copy() for name in sites if name in values},
         {n: p._replace(dims=p.dims[1:]) for n, p in sites.items()},
     )
+    log_count = 0.0
     for state in range(len(model.states)):
         own = {name: value[:, state] for name, value in moved.items()}
         features = _features(within, own, dim)
         symmetry = Symmetry([np.zeros(features.shape[1]), *[mark[state] for name in sites for mark in marks[name]]], [])
         orders = symmetry.aligned(features, pivot)
         orders = orders[:, symmetry.sorting(_typical(features, orders))]
+        log_count += symmetry.log_count
         for value in own.values():
             value[...] = _along(value, 1, orders)
-    return values | moved
+    return values | moved, log_count

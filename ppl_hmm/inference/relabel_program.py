@@ -9,9 +9,10 @@ from torch.distributions import Categorical, MixtureSameFamily
 
 from ppl_hmm.chain.declaration import as_numpy, as_square
 from ppl_hmm.chain.running import base_of
+from ppl_hmm.inference.coordinates import Unknown
 from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.ordering import default_keys, moments
-from ppl_hmm.inference.output import Labelling, StateAxes
+from ppl_hmm.inference.output import Labelling, Ordered
 from ppl_hmm.inference.relabel import Symmetry
 from ppl_hmm.inference.walk import Walk
 
@@ -33,11 +34,9 @@ def evident_axes(walk: Walk, name: str) -> Axes:
     return {site: axes for site, axes in found.items() if walk.values[site].shape[axes[0] :][:1] == (chain.states,)}
 
 
-def relabelled(
-    density: Density, points: np.ndarray, pivot: int, labelling: Labelling
-) -> tuple[np.ndarray, StateAxes, str]:
-    """Points (count, dimension) aligned and in order, the state axes found, and what the first chain was sorted by."""
-    found, names = {}, []
+def relabelled(density: Density, points: np.ndarray, pivot: int, labelling: Labelling) -> Ordered:
+    """From points (count, dimension). It is said to be sorted by what its first chain is."""
+    found, names, log_count = {}, [], 0.0
     for name in density.survey.chains:
         labels = _Labels(density, name, points[pivot])
         if axes := labels.find_axes():
@@ -46,13 +45,14 @@ def relabelled(
             points, ordered_by = labels.aligned(points, pivot, axes, labelling == "sorted")
             names.append(ordered_by)
         points = points if labelling == "raw" else labels.with_components_aligned(points, pivot)
-    return points, found, next(iter(names), "")
+        log_count += labels.log_count
+    return Ordered(density.values(points), found, next(iter(names), ""), log_count)
 
 
 class _Labels:
     def __init__(self, density: Density, name: str, point: np.ndarray) -> None:
         self._density, self._name, self._states = density, name, density.survey.chains[name].states
-        self._evaluate = density.new_evaluator()
+        self._evaluate, self.log_count = density.new_evaluator(), 0.0  # of the labellings that it has folded into one
         noise = np.random.default_rng(0).normal(size=(3, len(point))) * np.array([[0.01], [0.1], [0.5]])
         point = np.where(density.of_kind("simplex", "bounded"), np.clip(point, -5, 5), point)
         probes = point + noise * density.survey.spread
@@ -115,7 +115,10 @@ class _Labels:
             keys, ordered_by = self._density.walk(np.median(self._permuted(points, axes, orders), 0), self._keys)
             orders = orders[:, symmetry.sorting(keys)]
         moved = self._permuted(points, axes, orders)
-        return (moved, ordered_by) if self._is_as_likely(moved, points) else (points, "")
+        if not self._is_as_likely(moved, points):
+            return points, ""
+        self.log_count += symmetry.log_count
+        return moved, ordered_by
 
     def _is_as_likely(self, moved: np.ndarray, points: np.ndarray) -> bool:
         changed = np.flatnonzero((moved != points).any(1))
@@ -134,15 +137,24 @@ class _Labels:
         ranked = sorted(sites, key=lambda name: sites[name].kind != "real")  # so that locations decide the order
         features = np.concatenate([values[name].reshape(len(points), *shape, -1) for name in ranked], -1)
         for state in range(self._states):
-            orders, moved = symmetry.aligned(features[:, state], pivot), points.copy()
-            orders = orders[:, symmetry.sorting(np.median(features[np.arange(len(points))[:, None], state, orders], 0))]
-            for order, unknown in itertools.product(np.unique(orders, axis=0), sites.values()):
-                rows = np.flatnonzero((orders == order).all(1))
-                own = np.split(np.arange(unknown.place.start, unknown.place.stop), self._states)[state]
-                permuted = unknown.permuted(points[rows, unknown.place], (1,), order)
-                moved[rows[:, None], own] = permuted[:, own - unknown.place.start]
-            points = moved if self._is_as_likely(moved, points) else points
+            orders = symmetry.aligned(features[:, state], pivot)
+            typical = np.median(features[np.arange(len(points))[:, None], state, orders], 0)
+            orders = orders[:, symmetry.sorting(typical)]
+            moved, turned = self._within(state, sites, points, orders), np.roll(np.arange(shape[1]), 1)
+            probes = self._within(state, sites, self._probes, np.tile(turned, (len(self._probes), 1)))
+            if self._is_as_likely(probes, self._probes) and self._is_as_likely(moved, points):
+                points, self.log_count = moved, self.log_count + symmetry.log_count
         return points
+
+    def _within(self, state: int, sites: dict[str, Unknown], points: np.ndarray, orders: np.ndarray) -> np.ndarray:
+        """With one state's components in these orders."""
+        moved = points.copy()
+        for order, unknown in itertools.product(np.unique(orders, axis=0), sites.values()):
+            rows = np.flatnonzero((orders == order).all(1))
+            own = np.split(np.arange(unknown.place.start, unknown.place.stop), self._states)[state]
+            permuted = unknown.permuted(points[rows, unknown.place], (1,), order)
+            moved[rows[:, None], own] = permuted[:, own - unknown.place.start]
+        return moved
 
     def _permuted(self, points: np.ndarray, axes: Axes, orders: np.ndarray) -> np.ndarray:
         moved = points.copy()

@@ -52,7 +52,7 @@ def _drawn(
     check_size("The posterior, with its deterministic sites", (*points.shape[:2], size))
     record |= {"compiled": int(density.compiled is not None), "held_params": json.dumps(list(density.survey.held))}
     flat, pivot = points.reshape(-1, density.dimension), int(stats["lp"].argmax())
-    values, axes, record["ordered_by"] = problem.relabelled(flat, pivot, labelling)
+    values, axes, record["ordered_by"], _ = problem.relabelled(flat, pivot, labelling)
     return Drawn(values, stats, axes, record, lambda: flat)
 
 

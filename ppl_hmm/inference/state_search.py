@@ -89,7 +89,7 @@ def by_search(
     # A new history, as the concentrations are held from here on.
     run = search.finish(Run(search.advance(Run(runs[0].theta), int(init is None), 0.0).theta), tol)
     visits, values = blocks.visits(run.theta)[None], blocks.unpack(run.theta[None])
-    values, _, by = problem.relabeller.in_order(values, 0, "sorted" if sorts else "raw", visits / visits.sum())
+    values, _, by, _ = problem.relabeller.in_order(values, 0, "sorted" if sorts else "raw", visits / visits.sum())
     history = np.add(run.history, blocks.log_constant)
     return Estimate(problem.from_hmm(values), run.log_likelihood, history, run.converged, "", by, times)
 

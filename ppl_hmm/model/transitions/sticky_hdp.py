@@ -2,14 +2,14 @@
 
 import math
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyro.distributions as dist
 import torch
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution
 
-from ppl_hmm.model.arrays import Arrays
+from ppl_hmm.model.hierarchical import Hierarchical
 from ppl_hmm.model.parameters import Parameter, Partial, Shared
 from ppl_hmm.model.priors import is_exactly
 
@@ -17,31 +17,6 @@ MOST_HDP_STATES = 200
 LEAST_SHARE = 0.01  # of the steps, in a state that counts as used
 SCALARS = ("A_alpha", "A_gamma", "A_kappa")
 _RANGE = 1e-6, 1e12  # of a concentration, within which the ratios of gamma functions keep some digits
-
-
-class Hierarchical(dist.TorchDistribution):
-    """Stands for a Dirichlet over so many `states`, whose concentration follows from the sites that it `reads`."""
-
-    arg_constraints: ClassVar[dict[str, Any]] = {}
-    support = constraints.simplex
-    reads: tuple[str, ...]
-
-    def __init__(self, states: int = 0) -> None:
-        self.states = states
-        super().__init__(torch.Size(), torch.Size([states]), validate_args=False)
-
-    def sites(self) -> dict[str, Parameter]:
-        """Its own, which join the model's."""
-        return {}
-
-    def given(self, values: Arrays) -> Distribution:
-        """At one draw of those sites."""
-        if not values.keys() >= set(self.reads):
-            raise ValueError("pi: its default prior is part of a StickyHDP, which a fixed A replaces. Give pi too.")
-        return dist.Dirichlet(self._concentration(*[values[name][0] for name in self.reads]), validate_args=False)
-
-    def _concentration(self, *sites: torch.Tensor) -> torch.Tensor:
-        raise NotImplementedError
 
 
 class WeakLimit(Hierarchical):
