@@ -243,8 +243,10 @@ def sample_paths(
     rng, values, copies = generator(seed), read_params(params), np.array([draws])
     if isinstance(values, Draws):
         values, copies = values.shared_among(draws, rng)
+    if (bound := bind(model, data, values, chain).over_newcomers()).count > len(copies):
+        copies = draws // bound.count + (np.arange(bound.count) < draws % bound.count)
     paths, ends = np.zeros(0), np.append(0, copies.cumsum())
-    for batch in bind(model, data, values, chain).batches(gpu_named(device)):
+    for batch in bound.batches(gpu_named(device)):
         if not len(paths):
             check_size("The table of paths", shape := (draws, len(batch.first.steps.values)))
             paths = np.empty(shape, np.int64)
