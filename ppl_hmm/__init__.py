@@ -33,6 +33,7 @@ from ppl_hmm.model.transitions.sticky_hdp import StickyHDP
 from ppl_hmm.plots.diagrams import plot_state_diagram, plot_trellis
 from ppl_hmm.plots.effect_plots import plot_effect
 from ppl_hmm.plots.model_plots import plot_emissions, plot_history, plot_states, plot_transitions
+from ppl_hmm.plots.prevalence import plot_prevalence
 from ppl_hmm.plots.result_plots import plot_forecast, plot_residuals
 from ppl_hmm.plots.sequence_plots import plot_sequences
 from ppl_hmm.storage import load, save
@@ -105,6 +106,7 @@ __all__ = [
     "plot_emissions",
     "plot_forecast",
     "plot_history",
+    "plot_prevalence",
     "plot_residuals",
     "plot_sequences",
     "plot_state_diagram",
