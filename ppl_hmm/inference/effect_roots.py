@@ -19,7 +19,8 @@ class Root(NamedTuple):
     log_determinant: float
 
     @classmethod
-    def identity(cls, sets: int, size: int, common: int) -> "Root":
+    def identity(cls, shape: tuple[int, ...], common: int) -> "Root":
+        sets, size = shape
         return cls(np.tile(np.eye(size), (sets, 1, 1)), np.eye(sets * size + common, common, -sets * size), 0.0)
 
     def directions(self) -> np.ndarray:
@@ -62,7 +63,7 @@ class Root(NamedTuple):
 
     def rescaled(self, ratios: np.ndarray) -> "Root":
         """If each effect's scale were so many times larger, and the data told as much as before."""
-        eye = Root.identity(*self.own.shape[:2], self.common.shape[1]).directions()
+        eye = Root.identity(self.own.shape[:2], self.common.shape[1]).directions()
         shrunk = Root(self.own / self.parts(ratios)[0][..., None], self.common / ratios[:, None], np.nan)
         return shrunk.refined(eye + self.whitened((ratios**-2 - 1) * self.directions()))
 

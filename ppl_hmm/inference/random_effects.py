@@ -113,7 +113,7 @@ class Integrated:
         self._stride, self._floor = _STRIDE * density.steps + 2 * len(self._inner), -np.inf
         # Each search for the effects starts from the best point so far.
         self._best, self._height = start, -np.inf
-        self._root = Root.identity(*own.shape, effects.shape[1] - own.shape[1])
+        self._root = Root.identity(own.shape, effects.shape[1] - own.shape[1])
 
     def __call__(self, outer: np.ndarray) -> tuple[float, np.ndarray]:
         if not self._has_effects:
