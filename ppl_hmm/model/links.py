@@ -12,8 +12,8 @@ from ppl_hmm.data.covariates import Covariates
 from ppl_hmm.data.numbers import as_counts
 from ppl_hmm.data.terms import Design
 from ppl_hmm.model.arrays import Array, Arrays, Coords, Values, like
+from ppl_hmm.model.hierarchical import Hierarchical
 from ppl_hmm.model.parameters import Form, Parameter
-from ppl_hmm.model.transitions.sticky_hdp import Hierarchical
 
 Designs = dict[str, list[Design]]  # by argument, one for each block of its formula
 # By site, the map from the coordinates that gradient methods are to use, given the sites that come before it.
