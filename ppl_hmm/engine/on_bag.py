@@ -22,9 +22,11 @@ from ppl_hmm.model.parameters import Params
 
 def sized_by_bag(model: HMM, partitions: Partitions, params: Params | None = None) -> HMM:
     """With the symbols, columns and codings that it would take from all the data."""
-    kinds = model.emission.column_kinds()
     symbols, firsts, columns = zip(*partitions.gather(partial(_outline, model)))
-    values = firsts[0]
+    if not model.emission.column_kinds():  # it is still to learn how many columns there are
+        model = model.with_coords({"feature": list(columns[0] or range(firsts[0].shape[1]))})
+        symbols = tuple(own[0] for own in partitions.gather(partial(_outline, model)))
+    kinds, values = model.emission.column_kinds(), firsts[0]
     if lacking := [place for place, kind in enumerate(kinds) if kind.symbols == ()]:
         distinct = [
             list(dict.fromkeys(s for part in symbols for s in part[place])) or [None] for place in range(len(lacking))
@@ -76,6 +78,8 @@ class OnBag:
     def __init__(self, model: Any, bag: Any, params: Any, chain: str | None, device: Device, executor: Any) -> None:
         if kind_of(model, chain) is not BoundHMM:
             raise TypeError("data: a program reads all its data at once, so it cannot take a Dask bag. Use an HMM.")
+        if model.transitions.is_continuous:
+            raise TypeError("data: a Dask bag holds no times, which continuous time needs. Pass a Sequences in memory.")
         self._parts = parts = Partitions.of(bag, model.emission.event_dim, model.states, executor)
         self._params, self._device, first = (params := read_params(params)), device, first_of(params)
         if any(map(is_by_step, model.moved.values())):

@@ -33,7 +33,9 @@ class BagProblem(HMMProblem):
     has_data = False
 
     def __init__(self, model: HMM, bag: Any, use: Use, executor: Any) -> None:
-        if not model.transitions.has_counts or not {*model.moved, "pi"}.isdisjoint(model.varying):
+        if not (model.transitions.has_counts and model.has_blocks) or not {*model.moved, "pi"}.isdisjoint(
+            model.varying
+        ):
             raise ValueError(NEEDS_SUMS)
         partitions = Partitions.of(bag, model.emission.event_dim, model.states, executor)
         self.model, self.use = sized_by_bag(model, partitions), use

@@ -87,8 +87,12 @@ class Neighbours:
         arguments = guessed_arguments(model, sample, weights, stays, outline.longest, rng)
         counts = np.array([transition_counts(path, firsts, states) for path in paths]) + 1 / states
         probs = counts / counts.sum(-1, keepdims=True)
-        values = _sites_from(problem, arguments | {"pi": probs[:, 0], "A": probs[:, 1:]}, len(paths))
-        for name in (site for name, link in model.links.items() if name not in ("pi", "A") for site in link.sites()):
+        values = _sites_from(
+            problem, arguments | {"pi": probs[:, 0]} | model.transitions.guess_from(probs[:, 1:]), len(paths)
+        )
+        for name in (
+            site for name, link in model.links.items() if name not in ("pi", "A", "Q") for site in link.sites()
+        ):
             site, old, new = model.parameters[name], best[name][0], values[name]
             if site.dims[:1] == ("state",) and not site.is_fixed:
                 revived = 0.02 * (site.support in ("simplex", "unit", "nonnegative"))  # EM never leaves a zero

@@ -51,9 +51,33 @@ class Segmentation:
     def relabelled(self, order: np.ndarray) -> Proposal:
         return Proposal(np.argsort(order).astype(np.int16)[self.path], order)
 
+    def as_one(self) -> Proposal:
+        return self._moved((np.arange(len(self.path)), int(np.bincount(self.path).argmax())))
+
+    def resized(self, price: float, boldness: int) -> list[Proposal]:
+        """With fewer states in use or with more: one at a time, and all that seem worth their `price` at once."""
+        is_used = np.bincount(self.path, minlength=self.states) > 0
+        spares, found = np.flatnonzero(~is_used).tolist(), list[Proposal]()
+        merges = [
+            (loss < price, {spare, heir}, np.flatnonzero(self.path == spare), heir)
+            for loss, spare, heir in self._cheapest(np.where(is_used[:, None] & is_used, self._losses, np.inf))
+        ]
+        splits = [(gain > price, {self.path[steps[0]]}, steps, -1) for gain, steps in (self._splits if spares else ())]
+        for ranked in (merges, splits):
+            together, touched = list[tuple[np.ndarray, int]](), set[int]()
+            for is_worth_it, states, steps, heir in ranked:
+                if is_worth_it and touched.isdisjoint(states) and (heir >= 0 or len(together) < len(spares)):
+                    together.append((steps, heir if heir >= 0 else spares[len(together)]))
+                    touched |= states
+            found += [self._moved(*together)] if len(together) > 1 else []
+            found += [self._moved((own[2], own[3] if own[3] >= 0 else spares[0])) for own in ranked[: 2 + 2 * boldness]]
+        if boldness:
+            found += filter(None, [self._stretch(0), self._transfer(boldness)])
+        return found
+
     @cached_property
-    def _merges(self) -> list[tuple[float, int, int]]:
-        """The rough loss, the state that is given up and the one that takes its steps; the cheapest first."""
+    def _losses(self) -> np.ndarray:
+        """(K, K): roughly, from giving up a state's steps to a larger one."""
         states, sizes = self.states, np.bincount(self.path, minlength=self.states)
         behind = np.minimum(self._own[:, None] - self._log_probs, _WORST_LOSS)
         losses = np.column_stack([np.bincount(self.path, column, states) for column in behind.T])
@@ -61,9 +85,16 @@ class Segmentation:
         switches = switches + switches.T + 1e-9
         # The merged state moves towards the steps that it gains, and the path no longer pays to switch between the two.
         losses = losses * sizes / both - switches * (0.7 + np.log(both / switches))
-        losses = np.where(sizes[:, None] > sizes, np.inf, losses) + np.diag(np.full(states, np.inf))
+        return np.where(sizes[:, None] > sizes, np.inf, losses) + np.diag(np.full(states, np.inf))
+
+    def _cheapest(self, losses: np.ndarray) -> list[tuple[float, int, int]]:
+        """The loss, the state that is given up and the one that takes its steps."""
         cheapest = np.argsort(losses, None)[: np.isfinite(losses).sum()]
-        return [(losses.flat[place], *divmod(int(place), states)) for place in cheapest[: 4 * states]]
+        return [(losses.flat[place], *divmod(int(place), self.states)) for place in cheapest[: 4 * self.states]]
+
+    @cached_property
+    def _merges(self) -> list[tuple[float, int, int]]:
+        return self._cheapest(self._losses)
 
     @cached_property
     def _splits(self) -> list[Split]:
