@@ -25,6 +25,9 @@ class Emitter(Protocol):
     def tallies(self) -> int:
         """How many numbers `tally` keeps for each state."""
 
+    def is_dear(self) -> bool:
+        """Whether scoring takes so long that a pass should keep the scores between its sweeps."""
+
 
 compile_methods(Emitter)
 
@@ -129,6 +132,9 @@ class Table(NamedTuple):
     def tallies(self) -> int:
         return 1 if len(self.weights) else self.rows.limit + 1
 
+    def is_dear(self) -> bool:
+        return False
+
 
 @kernel
 def make_table(lanes: Lanes, rows: Codes, logs: np.ndarray, keeps_weights: bool) -> Table:
@@ -143,11 +149,6 @@ def make_table(lanes: Lanes, rows: Codes, logs: np.ndarray, keeps_weights: bool)
         for j in range(0, stride, len(lanes)):
             store(target, j, floored_exp(load(lanes, target, j)))
     return Table(rows, logs, likelihoods, shifts, np.zeros((len(logs) if keeps_weights else 0, stride)))
-
-
-def table_of_log_probs(lanes: Lanes, logs: np.ndarray, codes: np.ndarray | None = None) -> Table:
-    """An emitter from log scores (rows, K), with `codes` giving each step's row, or else a row for each step."""
-    return make_table(lanes, codes_of(codes, len(logs) - 1), np.require(logs, np.float64, ["C", "W"]), False)
 
 
 class Joint(NamedTuple):
@@ -176,3 +177,6 @@ class Joint(NamedTuple):
 
     def tallies(self) -> int:
         return self.first.tallies() + self.second.tallies()
+
+    def is_dear(self) -> bool:
+        return self.first.is_dear()

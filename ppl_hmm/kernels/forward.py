@@ -41,7 +41,7 @@ def sweep_and_total(chain: Chain, group: np.ndarray, seams: Seams, tables: Table
     """
     transitions = chain.transitions
     lanes, stride = transitions.lanes, stride_of(transitions)
-    fill(chain, group, tables)
+    fill(chain, group, tables, seams.kept)
     in_logs = sweep(transitions, group, seams.entries, tables, seams.backward)
     for row in range(rows_of(group)):
         piece, offset = group[row], row * tables.pitch

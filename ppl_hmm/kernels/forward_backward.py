@@ -7,7 +7,7 @@ import numpy as np
 from ppl_hmm.kernels.forward import Summing, copy_out, sweep_and_total
 from ppl_hmm.kernels.jit import Pointer, Vector, either_way, inlined, inner, kernel
 from ppl_hmm.kernels.plan import Plan
-from ppl_hmm.kernels.seams import Seams, walk
+from ppl_hmm.kernels.seams import Seams, room_to_keep, walk_with_seams
 from ppl_hmm.kernels.simd import (
     at,
     keep_alive,
@@ -216,9 +216,10 @@ def forward_backward(chain: Chain, plan: Plan, probs: np.ndarray, rows: int) -> 
     `rows` says how much to count: 0 for nothing, `emitter_row` for pi and A, and the emitter's `tallies` more
     for those too. An impossible sequence adds nothing.
     """
-    nothing = Summing(probs[:0])
-    before, after = walk(nothing, chain, plan, False, True), walk(nothing, chain, plan, True, True)
-    counts = np.zeros((len(plan.groups), rows, chain.transitions.pi.shape[1]))
+    nothing, stride, kept = Summing(probs[:0]), chain.transitions.pi.shape[1], room_to_keep(chain, plan)
+    before = walk_with_seams(nothing, chain, plan, False, True, stride, kept)
+    after = walk_with_seams(nothing, chain, plan, True, True, stride, kept)
+    counts = np.zeros((len(plan.groups), rows, stride))
     _expect_shares(len(counts), (chain, plan, before, after, probs, counts))
     if rows and len(counts) > 1:
         add_into_first(counts)

@@ -11,9 +11,10 @@ import numpy as np
 from ppl_hmm.kernels.floats import KINDS, ROOM, floats_at, rows_at_a_time
 from ppl_hmm.kernels.jit import WIDEST, Pointer, Vector, helper, inlined, small
 from ppl_hmm.kernels.matrices import cholesky, invert_lower, matrix_at
+from ppl_hmm.kernels.products import CHUNK, ONE, add_at, add_gram, add_product
 from ppl_hmm.kernels.random_keys import Key, normal, subkey
-from ppl_hmm.kernels.simd import aligned, at, load, multiply_add, on_stack, store, where
-from ppl_hmm.kernels.transitions import Lanes, padded
+from ppl_hmm.kernels.simd import aligned, any_lane, at, keep_alive, load, multiply_add, on_stack, splat, store, where
+from ppl_hmm.kernels.transitions import Lanes, four_products, four_zeros, padded
 
 MOST_DIMENSIONS = 1000
 
@@ -32,6 +33,7 @@ class Gaussians(NamedTuple):
     partial: bool | None  # True if some groups lack only part of their values. None compiles that case out
     design: np.ndarray  # (steps, 1 or G, P); or (0, 1, 1)
     terms: np.ndarray  # flat (G, 1 + D P + D D, stride): the log normaliser, coefficients and inverse Cholesky factor
+    folded: np.ndarray  # flat (G, D, P + D, stride): what whitens a regression's residual, from the terms and values
     covariances: np.ndarray  # (G, K, D, D)
 
     @property
@@ -47,7 +49,11 @@ class Gaussians(NamedTuple):
             values = floats_at(self.memory, self.kind, start + first, steps * groups * size, room)
             for number in range(groups):
                 group = _group_at(self, stride, number, start + first, values)
-                _score_whole_steps(lanes, group, steps, residuals, log_probs)
+                if group.design_apart:
+                    folded = at(self.folded, number * size * (group.terms + size) * stride)
+                    _score_regression(lanes, group, folded, steps, log_probs)
+                else:
+                    _score_whole_steps(lanes, group, steps, residuals, log_probs)
                 _score_partial_steps(self.partial, self.covariances[number], group, steps, log_probs)
 
     def look_up(self, lanes: Lanes, states: int, start: int, count: int, owned: int, out: Pointer) -> float:
@@ -63,12 +69,18 @@ class Gaussians(NamedTuple):
             for number in range(groups):
                 group = _group_at(self, stride, number, start + first, values)
                 sums = at(out, number * self.tallies() // groups * stride)
-                _tally_whole_steps(lanes, group, steps, weights, residuals, sums)
+                if group.design_apart:
+                    _tally_regression(lanes, group, steps, weights, sums)
+                else:
+                    _tally_whole_steps(lanes, group, steps, weights, residuals, sums)
                 _tally_partial_steps(self.partial, self.covariances[number], group, steps, weights, sums, key)
 
     def tallies(self) -> int:
         (groups, _, size, _), terms = self.covariances.shape, self.design.shape[2]
         return groups * (1 + size * terms + size * size + (terms * terms if len(self.design) else 0))
+
+    def is_dear(self) -> bool:
+        return self.tallies() > 3
 
 
 class _Group(NamedTuple):
@@ -99,15 +111,8 @@ def _group_at(emitter: Gaussians, stride: int, number: int, start: int, values: 
 
 @inlined
 def _residual(lanes: Lanes, group: _Group, step: int, a: int, j: int) -> Vector:
-    """Of value `a`, in the states from `j` on."""
-    coefficients = at(group.parameters, (1 + a * group.terms) * group.stride + j)
-    mean = load(lanes, coefficients, 0)
-    if group.design_apart:
-        x = at(group.design, step * group.design_apart)
-        mean = mean * x[0]
-        for term in range(1, group.terms):
-            mean = multiply_add(load(lanes, coefficients, term * group.stride), x[term], mean)
-    return group.values[step * group.values_apart + a] - mean
+    """Of value `a`, in the states from `j` on, where there is no design."""
+    return group.values[step * group.values_apart + a] - load(lanes, group.parameters, (1 + a) * group.stride + j)
 
 
 @inlined
@@ -150,25 +155,117 @@ def _add(lanes: Lanes, sums: Pointer, place: int, weight: Vector, value: Any) ->
 def _tally_whole_steps(
     lanes: Lanes, group: _Group, count: int, probs: Pointer, residuals: Pointer, out: Pointer
 ) -> None:
-    size, terms, stride, width = group.size, group.terms, group.stride, len(lanes)
-    squares, gram = 1 + size * terms, 1 + size * terms + size * size
-    for step in range(count):
+    size, stride, width = group.size, group.stride, len(lanes)
+    for j in range(0, stride if size == 1 else 0, width):  # a lone value's sums stay in registers
+        total, errors, squares, _ = four_zeros(lanes)
+        for step in range(count):
+            if not np.isnan(group.values[step * group.values_apart]):
+                weight, error = load(lanes, probs, step * stride + j), _residual(lanes, group, step, 0, j)
+                total, errors, squares = total + weight, errors + weight * error, squares + weight * error * error
+        add_at(lanes, out, j, total)
+        add_at(lanes, out, stride + j, errors)
+        add_at(lanes, out, 2 * stride + j, squares)
+    for step in range(count if size > 1 else 0):
         if _seen(group, step) < size:
             continue
-        x = at(group.design, step * group.design_apart)
         for j in range(0, stride, width):
             weight, sums = load(lanes, probs, step * stride + j), at(out, j)
+            if stride > width and not any_lane(weight * weight > 0.0):  # a drawn path is in one state
+                continue
             _add(lanes, sums, 0, weight, 1.0)
             for a in range(size):
                 store(residuals, a * width, _residual(lanes, group, step, a, j))
                 weighted = load(lanes, residuals, a * width) * weight
-                for term in range(terms):
-                    _add(lanes, sums, (1 + a * terms + term) * stride, weighted, x[term] if group.design_apart else 1.0)
+                _add(lanes, sums, (1 + a) * stride, weighted, 1.0)
                 for b in range(a + 1):
-                    _add(lanes, sums, (squares + a * size + b) * stride, weighted, load(lanes, residuals, b * width))
-            for term in range(terms if group.design_apart else 0):
-                for other in range(term + 1):
-                    _add(lanes, sums, (gram + term * terms + other) * stride, weight, x[term] * x[other])
+                    _add(lanes, sums, (1 + size + a * size + b) * stride, weighted, load(lanes, residuals, b * width))
+
+
+@small
+def _score_regression(lanes: Lanes, group: _Group, folded: Pointer, count: int, out: Pointer) -> None:
+    """Each whitened residual is a product with a row of terms and values, and four steps go side by side."""
+    size, terms, stride, pitch = group.size, group.terms, group.stride, group.terms + group.size
+    memory = np.zeros(CHUNK * pitch)
+    for first in range(0, count, CHUNK):
+        steps = min(CHUNK, count - first)
+        for step in range(steps):
+            row = at(memory, step * pitch)
+            _copy(at(group.design, (first + step) * group.design_apart), terms, row)
+            _copy(at(group.values, (first + step) * group.values_apart), size, at(row, terms))
+        for j in range(0, stride, len(lanes)):
+            normaliser = load(lanes, group.parameters, j)
+            missing = where(normaliser > -np.inf, 0.0, normaliser)
+            for step in range(0, steps, 4):
+                rows, (p, q, r, s) = at(memory, step * pitch), four_zeros(lanes)
+                for a in range(size):
+                    factors = at(folded, a * pitch * stride + j)
+                    e, f, g, h = four_products(lanes, terms + a + 1, rows, 1, pitch, factors, stride, four_zeros(lanes))
+                    p, q, r, s = (
+                        multiply_add(e, e, p),
+                        multiply_add(f, f, q),
+                        multiply_add(g, g, r),
+                        multiply_add(h, h, s),
+                    )
+                for place in range((first + step) * stride + j, (first + min(step + 4, steps)) * stride, stride):
+                    log_probs = where(p >= 0.0, multiply_add(p, -0.5, normaliser), missing)
+                    store(out, place, log_probs + load(lanes, out, place) if group.number else log_probs)
+                    p, q, r = q, r, s
+    keep_alive(memory)
+
+
+@inlined
+def _copy(source: Pointer, count: int, target: Pointer) -> None:
+    for index in range(count):
+        target[index] = source[index]
+
+
+@small
+def _tally_regression(lanes: Lanes, group: _Group, count: int, probs: Pointer, out: Pointer) -> None:
+    """For each vector of states, the steps that they have any weight on are gathered, and then multiplied out."""
+    size, terms, stride, width = group.size, group.terms, group.stride, np.int64(len(lanes))
+    squares, gram, table = 1 + size * terms, 1 + size * terms + size * size, CHUNK * width
+    memory = aligned((5 + size) * table + CHUNK * terms)
+    for index in range((2 + size) * table, (5 + size) * table):
+        memory[index] = 0.0
+    weights, weighted, errors, x = (
+        at(memory, 0),
+        at(memory, table),
+        at(memory, 2 * table),
+        at(memory, (5 + size) * table),
+    )
+    for j in range(0, stride, width):
+        sums, held = at(out, j), np.int64(0)
+        for step in range(count):
+            weight = load(lanes, probs, step * stride + j)
+            if any_lane(weight * weight > 0.0) and _seen(group, step) == size:
+                _copy(at(group.design, step * group.design_apart), terms, at(x, held * terms))
+                for a in range(size):
+                    store(errors, a * table + held * width, splat(lanes, -group.values[step * group.values_apart + a]))
+                store(weights, held * width, weight)
+                add_at(lanes, sums, 0, weight)
+                held += 1
+            if held < (CHUNK if step < count - 1 else 1):
+                continue
+            for a in range(size):
+                own, slopes = at(errors, a * table), (1 + a * terms) * stride
+                add_product(lanes, held, terms, x, terms, ONE, at(group.parameters, slopes + j), stride, own, width)
+                for place in range(0, held * width, width):  # an error is the mean less the value
+                    store(weighted, place, load(lanes, own, place) * load(lanes, weights, place) * -1.0)
+                add_product(lanes, terms, held, x, ONE, terms, weighted, width, at(sums, slopes), stride)
+                for b in range(0, a + 1, 4):  # four sums at a time need not wait on each other
+                    p, q, r, s = four_zeros(lanes)
+                    for place in range(0, held * width, width):
+                        factor, others = load(lanes, weighted, place), at(errors, b * table + place)
+                        p = multiply_add(factor, load(lanes, others, 0), p)
+                        q = multiply_add(factor, load(lanes, others, table), q)
+                        r = multiply_add(factor, load(lanes, others, 2 * table), r)
+                        s = multiply_add(factor, load(lanes, others, 3 * table), s)
+                    for other in range(b, min(b + 4, a + 1)):
+                        add_at(lanes, sums, (squares + a * size + other) * stride, 0.0 - p)
+                        p, q, r = q, r, s
+            add_gram(lanes, terms, held, x, weights, weighted, at(sums, gram * stride), stride)
+            held = np.int64(0)
+    keep_alive(memory)
 
 
 @small
@@ -191,7 +288,26 @@ def make_gaussians(lanes: Lanes, measured: Any, theta: np.ndarray, column: int) 
                 for b in range(size):
                     own[(1 + slopes + a * size + b) * stride] = whitener[a, b]
                     covariances[group, state, a, b] = given[slopes + a * size + b]
-    return Gaussians(measured.memory, measured.kind, measured.partial, measured.design, terms, covariances)
+    folded = _folded(terms, groups if len(measured.design) else 0, size, measured.design.shape[2], stride)
+    return Gaussians(measured.memory, measured.kind, measured.partial, measured.design, terms, folded, covariances)
+
+
+@small
+def _folded(parameters: np.ndarray, groups: int, size: int, terms: int, stride: int) -> np.ndarray:
+    """[-W B, W], for the whitener W and the coefficients B."""
+    pitch = terms + size
+    folded = aligned(groups * size * pitch * stride)
+    for index in range(len(folded)):
+        folded[index] = 0.0
+    for row in range(groups * size):
+        slopes, own = at(parameters, (row // size * (1 + size * pitch) + 1) * stride), at(folded, row * pitch * stride)
+        for b in range(row % size + 1):
+            factors = at(slopes, (size * terms + row % size * size + b) * stride)
+            _copy(factors, stride, at(own, (terms + b) * stride))
+            for p in range(terms):
+                for state in range(stride):
+                    own[p * stride + state] -= factors[state] * slopes[(b * terms + p) * stride + state]
+    return folded
 
 
 @inlined

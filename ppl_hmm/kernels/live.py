@@ -12,7 +12,7 @@ from ppl_hmm.kernels.forward import Summing
 from ppl_hmm.kernels.held_out import whole_piece
 from ppl_hmm.kernels.jit import Pointer, helper, kernel
 from ppl_hmm.kernels.plan import PIECE, ROWS
-from ppl_hmm.kernels.seams import Seams
+from ppl_hmm.kernels.seams import Seams, nothing_kept
 from ppl_hmm.kernels.simd import aligned, at, keep_alive, load, splat, store
 from ppl_hmm.kernels.sweeps import Chain, log_sweep, make_tables, softmax_of_sum
 from ppl_hmm.kernels.transitions import Lanes, Transitions, make_transitions
@@ -85,7 +85,8 @@ def _skim(
     (draws, states), stride, lead = entries.shape, log_probs.shape[2], np.int64(transitions_first)
     exits, mean, totals = np.zeros((draws, states)), np.zeros((count, states)), np.zeros(draws)
     probs, group, logs = np.zeros((lead + count, states)), np.zeros(ROWS, PIECE), np.zeros((1, stride))
-    seams, piece = Seams(False, logs, logs, np.zeros(1)), group[0]  # each piece leaves where the next one enters
+    # Each piece leaves where the next one enters.
+    seams, piece = Seams(False, logs, logs, np.zeros(1), nothing_kept()), group[0]
     for draw in range(draws):
         emitter: Any = _Scored(log_probs[draw], lead)
         chain = Chain(_transitions_of(lanes, A[draw], targets, lead), emitter, np.zeros(0, np.int16))

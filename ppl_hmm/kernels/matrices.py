@@ -48,6 +48,54 @@ def invert_lower(lower: np.ndarray) -> np.ndarray:
 
 
 @small
+def solve_lower(lower: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Overwrite `vector` with the inverse of `lower` times it, and return it."""
+    for i in range(len(vector)):
+        rest = vector[i]
+        for k in range(i):
+            rest -= lower[i, k] * vector[k]
+        vector[i] = rest / lower[i, i]
+    return vector
+
+
+@small
+def solve_upper(lower: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """The same with its transpose."""
+    for i in range(len(vector) - 1, -1, -1):
+        vector[i] /= lower[i, i]
+        for k in range(i):
+            vector[k] -= lower[i, k] * vector[i]
+    return vector
+
+
+@small
+def diagonalise(matrix: np.ndarray) -> np.ndarray:
+    """Rotate a positive definite matrix to its eigenvalues, by Jacobi's method. Return the eigenvectors, as rows."""
+    size, vectors, is_done = len(matrix), np.zeros(matrix.shape), False
+    for i in range(size):
+        vectors[i, i] = 1.0
+    while not is_done:
+        is_done = True
+        for p in range(size):
+            for q in range(p):
+                if matrix[p, q] ** 2 > 1e-30 * abs(matrix[p, p] * matrix[q, q]) + 1e-300:
+                    ratio = (matrix[q, q] - matrix[p, p]) / (2 * matrix[p, q])
+                    tangent = (1.0 if ratio >= 0 else -1.0) / (abs(ratio) + np.sqrt(1 + ratio * ratio))
+                    _rotate(at(matrix, p * size), at(matrix, q * size), size, np.int64(1), tangent)
+                    _rotate(at(matrix, p), at(matrix, q), size, size, tangent)
+                    _rotate(at(vectors, p * size), at(vectors, q * size), size, np.int64(1), tangent)
+                    matrix[p, q], matrix[q, p], is_done = 0.0, 0.0, False
+    return vectors
+
+
+@small
+def _rotate(first: Pointer, second: Pointer, count: int, apart: int, tangent: float) -> None:
+    cosine = 1 / np.sqrt(1 + tangent * tangent)
+    for k in range(0, count * apart, apart):
+        first[k], second[k] = cosine * (first[k] - tangent * second[k]), cosine * (second[k] + tangent * first[k])
+
+
+@small
 def transposed(matrix: np.ndarray) -> np.ndarray:
     result = np.zeros((matrix.shape[1], matrix.shape[0]))
     for i in range(matrix.shape[0]):

@@ -13,7 +13,7 @@ from ppl_hmm.kernels.forward_backward import Expectation, add_count, add_into_fi
 from ppl_hmm.kernels.jit import Pointer, either_way, inlined, inner, kernel
 from ppl_hmm.kernels.plan import Plan
 from ppl_hmm.kernels.random_keys import new_key, skipped, subkey, uniform
-from ppl_hmm.kernels.seams import Seams, walk, walk_with_seams
+from ppl_hmm.kernels.seams import Seams, room_to_keep, walk_with_seams
 from ppl_hmm.kernels.simd import at, load, multiply_add, retyped, splat, store, where
 from ppl_hmm.kernels.sweeps import Chain, Piece, Tables, pi_row, rows_of, softmax_of_sum
 from ppl_hmm.kernels.transitions import (
@@ -161,9 +161,10 @@ class Drawing(NamedTuple):
 
 @either_way
 def _drawn(chain: Chain, plan: Plan, key: int, first: int, paths: np.ndarray, copies: int, rows: int) -> Expectation:
-    filtered = walk(Summing(np.zeros((0, 0))), chain, plan, False, True)
-    counts, used = np.zeros((len(plan.groups), rows, chain.transitions.pi.shape[1])), np.zeros((len(plan.cut), copies))
-    walk_with_seams(Drawing(filtered, key, first, paths, counts, used), chain, plan, True, False, copies)
+    stride, kept = chain.transitions.pi.shape[1], room_to_keep(chain, plan)
+    filtered = walk_with_seams(Summing(np.zeros((0, 0))), chain, plan, False, True, stride, kept)
+    counts, used = np.zeros((len(plan.groups), rows, stride)), np.zeros((len(plan.cut), copies))
+    walk_with_seams(Drawing(filtered, key, first, paths, counts, used), chain, plan, True, False, copies, kept)
     if rows and len(counts) > 1:
         add_into_first(counts)
     return Expectation(filtered.totals, counts[0])

@@ -9,7 +9,17 @@ from ppl_hmm.kernels.emitters import read_only
 from ppl_hmm.kernels.floats import KINDS
 from ppl_hmm.kernels.gaussian import Gaussians, make_gaussians
 from ppl_hmm.kernels.jit import Pointer, small
-from ppl_hmm.kernels.matrices import add_to, cholesky, cross, invert_lower, matrix_at, transposed
+from ppl_hmm.kernels.matrices import (
+    add_to,
+    cholesky,
+    cross,
+    diagonalise,
+    invert_lower,
+    matrix_at,
+    solve_lower,
+    solve_upper,
+    transposed,
+)
 from ppl_hmm.kernels.simd import at
 from ppl_hmm.kernels.transitions import Lanes
 
@@ -55,7 +65,8 @@ class GaussianPrior(NamedTuple):
     is_free: np.ndarray  # (G, K, 2): the coefficients, the covariance
     is_shared: np.ndarray  # (G, 2)
     mean: np.ndarray  # (G, K, D P)
-    precision: np.ndarray  # (G, K, D P, D P)
+    precision: np.ndarray  # (G, K, D P, D P); or (G, K, P, P), where each value's coefficients have a multiple of it
+    multiples: np.ndarray  # (G, K, 1); or (G, K, D)
     degrees: np.ndarray  # (G, K) of freedom, added to the count of steps
     uncounted: np.ndarray  # (G,): what the density's power has beyond `degrees`
     scatter: np.ndarray  # (G, K, D, D): an inverse Wishart's scale, or the inverse of a matrix-F's
@@ -71,7 +82,9 @@ class GaussianPrior(NamedTuple):
             first, shifts = column + group * (slopes + size * size), np.zeros((states, slopes))
             together = states if self.is_shared[group, 0] else 1
             for state in range(0, states, together):
-                if self.is_free[group, state, 0]:
+                if self.is_free[group, state, 0] and self.multiples.shape[2] > 1:
+                    _shift_rotated_means(self, group, own, at(theta[state], first), state, shifts[state], rng, relax)
+                elif self.is_free[group, state, 0]:
                     _shift_means(self, group, own, theta, first, state, together, shifts, rng, relax)
             together = states if self.is_shared[group, 1] else 1
             for state in range(0, states, together):
@@ -85,13 +98,15 @@ class GaussianPrior(NamedTuple):
 
     def log_density(self, theta: np.ndarray, column: int) -> float:
         groups, states, size = self.floors.shape
-        slopes, total = self.mean.shape[2], 0.0
+        slopes, order, total = self.mean.shape[2], self.precision.shape[2], 0.0
         for group in range(groups):
             for state in range(states):
                 row, mean = at(theta[state], column + group * (slopes + size * size)), self.mean[group, state]
                 for a in range(0 if state and self.is_shared[group, 0] else slopes):
-                    for b in range(slopes):
-                        total -= 0.5 * (row[a] - mean[a]) * self.precision[group, state, a, b] * (row[b] - mean[b])
+                    first, precision = a - a % order, self.precision[group, state, a % order]
+                    factor = 0.5 * self.multiples[group, state, a // order] * (row[a] - mean[a])
+                    for b in range(order):
+                        total -= factor * precision[b] * (row[first + b] - mean[first + b])
                 if self.degrees[group, state] > 0 and not (state and self.is_shared[group, 1]):
                     total += _log_density_of_covariance(self, group, state, at(row, slopes))
         return total
@@ -143,31 +158,79 @@ def _shift_means(
 ) -> None:
     """Write the new coefficients less the old, about which the sums were taken, for `count` states that share them."""
     size, slopes = prior.floors.shape[2], shifts.shape[1]
-    terms, pull = slopes // size, np.zeros((slopes, 1))
+    terms, pull = slopes // size, np.zeros(slopes)
     system = matrix_at(at(prior.precision[group, first], 0), slopes, slopes, slopes)
     for a in range(slopes):
         for b in range(slopes):
-            pull[a, 0] += system[a, b] * (prior.mean[group, first, b] - theta[first, column + b])
-    is_weighed = count > 1 or system[0, 0] > 0  # if not, it is least squares whatever the covariance
+            pull[a] += system[a, b] * (prior.mean[group, first, b] - theta[first, column + b])
+    weight = 0.0
     for state in range(first, first + count):
         whitener, gram = _whitener(at(theta[state], column + slopes), size), _gram(sums, state, size, terms)
         precision = cross(whitener, whitener)
+        weight += sums[0, state] * precision[0, 0] * (size == 1)
+        for a in range(size):
+            for b in range(size):
+                for p in range(terms):
+                    pull[a * terms + p] += precision[a, b] * sums[1 + b * terms + p, state]
+                    for q in range(terms):
+                        system[a * terms + p, b * terms + q] += precision[a, b] * gram[p, q]
+    _solve(system, pull, weight * (prior.precision[group, first, 0, 0] == 0), rng, relax)
+    for state in range(first, first + count if np.isfinite(pull[0]) else 0):
         for a in range(slopes):
-            for b in range(slopes):
-                factor = precision[a // terms, b // terms] if is_weighed else 1.0 * (a // terms == b // terms)
-                system[a, b] += factor * gram[a % terms, b % terms]
-                pull[a, 0] += factor * sums[1 + b, state] * (a % terms == b % terms)
-    for a in range(slopes):  # a term that the state's steps leave open keeps its coefficient
-        system[a, a] += 1e-13 * system[a, a] + (0.0 if is_weighed else 1e-13 * sums[0, first]) + 1e-300
-    root = invert_lower(cholesky(system))
-    whitened = cross(transposed(root), pull)
+            shifts[state, a] = pull[a]
+
+
+@small
+def _shift_rotated_means(
+    prior: GaussianPrior,
+    group: int,
+    sums: np.ndarray,
+    row: Pointer,
+    state: int,
+    shift: np.ndarray,
+    rng: Random,
+    relax: float,
+) -> None:
+    """The same for one state. Some rotation of the values has both independent noise and independent priors, and that
+    leaves D systems of P terms in place of one of D P."""
+    size, terms, precision = prior.floors.shape[2], prior.precision.shape[2], prior.precision[group, state]
+    lower, gram = cholesky(matrix_at(at(row, size * terms), size, size, size)), _gram(sums, state, size, terms)
+    scaled, pulls, gaps = np.zeros((size, size)), np.zeros((size, terms)), np.zeros((size, terms))
+    for a in range(size):
+        for b in range(size):
+            scaled[a, b] = lower[a, b] * np.sqrt(prior.multiples[group, state, a])
+        for p in range(terms):
+            pulls[a, p] = sums[1 + a * terms + p, state]
+            gaps[a, p] = prior.mean[group, state, a * terms + p] - row[a * terms + p]
+    multiples = cross(scaled, scaled)
+    rotation = transposed(diagonalise(multiples))
+    whitener, system = cross(invert_lower(lower), rotation), np.zeros((terms, terms))
+    pulls, gaps = cross(whitener, pulls), cross(whitener, gaps)
+    for a in range(size):
+        for p in range(terms):
+            for q in range(terms):
+                system[p, q] = gram[p, q] + multiples[a, a] * precision[p, q]
+                pulls[a, p] += multiples[a, a] * precision[p, q] * gaps[a, q]
+        _solve(system, pulls[a], sums[0, state] * (precision[0, 0] == 0), rng, relax)
+    found = cross(cross(rotation, transposed(lower)), pulls)
+    for index in range(len(shift) if np.isfinite(found[0, 0]) else 0):
+        shift[index] = at(found, index)[0]
+
+
+@small
+def _solve(system: np.ndarray, pull: np.ndarray, weight: float, rng: Random, relax: float) -> None:
+    """Overwrite `pull` with the mean of the Normal that has this precision, or with a draw. It is a shift from zero.
+
+    A term that the steps leave open keeps its coefficient, by a ridge: their `weight` gives its size if no prior does.
+    """
+    for a in range(len(pull)):
+        system[a, a] += 1e-13 * (system[a, a] + weight) + 1e-300
+    lower = cholesky(system)
+    solve_lower(lower, pull)
     if rng is not None:
-        for a in range(slopes):
-            whitened[a, 0] += relax * whitened[a, 0] + np.sqrt(1 - relax * relax) * rng.standard_normal()
-    shift = cross(root, whitened)
-    for state in range(first, first + count if np.isfinite(shift[0, 0]) else 0):
-        for a in range(slopes):
-            shifts[state, a] = shift[a, 0]
+        for a in range(len(pull)):
+            pull[a] += relax * pull[a] + np.sqrt(1 - relax * relax) * rng.standard_normal()
+    solve_upper(lower, pull)
 
 
 @small

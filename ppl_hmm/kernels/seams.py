@@ -13,11 +13,12 @@ from ppl_hmm.kernels.emitters import shift_down
 from ppl_hmm.kernels.jit import Pointer, compile_methods, either_way, inlined, kernel
 from ppl_hmm.kernels.plan import ROWS, Plan
 from ppl_hmm.kernels.simd import at
-from ppl_hmm.kernels.sweeps import Chain, Piece, Tables, make_tables, rows_of
+from ppl_hmm.kernels.sweeps import Chain, Kept, Piece, Tables, make_tables, rows_of
 from ppl_hmm.kernels.threads import for_each_share
 from ppl_hmm.kernels.transitions import Transitions, stride_of
 
 _AGREE_WITHIN = 1e-11  # in logs, so relative; the recursion never widens such a difference
+_MOST_KEPT = 2**22  # likelihoods, so that a pass's memory stays bounded
 
 
 class Seams(NamedTuple):
@@ -25,6 +26,7 @@ class Seams(NamedTuple):
     entries: np.ndarray  # a row for each cut piece: as a rule, the logs of a vector over the states
     exits: np.ndarray
     totals: np.ndarray  # each piece's share of its sequence's log total
+    kept: Kept
 
 
 class Walker(Protocol):
@@ -95,13 +97,27 @@ _walk_shares = for_each_share(walk_share)
 @either_way
 def walk(walker: Walker, chain: Chain, plan: Plan, backward: bool, only_cut: bool) -> Seams:
     """Run the plan's pieces, or `only_cut` ones, until every seam is right."""
-    return walk_with_seams(walker, chain, plan, backward, only_cut, chain.transitions.pi.shape[1])
+    return walk_with_seams(walker, chain, plan, backward, only_cut, chain.transitions.pi.shape[1], nothing_kept())
 
 
 @either_way
-def walk_with_seams(walker: Walker, chain: Chain, plan: Plan, backward: bool, only_cut: bool, width: int) -> Seams:
+def nothing_kept() -> Kept:
+    return Kept(np.zeros((0, 0)), np.zeros(0))
+
+
+@either_way
+def room_to_keep(chain: Chain, plan: Plan) -> Kept:
+    size = max(plan.longest, 1) * chain.transitions.pi.shape[1]
+    pieces = min(len(plan.cut), _MOST_KEPT // size) if chain.emitter.is_dear() else 0
+    return Kept(np.empty((pieces, size)), np.full(pieces, np.nan))
+
+
+@either_way
+def walk_with_seams(
+    walker: Walker, chain: Chain, plan: Plan, backward: bool, only_cut: bool, width: int, kept: Kept
+) -> Seams:
     shape = (len(plan.cut), width)
-    seams = Seams(backward, np.zeros(shape), np.zeros(shape), np.zeros(len(plan.weights)))
+    seams = Seams(backward, np.zeros(shape), np.zeros(shape), np.zeros(len(plan.weights)), kept)
     groups = plan.stretch if only_cut else plan.groups.shape[1]
     if groups:
         _walk_shares(len(plan.groups), (walker, chain, plan, seams, groups))

@@ -58,6 +58,13 @@ class Tables(NamedTuple):
     spare: Pointer  # two vectors, then a number for each step
 
 
+class Kept(NamedTuple):
+    """The likelihoods of the first cut pieces, which a pass sweeps two or three times."""
+
+    likelihoods: np.ndarray  # (pieces, steps times padded states)
+    log_scales: np.ndarray  # NaN until a piece is filled in
+
+
 @helper
 def make_tables(transitions: Transitions, longest: int) -> Tables:
     stride = stride_of(transitions)
@@ -106,12 +113,25 @@ def score(chain: Chain, piece: Piece, out: Pointer) -> None:
 
 
 @inlined
-def fill(chain: Chain, group: np.ndarray, tables: Tables) -> None:
+def _copy_steps(lanes: Lanes, source: Pointer, size: int, target: Pointer) -> None:
+    for place in range(0, size, len(lanes)):
+        store(target, place, load(lanes, source, place))
+
+
+@inlined
+def fill(chain: Chain, group: np.ndarray, tables: Tables, kept: Kept) -> None:
     """Write the group's likelihoods, and start each row's log scale at what they were divided by."""
     lanes, states, stride = chain.transitions.lanes, chain.transitions.states, stride_of(chain.transitions)
     for row in range(rows_of(group)):
         piece, out, shift = group[row], at(tables.likelihoods, row * tables.pitch), np.nan
-        if len(chain.labels) == 0:
+        is_kept, copy = (
+            piece.number < len(kept.log_scales),
+            at(kept.likelihoods, piece.number * kept.likelihoods.shape[1]),
+        )
+        if is_kept and not np.isnan(kept.log_scales[piece.number]):
+            shift = kept.log_scales[piece.number]
+            _copy_steps(lanes, copy, piece.steps * stride, out)
+        elif len(chain.labels) == 0:
             shift = chain.emitter.look_up(lanes, states, piece.start, piece.steps, piece.owned, out)
         if np.isnan(shift):
             score(chain, piece, out)
@@ -122,6 +142,9 @@ def fill(chain: Chain, group: np.ndarray, tables: Tables) -> None:
             # In full vectors, however few the states. That overruns by up to 6 entries, for which there is room.
             for place in range(0, piece.steps * stride, len(_FULL)):
                 store(out, place, floored_exp(load(_FULL, out, place)))
+            if is_kept:
+                kept.log_scales[piece.number] = shift
+                _copy_steps(lanes, out, piece.steps * stride, copy)
         tables.log_scales[row] = shift
 
 

@@ -33,6 +33,7 @@ TRUSTED = 2.0**-270
 
 MOST_STATES = 4096
 _FOUR = (0,) * 4
+_FEWEST_LINKED = 8  # lanes. Narrower kernels are compiled without links
 SAME_MATRIX = np.zeros(0, np.int64)
 SQUARE = np.zeros((0, 0), np.int64)  # the `targets` of a matrix whose column j leads to state j
 
@@ -48,7 +49,7 @@ class Transitions(NamedTuple):
     targets: np.ndarray
     panels: np.ndarray  # flat: (forward or backward, matrices, stride / width, stride, width), floored or as logs
     which: np.ndarray  # the matrix that leads into each step; empty where there is one matrix
-    firsts: np.ndarray  # where each state's links begin, forward and then backward; empty unless A is sparse
+    firsts: np.ndarray  # where each state's links begin, forward and then backward; empty unless many moves are barred
     others: np.ndarray  # the state at each link's other end
     columns: np.ndarray  # the column that leads to each state; empty unless A is sparse
 
@@ -99,13 +100,13 @@ def make_transitions(
         for i in range(states):
             log_pi[row, i], floored_pi[row, i] = np.log(pi[row, i]), _floored(pi[row, i])
     firsts, others, columns = _find_links(lanes, A, targets)
-    size = len(others) // 2 if len(firsts) else stride * stride
+    size = len(others) // 2 if len(columns) else stride * stride
     half, panels = len(A) * size, aligned(2 * len(A) * size)
     for index in range(2 * half):
         panels[index] = 0.0
     for matrix in range(len(A)):
         for i in range(states):
-            if len(firsts):
+            if len(columns):
                 for link in range(firsts[i], firsts[i + 1]):
                     panels[matrix * size + link] = A[matrix, others[link], columns[i]]
                 for link in range(firsts[states + i], firsts[states + i + 1]):
@@ -125,9 +126,12 @@ def make_transitions(
 
 @small
 def _find_links(lanes: Lanes, A: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The transitions that any of the matrices allows, if they are narrow or so few that link by link is quicker."""
+    """The transitions that any of the matrices allows, if they are narrow or so few that link by link is quicker.
+
+    In log space that is so with half of them. Only a sparse matrix, which always goes link by link, gets its columns.
+    """
     (_, states, width), is_square, links, none = A.shape, len(targets) == 0, 0, np.zeros(0, np.int64)
-    if len(lanes) < WIDEST or (is_square and states <= 32):
+    if len(lanes) < _FEWEST_LINKED:
         return none, none, none
     allowed = np.zeros((states, width), np.bool_)
     for matrix in range(len(A)):
@@ -135,7 +139,7 @@ def _find_links(lanes: Lanes, A: np.ndarray, targets: np.ndarray) -> tuple[np.nd
             for column in range(width):
                 links += A[matrix, i, column] > 0 and not allowed[i, column]
                 allowed[i, column] |= A[matrix, i, column] > 0
-            if is_square and links > states * states // 16:
+            if is_square and links > states * states // 2:
                 return none, none, none
     # A counting sort: `firsts` holds where each state's links end, and is counted down as they are filled in.
     firsts, others = np.zeros(2 * states + 1, np.int64), np.zeros(2 * links, np.int64)
@@ -155,12 +159,17 @@ def _find_links(lanes: Lanes, A: np.ndarray, targets: np.ndarray) -> tuple[np.nd
                 firsts[j] -= 1
                 firsts[states + i] -= 1
                 others[firsts[j]], others[firsts[states + i]] = i, j
-    return firsts, others, columns
+    return firsts, others, none if is_square and (states <= 32 or links > states * states // 16) else columns
 
 
 @inlined
 def is_sparse(transitions: Transitions) -> bool:
-    return len(transitions.lanes) == WIDEST and len(transitions.firsts) > 0
+    return len(transitions.lanes) == WIDEST and len(transitions.columns) > 0
+
+
+@inlined
+def _has_links(transitions: Transitions) -> bool:
+    return len(transitions.lanes) >= _FEWEST_LINKED and len(transitions.firsts) > 0
 
 
 @inlined
@@ -169,14 +178,14 @@ def links_of(transitions: Transitions, state: int, backward: bool) -> range:
     place = backward * transitions.states + state
     return (
         range(transitions.firsts[place], transitions.firsts[place + 1])
-        if is_sparse(transitions)
+        if _has_links(transitions)
         else range(transitions.states)
     )
 
 
 @inlined
 def linked(transitions: Transitions, link: int) -> int:
-    return at(transitions.others, link)[0] if is_sparse(transitions) else link
+    return at(transitions.others, link)[0] if _has_links(transitions) else link
 
 
 @inlined
