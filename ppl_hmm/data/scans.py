@@ -36,11 +36,14 @@ def normalise(rows: np.ndarray, tolerance: float) -> bool:
 @kernel
 def extremes_of(values: np.ndarray) -> np.ndarray:
     """Each column's least and greatest (2, D), or NaN where it has no value."""
+    lows, highs = np.full(values.shape[1], np.inf), np.full(values.shape[1], -np.inf)
+    for row in range(values.shape[0]):
+        for column in range(values.shape[1]):
+            value, low, high = values[row, column], lows[column], highs[column]
+            lows[column], highs[column] = value if value < low else low, value if value > high else high
     found = np.zeros((2, values.shape[1]))
     for column in range(values.shape[1]):
-        low, high = np.inf, -np.inf
-        for value in values[:, column]:
-            low, high = value if value < low else low, value if value > high else high
+        low, high = lows[column], highs[column]
         found[0, column], found[1, column] = (low, high) if low <= high else (np.nan, np.nan)
     return found
 

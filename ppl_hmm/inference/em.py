@@ -15,6 +15,7 @@ from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.multistart import RACE_TOL, Optima, best_optima, distinct, escaped, may_rival, race, rank
 from ppl_hmm.inference.tracks import Track
 from ppl_hmm.kernels.conjugate import Passes, Statistics
+from ppl_hmm.kernels.dirichlet import Random
 from ppl_hmm.kernels.learning import baum_welch, compiled_baum_welch
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.parameters import Params
@@ -24,6 +25,7 @@ _STRIDE = 5  # updates between the points that are extrapolated
 _ESCAPES = 7  # starts near the best optimum, in each round
 _DEAR = 5e5  # nanoseconds of a pass, past which the races are leaner
 _MOST_A_CALL = 10_000  # updates
+_MOST_HALVINGS = 16
 
 
 @dataclass
@@ -47,16 +49,47 @@ class _Counted(NamedTuple):
         return self.data.expected(theta, with_statistics)
 
 
+class _Backtracking:
+    """Data and their learner, where a Newton step may overshoot: it is halved until the objective does not fall."""
+
+    def __init__(self, data: Any, learner: Any) -> None:
+        self._data, self._learner = data, learner
+        self._ahead: Statistics | None = None  # the pass that judged the last step
+
+    def expected(self, theta: np.ndarray, with_statistics: bool) -> Statistics:
+        return self._ahead or self._data.expected(theta, with_statistics)
+
+    def objective(self, theta: np.ndarray, log_likelihood: float) -> float:
+        self._height = self._learner.objective(theta, log_likelihood)
+        return self._height
+
+    def step(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
+        before, collapsed = theta.copy(), self._learner.step(sums, theta, rng, relax)
+        whole = theta.copy()
+        # If no part of it gains, the start lay outside a prior's floor, and the whole step is what mends that.
+        for share in (*0.5 ** np.arange(_MOST_HALVINGS), 1.0):
+            theta[:] = whole if share == 1 else before + share * (whole - before)
+            self._ahead = self._data.expected(theta, True)
+            if self._learner.objective(theta, self._ahead[0]) >= self._height - 1e-13 * abs(self._height):
+                break
+        return collapsed
+
+
 def climb(blocks: Blocks, run: Run, updates: int, tol: float, alone: bool = True) -> Run:
     """Until it has had so many `updates` in all. A run that is `alone` has all the cores for each."""
-    is_compiled = isinstance(blocks.data, Passes) and not (alone and len(blocks.data.plan.groups) > 1)
-    data: Any = blocks.data if is_compiled else _Counted(blocks.data)
+    is_linked = any(blocks.model.links[name].argument.support != "real" for name in blocks.model.formulas)
+    may_overshoot = is_linked and not blocks.numerical
+    is_compiled = isinstance(blocks.data, Passes) and not (
+        may_overshoot or (alone and len(blocks.data.plan.groups) > 1)
+    )
+    data: Any = _Counted(blocks.data) if alone and not is_compiled else blocks.data
+    data, learner = (_Backtracking(data, blocks.learner),) * 2 if may_overshoot else (data, blocks.learner)
     seconds = 1e-9 * (blocks.steps + 1) * blocks.nanoseconds_a_step
     most = min(int(0.3 / seconds) + 50, _MOST_A_CALL) if is_compiled else _MOST_A_CALL  # so that progress shows
     while True:
         done = max(len(run.history) - 1, 0)
         history = np.empty(min(max(updates - done, 0), most) + 1)
-        result = (compiled_baum_welch if is_compiled else baum_welch)(data, blocks.learner, run.theta, tol, history)
+        result = (compiled_baum_welch if is_compiled else baum_welch)(data, learner, run.theta, tol, history)
         run.history[done:] = history[: result.updates + 1].tolist()
         run.log_likelihood, run.converged = result.log_likelihood, result.converged
         run.collapsed = max(run.collapsed, result.collapsed)

@@ -27,7 +27,11 @@ from ppl_hmm.inference.coordinates import Unknown, coordinates_for
 from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.problem import NoClosedForm
 from ppl_hmm.inference.walk import Walk
+from ppl_hmm.model.families.bernoulli import Bernoulli
+from ppl_hmm.model.families.binomial import Binomial
 from ppl_hmm.model.families.categorical import Categorical
+from ppl_hmm.model.families.each_column import EachColumn, of_one_column
+from ppl_hmm.model.families.exponential import Exponential
 from ppl_hmm.model.families.mixture import Mixture
 from ppl_hmm.model.families.multivariate_normal import MultivariateNormal
 from ppl_hmm.model.families.normal import Normal
@@ -39,6 +43,9 @@ from ppl_hmm.tape import CannotCompile, Tracer
 # Each family, and the attribute of its distribution that holds each of its parameters.
 _FAMILIES: dict[str, tuple[Any, dict[str, str]]] = {
     "Categorical": (Categorical, {"B": "probs"}),
+    "Bernoulli": (Bernoulli, {"probs": "probs"}),
+    "Binomial": (Binomial, {"total_count": "total_count", "probs": "probs"}),
+    "Exponential": (Exponential, {"rate": "rate"}),
     "Poisson": (Poisson, {"rate": "rate"}),
     "Normal": (Normal, {"loc": "loc", "scale": "scale"}),
     "MultivariateNormal": (MultivariateNormal, {"loc": "loc", "covariance": "covariance_matrix"}),
@@ -63,7 +70,7 @@ _FORMS: dict[str, dict[Callable[[Tensor], Tensor], str]] = {
     "scale": {torch.sqrt: "variance"},
     **{name: dict.fromkeys((normalised, _through_logits), name) for name in ("B", "mixture_weights")},
 }
-_PRIORS = ("Dirichlet", "Gamma", "Exponential", "Normal", "MultivariateNormal", "InverseGamma")
+_PRIORS = ("Dirichlet", "Beta", "Gamma", "Exponential", "Normal", "MultivariateNormal", "InverseGamma")
 
 
 class Recognised(NamedTuple):
@@ -99,7 +106,7 @@ def recognise(density: Density) -> Recognised:
     _require(not survey.observed, f"a program that observes nothing but its chain, not {list(survey.observed)}")
     _require(not survey.held and survey.priors.keys() == survey.unknowns.keys(), "a program without pyro.param")
     ((name, chain),) = survey.chains.items()
-    kind = next((kind for kind in _FAMILIES if is_exactly(chain.emission, kind)), "")
+    kind = next((kind for kind in _FAMILIES if is_exactly(of_one_column(chain.emission), kind)), "")
     is_known = is_normal_mixture(chain.emission) if kind == "MixtureSameFamily" else kind
     _require(is_known, f"an emission among {list(_FAMILIES)[:-1]}")
     is_steady = (chain.pi.dim(), chain.A.dim(), len(chain.emission.batch_shape)) == (1, 2, 1)
@@ -143,7 +150,8 @@ def recognise(density: Density) -> Recognised:
 def _read(name: str, kind: str, walk: Walk) -> tuple[Walk, dict[str, Tensor], list[Any]]:
     """What the chain received, and what must be constant."""
     chain, priors = walk.chains[name], [base_of(site["fn"]) for site in walk.priors.values()]
-    received = {parameter: attrgetter(held)(chain.emission) for parameter, held in _FAMILIES[kind][1].items()}
+    emission = of_one_column(chain.emission)
+    received = {parameter: attrgetter(held)(emission) for parameter, held in _FAMILIES[kind][1].items()}
     constants = [getattr(prior, argument) for prior in priors for argument in prior.arg_constraints]
     return walk, {"pi": chain.pi, "A": chain.A, **received}, [*constants, chain.observed.values]
 
@@ -172,7 +180,9 @@ def _source_of(parameter: str, tensor: Tensor, walk: Walk, tracer: Tracer) -> tu
 def _model(chain: Declaration, family: Any, given: dict[str, Any]) -> HMM:
     pi, A, weights = (given.pop(name, None) for name in ("pi", "A", "mixture_weights"))
     if family is Categorical:
-        given["symbols"] = range(chain.emission.param_shape[-1])
+        given["symbols"] = range(of_one_column(chain.emission).param_shape[-1])
+    if of_one_column(chain.emission) is not chain.emission:
+        return HMM(chain.states, pi, A, EachColumn(family(**given)))
     if weights is None:
         return HMM(chain.states, pi, A, family(**given))
     is_conjugate = is_exactly(given.get("variance"), "InverseGamma") or type(given.get("scale")) is RootInverseGamma

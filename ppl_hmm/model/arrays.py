@@ -64,6 +64,11 @@ def row_sums(numbers: np.ndarray) -> np.ndarray:
     return np.einsum("ij->i", numbers.reshape(len(numbers), -1))
 
 
+def weighted_products(weights: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """(..., a, b): the sums of outer products of rows (rows, a) and (rows, b), under each of `weights` (..., rows)."""
+    return np.stack([weights @ (column[:, None] * right) for column in left.T], -2)
+
+
 def picked(argument: np.ndarray, pick: Pick) -> np.ndarray:
     """An argument (draws, rows, K, ...) for each thing to draw. A dimension of one serves all."""
     found = argument[tuple(index if size > 1 else 0 for index, size in zip(pick, argument.shape))]

@@ -49,8 +49,13 @@ class Sample(NamedTuple):
     def of(cls, numbers: np.ndarray) -> "Sample":
         return cls(numbers, {}, np.array([numbers.min(0), numbers.max(0)]), True)
 
-    def column(self, place: int, prefix: str) -> "Sample":
-        return Sample(self.numbers[:, place], under(prefix, self.designs), self.extremes[:, place], self.is_alone)
+    def column(self, place: int, prefix: str | None = None) -> "Sample":
+        """With the designs whose names have this prefix, or with all."""
+        designs = self.designs if prefix is None else under(prefix, self.designs)
+        return Sample(self.numbers[:, place], designs, self.extremes[:, place], self.is_alone)
+
+    def columns(self) -> list["Sample"]:
+        return [self.column(place) for place in range(self.numbers.shape[1])]
 
     def take(self, rows: Rows) -> "Sample":
         return self._replace(numbers=self.numbers[rows], designs={k: v[rows] for k, v in self.designs.items()})

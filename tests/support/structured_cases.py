@@ -206,6 +206,20 @@ CASES = {
         lambda y, f, v: np.nansum(normal(y, f, v), -1),
         ("u", "v"),
     ),
+    "every column": Case(
+        ph.Independent(ph.ZeroInflated(ph.Poisson(), ph.Shared())),
+        {"rate": [[2, 9], [12, 3]], "zero_mass": [0.3, 0.1]},
+        lambda y, f, v: np.nansum(
+            np.log(v["zero_mass"] * (y == 0) + (1 - v["zero_mass"]) * stats.poisson.pmf(y, v["rate"])), -1
+        ),
+        ("u", "v"),
+    ),
+    "every column on inputs": Case(
+        ph.Independent(ph.Poisson(ph.Formula("x"))),
+        {"rate_coef": [[[0.5, 0.4], [2, 0]], [[2.5, -0.2], [1, 0.5]]]},
+        lambda y, f, v: np.nansum(stats.poisson.logpmf(y, np.exp(regression(f.x, v["rate_coef"]))), -1),
+        ("u", "v"),
+    ),
     "shared covariance": Case(
         ph.MultivariateNormal(covariance=ph.Shared()),
         {"loc": [[0, 1], [3, -1]], "covariance": [[1, 0.6], [0.6, 2]]},

@@ -1,5 +1,6 @@
 """The block of one parameter with a Dirichlet, Beta or Gamma prior, under which the log density is linear."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from ppl_hmm.kernels.dirichlet import FIXED
 from ppl_hmm.kernels.emitters import Codes, codes_of
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.blocks.block import CompiledBlock, Given, by_copy, by_site
+from ppl_hmm.model.observations import Observations
 from ppl_hmm.model.priors import argument, dirichlet_counts, is_exactly
 from ppl_hmm.model.values import Support
 
@@ -48,24 +50,29 @@ def is_conjugate(given: Given, name: str) -> bool:
 
 
 class CountBlock(CompiledBlock):
-    """For the parameter `name`, of `width` entries. Without `terms`, its statistics come from the block around it."""
+    """For the parameter `name`, of `size` entries in each column. `read` gives observations as the kernels take them.
 
-    def __init__(self, given: Given, name: str, width: int, terms: Terms | None = None) -> None:
+    Without that, its statistics come from the block around it.
+    """
+
+    def __init__(self, given: Given, name: str, size: int, read: Callable[[Observations], Any] | None = None) -> None:
         self._given, self._name, self._support = given, name, given.sites[name].support
-        self.sites, self.width, self.work = (
-            (name,),
-            width,
-            0.0 if given.observations.codes or not terms else terms.powers[0].size,
-        )
-        self.by_row = terms and terms.counts(None, width)
-        self.compiled = terms and terms.counts(given.observations.codes, width), self._prior()
+        self.sites, self.by_row = (name,), read and read(Observations(given.observations.rows))
+        self.width, data = self.by_row.width if read else size, self.by_row
+        data = read(given.observations) if read and given.observations.codes else data
+        dims = given.sites[name].dims[: -1 if self._support == "simplex" else None]
+        self._shape = (self.width // size, size) if "feature" in dims else (size,)
+        is_table = not read or (type(data) is Counts and data.codes.size)
+        self.work = 0.0 if is_table else data.powers[0].size if type(data) is Counts else 2 * data.size
+        self.compiled = data, self._prior()
 
     def _prior(self) -> CountPrior:
         given, site, prior = self._given, self._given.sites[self._name], self._given.prior(self._name)
         is_rate, is_shared = self._support not in ("simplex", "unit"), bool(given.arguments[self._name].shared)
-        lead, shape = () if is_shared else given.lead, (given.copies, self.width)
+        (*columns, size), shape = self._shape, (given.copies, self.width)
+        lead = (*(() if is_shared else given.lead), *columns)
         values = None if site.values is None else as_entries(site.values, self._support)
-        exposures = np.zeros((*lead, self.width))
+        exposures = np.zeros((*lead, size))
         if prior is None or not is_rate:
             concentration = None if prior is None else _concentration(prior, exposures.shape)
             added, self.log_constant = dirichlet_counts(concentration, values, exposures.shape, given.use)
@@ -77,15 +84,17 @@ class CountBlock(CompiledBlock):
             # Below one the density has no mode, so it is taken in log coordinates.
             added, exposures = np.where(free, events - (given.use == "map") * (events >= 1), FIXED), rates * free
         added, exposures = (np.broadcast_to(each.reshape(-1, self.width), shape).copy() for each in (added, exposures))
-        return CountPrior(added, exposures, np.array([[0, self.width, is_rate, is_shared]]), given.use == "draw")
+        runs = np.array([[first, size, is_rate, is_shared] for first in range(0, self.width, size)])
+        return CountPrior(added, exposures, runs, given.use == "draw")
 
     def pack(self, values: Values) -> np.ndarray:
-        return by_copy(as_entries(values[self._name], self._support), self._given, self._name)
+        entries = by_copy(as_entries(values[self._name], self._support), self._given, self._name)
+        return entries.reshape(*entries.shape[:2], self.width)
 
     def unpack(self, columns: np.ndarray) -> Values:
-        return {
-            self._name: by_site(columns if self._support == "simplex" else columns[..., 0], self._given, self._name)
-        }
+        entries = columns.reshape(*columns.shape[:2], *self._shape)
+        value = entries if self._support == "simplex" else entries[..., 0]
+        return {self._name: by_site(value, self._given, self._name)}
 
     def from_counts(self, counts: np.ndarray) -> np.ndarray:
         """Its statistics, from each entry's count (copies, width)."""

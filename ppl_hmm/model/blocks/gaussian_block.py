@@ -9,9 +9,10 @@ from scipy.special import multigammaln
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.data.scans import any_partly_missing
 from ppl_hmm.kernels.regression import NO_DESIGN, GaussianPrior, Measurements, measurements_of
-from ppl_hmm.model.arrays import Values
+from ppl_hmm.model.arrays import Values, packed
 from ppl_hmm.model.blocks.block import CompiledBlock, Given, by_copy, by_site, side_by_side
-from ppl_hmm.model.default_priors import HalfStudentT, MatrixF, OrthogonalNormal
+from ppl_hmm.model.blocks.coefficients import is_independent_normal, normal_prior
+from ppl_hmm.model.default_priors import HalfStudentT, MatrixF
 from ppl_hmm.model.priors import InverseWishart, RootInverseGamma, argument, is_exactly
 from ppl_hmm.model.scales import Basis, bounds_of, middle_and_deviation
 
@@ -38,9 +39,11 @@ def is_conjugate(given: Given, spread: str, size: int) -> bool:
     slopes = size * (designs[0].matrix.shape[1] if designs else 1)
     is_free = np.isnan(values).reshape(-1, slopes) if values is not None else np.ones((1, 1), bool)
     is_joint = is_exactly(mean_prior, "MultivariateNormal") and slopes == mean_prior.event_shape[0]
-    if slopes > _MOST_COEFFICIENTS or (is_free != is_free[:, :1]).any():
+    if (slopes if is_joint or given.arguments["loc"].shared else slopes // size) > _MOST_COEFFICIENTS or (
+        is_free != is_free[:, :1]
+    ).any():
         return False
-    if not (mean_prior is None or is_exactly(mean_prior, "Normal") or type(mean_prior) is OrthogonalNormal or is_joint):
+    if not (mean_prior is None or is_independent_normal(mean_prior) or is_joint):
         return False
     if type(prior) is HalfStudentT:
         return spread != "covariance" and prior.squared == (spread == "variance")
@@ -94,21 +97,26 @@ class GaussianBlock(CompiledBlock):
         }
 
     def _prior(self) -> GaussianPrior:
-        given, groups, size, slopes = self._given, self._groups, self._size, self._size * self._terms
+        given, groups, size = self._given, self._groups, self._size
         is_free, lead = np.ones((groups, given.copies, 2), bool), (groups, given.copies)
         for place, name in enumerate(self.sites):
             if (values := given.sites[name].values) is not None:
                 is_free[..., place] = self._by_group(name, np.isnan(values))[..., 0]
         is_shared = np.array([[bool(given.arguments[name].shared) for name in ("loc", self._spread)]] * groups)
+        *of_means, log_constants = self._read_mean_prior(given.prior(self._mean), is_free[..., 0])
         prior = GaussianPrior(
-            *(is_free, is_shared, np.zeros((*lead, slopes)), np.zeros((*lead, slopes, slopes)), np.zeros(lead)),
+            *(is_free, is_shared, *of_means, np.zeros(lead)),
             *(np.zeros(groups), np.zeros((*lead, size, size)), np.zeros(lead), np.zeros((*lead, size))),
             self._collapses() if given.use == "mle" else np.zeros((groups, size)),
         )
-        for place, (name, read) in enumerate(zip(self.sites, (self._read_mean_prior, self._read_spread_prior))):
-            if given.prior(name) is not None:
-                each = read(given.prior(name), prior, is_free[..., place]) * is_free[..., place]
-                self.log_constant += float(each[:, 0 if is_shared[0, place] else slice(None)].sum())
+        of_spreads = given.prior(self._spread) and self._read_spread_prior(
+            given.prior(self._spread), prior, is_free[..., 1]
+        )
+        for place, each in enumerate((log_constants, of_spreads)):
+            if each is not None:
+                self.log_constant += float(
+                    (each * is_free[..., place])[:, 0 if is_shared[0, place] else slice(None)].sum()
+                )
         return prior
 
     def _collapses(self) -> np.ndarray:
@@ -116,30 +124,38 @@ class GaussianBlock(CompiledBlock):
         deviations = [middle_and_deviation(column)[1] for column in sample.numbers.reshape(len(sample.numbers), -1).T]
         return 1e-10 * np.where(deviations, deviations, bounds_of(sample)[1]).reshape(self._groups, -1)
 
-    def _read_mean_prior(self, given: Any, prior: GaussianPrior, is_free: np.ndarray) -> np.ndarray:
-        """Fill in its mean and precision, and return its log constants (groups, copies)."""
-        shape, terms = self._shape(self._mean), self._terms
+    def _read_mean_prior(self, given: Any, is_free: np.ndarray) -> tuple[Any, ...]:
+        """Its mean, its precision and the multiples of that; and any log constants (groups, copies)."""
+        shape, size, terms, lead = self._shape(self._mean), self._size, self._terms, is_free.shape
+        basis, blocks = self._basis or Basis(np.eye(1)), 1 if self._given.arguments["loc"].shared else size
+        if given is None:
+            order = size * terms // blocks
+            return np.zeros((*lead, size * terms)), np.zeros((*lead, order, order)), np.zeros((*lead, blocks)), None
+        multiples = np.ones((*lead, 1))
         if is_exactly(given, "MultivariateNormal"):
             root = np.linalg.inv(as_numpy(given.scale_tril))
-            root = np.broadcast_to(root, (*shape, root.shape[-1]))
-            root, mean = self._by_group(self._mean, root).reshape(prior.precision.shape), argument(given, "loc", shape)
-        else:
-            root = as_numpy(given.root) if type(given) is OrthogonalNormal else np.eye(terms)
-            mean = argument(given, "loc", shape).reshape(-1, terms) @ Basis(root).inverse.T
-            scales = self._by_group(self._mean, argument(given, "scale", shape))
-            root = np.kron(np.eye(self._size), root) / scales[..., None]
-        log_determinant = np.log(np.abs(root.diagonal(0, -2, -1))).sum(-1)
-        if self._basis is not None:
-            mean, root = (
-                mean.reshape(shape) @ self._basis.root.T,
-                root @ np.kron(np.eye(self._size), self._basis.inverse),
+            root = self._by_group(self._mean, np.broadcast_to(root, (*shape, root.shape[-1]))).reshape(
+                *lead, size * terms, -1
             )
-        prior.mean[:] = self._by_group(self._mean, mean.reshape(shape))
-        prior.precision[:] = root.mT @ root * is_free[..., None, None]
-        return log_determinant - prior.mean.shape[-1] / 2 * math.log(2 * math.pi)
+            mean = (argument(given, "loc", shape).reshape(-1, terms) @ basis.root.T).reshape(shape)
+            log_constants = np.log(np.abs(root.diagonal(0, -2, -1))) - math.log(2 * math.pi) / 2
+            root = root @ np.kron(np.eye(size), basis.inverse)
+        else:
+            mean, root, scales, log_constants = normal_prior(given, shape, basis)
+            scales = self._by_group(self._mean, scales).reshape(*lead, size, terms)
+            log_constants, ratios = self._by_group(self._mean, log_constants), scales[..., :1, :] / scales
+            if blocks > 1 and np.allclose(ratios, ratios[..., :1], 1e-12, 0):  # as with the default, or one scale
+                root, multiples = root / scales[..., 0, :, None], ratios[..., 0] ** 2
+            else:
+                root = np.kron(np.eye(size), root) / scales.reshape(*lead, -1, 1)
+        precision = root.mT @ root * is_free[..., None, None]
+        return self._by_group(self._mean, mean), packed(precision), packed(multiples), log_constants.sum(-1)
 
     def _read_spread_prior(self, given: Any, prior: GaussianPrior, is_free: np.ndarray) -> np.ndarray:
-        """The same for the covariances. A scale's density is twice the scale times its square's."""
+        """Fill in the covariances' prior, and return its log constants.
+
+        A scale's density is twice the scale times its square's.
+        """
         size, shape, is_mode = self._size, self._shape(self._spread), self._given.use == "map"
         scalars = shape[:-2] if self._spread == "covariance" else shape
 

@@ -45,12 +45,12 @@ class Binomial(Counted):
     def _is_by_row(self) -> bool:
         return isinstance(self.total_count, FromColumn)
 
-    def _trials(self, by_row: Any) -> Any:
+    def trials_of(self, by_row: Any) -> Any:
         """Of each row, or the most that any state has."""
         return np.max(self.total_count) if by_row is None else by_row
 
     def observe(self, steps: Steps) -> Observations:
-        return observe_counts(steps) if self._is_by_row else counts_up_to(self._trials(None), steps, "Binomial")
+        return observe_counts(steps) if self._is_by_row else counts_up_to(self.trials_of(None), steps, "Binomial")
 
     def check(self, observations: Observations, designs: Designs, steps: Steps) -> None:
         if "total_count" in designs:
@@ -63,7 +63,7 @@ class Binomial(Counted):
         return super().has_terms(rows) and (self._is_by_row or (np.ptp(trials) == 0 and super().has_terms(trials)))
 
     def terms(self, rows: np.ndarray, trials: np.ndarray | None) -> Terms:
-        return binomial_terms(rows, self._trials(trials))
+        return binomial_terms(rows, self.trials_of(trials))
 
     def quick_sample(self, arguments: Values, pick: Pick, rng: np.random.Generator) -> np.ndarray:
         return rng.binomial(picked(arguments["total_count"], pick).astype(np.int64), picked(arguments["probs"], pick))
@@ -74,7 +74,7 @@ class Binomial(Counted):
     def guess(self, sample: Sample, weights: np.ndarray, rng: np.random.Generator) -> Values:
         sample, weights = seen_in(sample, weights)
         trials = sample.designs["total_count"][:, 0] if "total_count" in sample.designs else None
-        return {"probs": guessed_probs(sample.numbers, self._trials(trials), weights, rng)}
+        return {"probs": guessed_probs(sample.numbers, self.trials_of(trials), weights, rng)}
 
 
 def counts_up_to(most: float, steps: Steps, title: str) -> Observations:
@@ -94,6 +94,6 @@ def binomial_terms(successes: np.ndarray, trials: Any) -> Terms:
 
 def guessed_probs(successes: np.ndarray, trials: Any, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each is drawn a little towards the overall share, so that none starts at 0 or 1."""
-    trials = np.broadcast_to(trials, successes.shape)
-    overall, own = (successes.sum() + 0.5) / (trials.sum() + 1), weights @ successes / (weights @ trials + 1e-300)
+    trials = np.broadcast_to(trials, successes.T.shape).T
+    overall, own = (successes.sum(0) + 0.5) / (trials.sum(0) + 1), weights @ successes / (weights @ trials + 1e-300)
     return own + (overall - own) * rng.uniform(0.02, 0.2, own.shape)

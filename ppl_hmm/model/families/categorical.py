@@ -121,6 +121,8 @@ class Categorical(Counted):
         return {} if self.symbols is None else {"B": default_dirichlet(self.size)}
 
     def guess(self, sample: Sample, weights: np.ndarray, rng: np.random.Generator) -> Values:
+        if sample.numbers.ndim > 1:
+            return {"B": np.stack([self.guess(own, weights, rng)["B"] for own in sample.columns()], 2)}
         sample, weights = seen_in(sample, weights)
         codes, width, lead = sample.numbers.astype(np.int64), self.size, weights.shape[:2]
         overall = (np.bincount(codes, minlength=width) + 0.5) / (len(codes) + width / 2)

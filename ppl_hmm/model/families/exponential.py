@@ -34,8 +34,8 @@ class Exponential(Counted):
         """Half an event, after half of one of the shortest waits."""
         if sample is None:
             return {}
-        shape, rate = torch.tensor([0.5, 0.5 * _short_wait(sample.numbers)], dtype=torch.float64)
-        return {"rate": dist.Gamma(shape, rate, validate_args=False)}
+        rate = torch.tensor(0.5 * _short_wait(sample.numbers), dtype=torch.float64)
+        return {"rate": dist.Gamma(rate.new_tensor(0.5), rate, validate_args=False)}
 
     def resolutions(self, sample: Sample, count: int) -> list[float]:
         """Only on zeros can a state collapse."""
@@ -46,5 +46,7 @@ class Exponential(Counted):
         return {"rate": 1 / (weights @ sample.numbers + _short_wait(sample.numbers))}
 
 
-def _short_wait(waits: np.ndarray) -> float:
-    return float(np.quantile(waits[waits > 0], 0.01)) if (waits > 0).any() else 1.0
+def _short_wait(waits: np.ndarray) -> np.ndarray:
+    """Of each column."""
+    each = [np.quantile(own[own > 0], 0.01) if (own > 0).any() else 1.0 for own in np.atleast_2d(waits.T)]
+    return np.reshape(each, waits.shape[1:])

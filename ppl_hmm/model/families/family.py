@@ -134,9 +134,11 @@ class Family(Immutable):
         return [column] * ((self.size or 0) if self.event_dim else 1)
 
     def columns_in(self, steps: Steps) -> dict[Any, np.ndarray]:
-        """The observed columns as they were given, by name. A lone one with no name is under None."""
+        """The observed columns as given, by name and in its own order. A lone one with no name is under None."""
         values = steps.values.reshape(len(steps.values), -1)
-        return dict(zip(steps.columns or (range(values.shape[1]) if self.event_dim else [None]), values.T))
+        found = dict(zip(steps.columns or (range(values.shape[1]) if self.event_dim else [None]), values.T))
+        names = [kind.name for kind in self.column_kinds()] if self.event_dim and steps.columns else []
+        return {name: found[name] for name in names} if set(names) == found.keys() else found
 
     def observe(self, steps: Steps) -> Observations:
         """The data as numbers, checked."""
@@ -169,6 +171,11 @@ class Family(Immutable):
         )
 
     # Its arithmetic.
+
+    def takes_columns(self, rows: np.ndarray) -> bool:
+        """Whether it can be given such `rows` of several columns, with parameters for each: to score them where those
+        are the same at every step, and for its default priors, its guess and its block."""
+        return False
 
     def log_probs(self, arguments: Arrays, numbers: np.ndarray, depth: int) -> Array:
         """Log densities (draws, rows, ...), zero where nothing was seen. Tensors give a tensor, with its gradient."""

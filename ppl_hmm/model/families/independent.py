@@ -12,13 +12,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.kernels.conjugate import MixedObservations, MixedPrior
-from ppl_hmm.kernels.dirichlet import Random
 from ppl_hmm.kernels.emitters import Emitter
 from ppl_hmm.model.arrays import Array, Arrays, Coords, Pick, Values, merged, prefixed, under
-from ppl_hmm.model.blocks.block import Block, Given, side_by_side
-from ppl_hmm.model.blocks.count_block import CountBlock, joined_counts
-from ppl_hmm.model.blocks.gaussian_block import GaussianBlock, joined_gaussians
+from ppl_hmm.model.blocks.block import Block, Given
+from ppl_hmm.model.blocks.streams_block import StreamsBlock
+from ppl_hmm.model.families.each_column import EachColumn
 from ppl_hmm.model.families.family import Family, Measure, check_family
 from ppl_hmm.model.links import Designs
 from ppl_hmm.model.observations import Column, Observations, Sample
@@ -28,9 +26,16 @@ from ppl_hmm.model.parameters import Parameter
 class Independent(Family):
     """Several measurements a step, independent given the state, each missing on its own.
 
-    Each family is keyed by its column, which also prefixes its parameters. An array's columns are taken in order.
+    `Independent(family)` is that family in every column of a (T, D) array or frame, for up to 5,000 columns. Its
+    parameters keep their names, as (K, D) over the dimension `feature`.
 
     >>> import ppl_hmm as ph
+    >>> spikes = [[0, 3, 1], [1, 4, None], [7, 0, 2], [9, 1, 1]]
+    >>> ph.fit(ph.HMM(2, emission=Independent(ph.Poisson())), spikes, seed=0).params["rate"].shape
+    (2, 3)
+
+    Or each family is keyed by its column, which also prefixes its parameters. An array's columns are taken in order.
+
     >>> list(ph.HMM(2, emission=Independent(rt=ph.Normal(), errors=ph.Poisson())).parameters)
     ['pi', 'A', 'rt_loc', 'rt_scale', 'errors_rate']
     """
@@ -38,9 +43,19 @@ class Independent(Family):
     streams: dict[str, Family]
     event_dim = 1
 
-    def __init__(self, streams: Mapping[str, Family] | None = None, /, **named: Family) -> None:
+    def __new__(cls, streams: Any = None, /, **named: Any) -> Any:
+        if streams is None or isinstance(streams, Mapping):
+            return super().__new__(cls)
+        if named:
+            raise ValueError(f"Independent: give one family for all the columns, or one for each of {list(named)}.")
+        return EachColumn(streams)
+
+    def __init__(self, streams: Any = None, /, **named: Family) -> None:
         if not (streams := {**(streams or {}), **named}):
-            raise ValueError("Independent: expected a family for each column, as in Independent(rt=ph.Normal()).")
+            raise ValueError(
+                "Independent: expected one family for all the columns, as in Independent(ph.Poisson()), or one for "
+                "each, as in Independent(rt=ph.Normal(), errors=ph.Poisson())."
+            )
         streams = {str(key): check_family(str(key), family, scalar=True) for key, family in streams.items()}
         self._set(streams=streams, parameters={})
 
@@ -159,54 +174,4 @@ class Independent(Family):
         for place, (key, family) in enumerate(self.streams.items()):
             own = given.column(place, key)._replace(arguments=self._own(key, given.arguments))
             blocks[key] = family.block(own._replace(designs=self._own(key, given.designs)))
-        return _Streams(blocks)
-
-
-class _Streams(Block):
-    """Its streams' blocks side by side. Normal ones come first, as the kernels want them."""
-
-    def __init__(self, blocks: dict[str, Block]) -> None:
-        self._blocks = dict(sorted(blocks.items(), key=lambda item: not isinstance(item[1], GaussianBlock)))
-        ends = np.cumsum([0, *[block.width for block in self._blocks.values()]]).tolist()
-        self._each = [(*item, slice(*ends[place : place + 2])) for place, item in enumerate(self._blocks.items())]
-        self.sites = tuple(f"{key}_{name}" for key, block in blocks.items() for name in block.sites)
-        self.work = sum(block.work for block in blocks.values())
-        self.width, self.log_constant = ends[-1], sum(block.log_constant for block in blocks.values())
-
-    @cached_property
-    def compiled(self) -> tuple[Any, Any] | None:  # type: ignore[override]
-        normal, counted = (
-            [b.compiled for b in self._blocks.values() if type(b) is kind] for kind in (GaussianBlock, CountBlock)
-        )
-        measured = joined_gaussians(normal) if normal else None
-        if len(normal) * bool(measured) + len(counted) < len(self._blocks):
-            return None
-        counts = joined_counts(counted) if counted else None
-        if not (measured and counts):
-            return measured or counts
-        return MixedObservations(measured[0], counts[0]), MixedPrior(measured[1], counts[1])
-
-    def pack(self, values: Values) -> np.ndarray:
-        return side_by_side([block.pack(under(key, values)) for key, block in self._blocks.items()])
-
-    def unpack(self, columns: np.ndarray) -> Values:
-        return merged(*[prefixed(key, block.unpack(columns[..., own])) for key, block, own in self._each])
-
-    def log_probs(self, columns: np.ndarray, arguments: Values) -> np.ndarray:
-        return reduce(
-            add, (block.log_probs(columns[:, own].copy(), under(key, arguments)) for key, block, own in self._each)
-        )
-
-    def statistics(self, columns: np.ndarray, arguments: Values, weights: np.ndarray, rng: Random) -> list[np.ndarray]:
-        each = (b.statistics(columns[:, own].copy(), under(key, arguments), weights, rng) for key, b, own in self._each)
-        return [part for parts in each for part in parts]
-
-    def update(self, statistics: Iterator[np.ndarray], columns: np.ndarray, rng: Random, relax: float) -> float:
-        collapsed = 0.0
-        for _, block, own in self._each:
-            collapsed = max(collapsed, block.update(statistics, part := columns[:, own].copy(), rng, relax))
-            columns[:, own] = part
-        return collapsed
-
-    def log_prior(self, columns: np.ndarray) -> float:
-        return sum(block.log_prior(columns[:, own].copy()) for _, block, own in self._each)
+        return StreamsBlock(blocks)

@@ -1,6 +1,6 @@
 """Several measurements a step."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyro.distributions as dist
@@ -13,6 +13,7 @@ from ppl_hmm.data.steps import Steps
 from ppl_hmm.kernels.gaussian import MOST_DIMENSIONS
 from ppl_hmm.model.arrays import Array, Arrays, Coords, Pick, Values, flat_pick, picked
 from ppl_hmm.model.families.family import in_torch, log_probs_under
+from ppl_hmm.model.families.features import Features
 from ppl_hmm.model.families.normal_base import Gaussian
 from ppl_hmm.model.observations import Column, Observations
 from ppl_hmm.model.parameters import Parameter
@@ -20,15 +21,14 @@ from ppl_hmm.model.parameters import Parameter
 _BLOCK = 2**20  # entries of the factors that are gathered at a time
 
 
-class MultivariateNormal(Gaussian):
+class MultivariateNormal(Features, Gaussian):
     """D measurements a step, with a mean `loc` (K, D) and a `covariance` (K, D, D). Any of them may be missing.
 
     The conjugate priors are a Normal or MultivariateNormal on `loc`, and `InverseWishart` on `covariance`.
     `covariance=Shared()` is one matrix for all states, and `covariance="diagonal"` makes a `DiagonalNormal`.
     """
 
-    columns: tuple[Any, ...] | None  # a DataFrame's names, or else 0 to D - 1
-    event_dim = 1
+    most_columns = MOST_DIMENSIONS
 
     def __new__(cls, loc: Any = None, covariance: Any = None, **_: Any) -> Any:
         return object.__new__(DiagonalNormal if isinstance(covariance, str) and covariance == "diagonal" else cls)
@@ -52,42 +52,13 @@ class MultivariateNormal(Gaussian):
         return len(self.columns) if self.columns else loc.last_size or spread.last_size
 
     def dimensions(self) -> Coords:
-        names = list(self.columns or range(self.size or 0))
-        return dict.fromkeys(self.parameters[self._spread].dims[1:], names) if names else {}
-
-    def with_coords(self, coords: Coords) -> Self:
-        return self._with(columns=tuple(coords["feature"])) if "feature" in coords else self
-
-    def sized_by(self, steps: Steps | None) -> Self:
-        if steps is None or self.columns or self.size not in (None, steps.values.shape[1]):
-            return self
-        if not 0 < (size := steps.values.shape[1]) <= MOST_DIMENSIONS:
-            raise ValueError(
-                f"data: expected from 1 to {MOST_DIMENSIONS} values a step, got {size}. Steps must be the rows."
-            )
-        if steps.columns is None and self.size:
-            return self
-        return self._with(columns=steps.columns or tuple(range(size)))
+        return dict.fromkeys(self.parameters[self._spread].dims[1:], self._features) if self.size else {}
 
     def column_kinds(self) -> list[Column]:
-        is_named = self.columns not in (None, tuple(range(self.size or 0)))
-        return [Column(name) for name in self.columns or ()] if is_named else [Column()] * (self.size or 0)
+        return self._named(Column())
 
     def observe(self, steps: Steps) -> Observations:
-        values = steps.values
-        if values.shape[1] != self.size or values.shape[1] > MOST_DIMENSIONS:
-            expected = min(self.size or 0, MOST_DIMENSIONS)
-            raise ValueError(
-                f"data: expected {expected} values a step, got shape {values.shape}. Steps must be the rows."
-            )
-        if steps.columns and self.columns not in (None, steps.columns, tuple(range(values.shape[1]))):
-            found, wanted = list(map(str, steps.columns)), list(map(str, self.columns or ()))
-            if sorted(found) != sorted(wanted):
-                raise ValueError(
-                    f"data: the model was learned on the columns {wanted}, got {found}. Rename them to match."
-                )
-            values = values[:, [found.index(name) for name in wanted]]
-        return self._observed(values, steps)
+        return self._observed(self._in_order(steps), steps)
 
     def _log_probs_by_step(self, arguments: Arrays, numbers: np.ndarray, depth: int) -> Array:
         """Each pattern of seen columns has its own marginal."""

@@ -14,7 +14,7 @@ from ppl_hmm.kernels.emitters import Emitter
 from ppl_hmm.kernels.floats import KINDS, ROOM
 from ppl_hmm.kernels.threads import in_parallel
 from ppl_hmm.kernels.transitions import lanes_for
-from ppl_hmm.model.arrays import Array, Arrays, Values
+from ppl_hmm.model.arrays import Array, Arrays, Values, weighted_products
 from ppl_hmm.model.blocks.block import Block, Given, side_by_side
 from ppl_hmm.model.blocks.gaussian_block import GaussianBlock, as_covariances, is_conjugate, measured
 from ppl_hmm.model.default_priors import HalfStudentT, MatrixF
@@ -39,6 +39,9 @@ class Gaussian(Family):
 
     @property
     def is_additive(self) -> bool:  # type: ignore[override]
+        return self._is_built_in
+
+    def takes_columns(self, rows: np.ndarray) -> bool:
         return self._is_built_in
 
     def _together(self, width: int) -> int:
@@ -97,7 +100,7 @@ class Gaussian(Family):
         df = 3.0 + (sample.designs["loc"].shape[1] if "loc" in sample.designs else 1)
 
         def by_column(values: np.ndarray) -> torch.Tensor:
-            return torch.tensor(values if self.event_dim else values[0])
+            return torch.tensor(values if sample.numbers.ndim > 1 else values[0])
 
         if self._spread == "covariance":
             spread: Distribution = MatrixF(df, covariance, floors, validate_args=False)
@@ -123,8 +126,7 @@ class Gaussian(Family):
         kept, terms = is_ordinary(np.column_stack([y, x])), x.shape[1]
         pooled = np.linalg.lstsq(x[kept], y[kept])[0]
         y = y - x @ pooled
-        gram = (weights @ (x[:, :, None] * x[:, None]).reshape(len(x), -1)).reshape(*lead, terms, terms)
-        pull = (weights @ (x[:, :, None] * y[:, None]).reshape(len(x), -1)).reshape(*lead, terms, -1)
+        gram, pull = (weighted_products(weights, x, other) for other in (x, y))
         ridge = 1e-4 * (terms > 1) + 1e-12 * gram.diagonal(0, -2, -1)[..., None]
         shifts = np.linalg.solve(gram + ridge * np.eye(terms), pull)
         variances = np.maximum(weights @ y**2 - (shifts * pull).sum(-2), 0) + _narrowest(y[kept], lead[1], sample) ** 2

@@ -43,10 +43,13 @@ class Poisson(Counted):
         """Half an event, with its mean at the top of the data."""
         if sample is None:
             return {}
-        shape, rate = torch.tensor([0.5, 0.5 / np.fmax(sample.extremes[1], 1.0)], dtype=torch.float64)
-        return {"rate": dist.Gamma(shape, rate, validate_args=False)}
+        rate = torch.tensor(0.5 / np.fmax(sample.extremes[1], 1.0), dtype=torch.float64)
+        return {"rate": dist.Gamma(rate.new_tensor(0.5), rate, validate_args=False)}
 
     def guess(self, sample: Sample, weights: np.ndarray, rng: np.random.Generator) -> Values:
         sample, weights = seen_in(sample, weights)
-        usual = max(np.median(sample.numbers), 0.1) if len(sample.numbers) else 1.0
-        return {"rate": weights @ sample.numbers + 0.02 * usual * rng.uniform(0.5, 1.5, weights.shape[:2])}
+        usual, own = (
+            np.fmax(np.median(sample.numbers, 0), 0.1) if len(sample.numbers) else 1.0,
+            weights @ sample.numbers,
+        )
+        return {"rate": own + 0.02 * usual * rng.uniform(0.5, 1.5, own.shape)}
