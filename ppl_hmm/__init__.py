@@ -43,6 +43,7 @@ from ppl_hmm.verbs.comparison import compare
 from ppl_hmm.verbs.effects import parameters_at
 from ppl_hmm.verbs.exact import backward, filter, forward, log_joint, log_likelihood, sample_paths, smooth, viterbi
 from ppl_hmm.verbs.forecasts import forecast
+from ppl_hmm.verbs.marginal import marginal_likelihood
 from ppl_hmm.verbs.pointwise import pointwise_log_likelihood
 from ppl_hmm.verbs.predictive import posterior_predictive, prior_predictive
 from ppl_hmm.verbs.quantities import derived
@@ -100,6 +101,7 @@ __all__ = [
     "load",
     "log_joint",
     "log_likelihood",
+    "marginal_likelihood",
     "marginalize",
     "parameters_at",
     "plot_effect",

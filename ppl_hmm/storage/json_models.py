@@ -14,6 +14,7 @@ from ppl_hmm.model.families.any_distribution import AnyDistribution
 from ppl_hmm.model.families.bernoulli import Bernoulli
 from ppl_hmm.model.families.binomial import Binomial
 from ppl_hmm.model.families.categorical import Categorical
+from ppl_hmm.model.families.each_column import EachColumn
 from ppl_hmm.model.families.emission import Emission
 from ppl_hmm.model.families.exponential import Exponential
 from ppl_hmm.model.families.gamma import Gamma
@@ -102,6 +103,10 @@ def _read_parameter(stored: Any, classes: Classes) -> Any:
 
 
 def _write_part(part: Any) -> Stored:
+    if isinstance(part, EachColumn):
+        return _present(
+            family="Independent", of=_write_part(part.family), columns=write_names(part.columns or ()) or None
+        )
     is_made = type(part) in (AnyDistribution, Multinomial)
     name = "Emission" if is_made else type(part).__name__
     name = name if is_made or _FAMILIES.get(name) is type(part) else f"own.{name}"
@@ -129,6 +134,9 @@ def _write_part(part: Any) -> Stored:
 def _read_part(stored: Any, classes: Classes) -> Any:
     name = expect(expect(stored, dict)["family"], str)
     kind = read_class(name, classes) if name.startswith("own.") else choose("family", name, _FAMILIES)
+    if kind is Independent and "of" in stored:
+        coords = {"feature": read_names(stored["columns"])} if "columns" in stored else {}
+        return EachColumn(_read_part(stored["of"], classes)).with_coords(coords)
     if kind is Independent:
         return Independent({key: _read_part(each, classes) for key, each in stored["streams"]})
     if kind is Observed:
