@@ -171,6 +171,19 @@ def structured(name, count, weight=1):
     return Outcome(np.array(ranks), np.zeros(0))
 
 
+def continuous_time(count, weight=1):
+    """Misclassified states at irregular visits."""
+    rates = ph.ContinuousTime(ph.Partial([[0, None, 0], [None, 0, None], [0, 0, 0]], dist.Gamma(3.0, 8.0)))
+    errors = ph.Partial([[None, None, 0], [None, None, 0], [0, 0, 1]], dist.Dirichlet(2 + 10 * torch.eye(3)))
+    model, ranks, rng = ph.HMM(3, [0.8, 0.2, 0], rates, ph.Categorical(errors)), [], np.random.default_rng(0)
+    for seed in range(count):
+        frame = pd.DataFrame({"id": np.arange(STEPS) // 4, "time": rng.exponential(1, STEPS).cumsum(), "y": None})
+        frame["y"] = (truth := ph.simulate(model, ph.Sequences(frame, by="id", time="time"), seed=rng)).observations
+        data = ph.Sequences(frame, by="id", time="time", weights=[weight] * (STEPS // 4))
+        ranks.append(ranks_in(sample(model, data, seed, warmup=100, thin=3), truth.params, 1)[0])
+    return Outcome(np.array(ranks)[:, np.ptp(ranks, axis=0) > 0], np.zeros(0))
+
+
 def side_by_side(count, weight):
     """A program of `count` independent models, so that one run of NUTS samples all their posteriors."""
 
@@ -201,6 +214,8 @@ def main(quick, wanted):
     for name in STRUCTURES:
         runs[f"Gibbs, {name}"] = lambda name=name: structured(name, few if name in COMPILED else fewest)
     runs["NUTS, Normal"] = lambda: nuts(few, together=60 if quick else 20)
+    runs["NUTS, continuous time"] = lambda: continuous_time(few // 2)
+    runs["wrong: NUTS, continuous time, data counted four times"] = lambda: continuous_time(fewest, 4)
     runs["wrong: Gibbs, data counted more than once"] = lambda: gibbs("Normal", few, 4 if quick else 2)
     runs["wrong: NUTS, data counted more than once"] = lambda: nuts(few, 4 if quick else 2, 60 if quick else 20)
     runs["wrong: Gibbs, ZeroInflated, data counted four times"] = lambda: structured("ZeroInflated", fewest, 4)

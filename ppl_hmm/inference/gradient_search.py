@@ -17,7 +17,7 @@ from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.initialize import Points, guess_labels
 from ppl_hmm.inference.lbfgs import LBFGS, Evaluator
 from ppl_hmm.inference.mixture_starts import chain_of_mixtures, regrouped
-from ppl_hmm.inference.multistart import MOST_RIVALS, RACE_TOL, Optima, best_optima, distinct, may_rival
+from ppl_hmm.inference.multistart import MOST_RIVALS, RACE_TOL, Optima, best_optima, may_rival, rank
 from ppl_hmm.inference.split_merge import MOST_ENTRIES, Proposal, Segmentation
 from ppl_hmm.model.as_program import Program
 from ppl_hmm.model.hmm import HMM
@@ -40,14 +40,14 @@ MOST_DENSE = 2000  # unknowns for which a covariance matrix is worth its cost
 FIT_ERROR = 1e-6  # in the log-likelihood, from a state space that is cut short
 _EVALUATIONS_A_START = 150
 _DEAR = 1e-3  # seconds of an evaluation, past which the races are leaner
-_SCOUTS = 4  # starts that go first. If they all reach one optimum, the others would be no news
+_SCOUTS = 4  # starts that go first. If nearly all reach the best optimum, the others would be no news
 _ESCAPES = 4  # starts near the best optimum, in each round
 
 
 class GradientSearch:
     """Without `starts`, it makes its own by fitting the density to guesses at the states."""
 
-    patience, _scouts = 3, 0
+    patience, _sends_scouts = 3, False
 
     def __init__(self, density: Density, starts: Starts | None, max_iter: int, executor: Executor | None) -> None:
         self._density, self._given, self._max_iter = density, starts, max_iter
@@ -62,7 +62,7 @@ class GradientSearch:
         """By default there are as many starts as `seconds` of work allow."""
         cost = (_EVALUATIONS_A_START + 3 * min(self._density.dimension, 300)) * self._density.seconds
         count = int(np.clip(seconds / cost, 6, 32)) if self._density.needs_search else 1
-        self._scouts = _SCOUTS * (restarts is None and count > 2 * _SCOUTS and seconds > 1)
+        self._sends_scouts = restarts is None and count > 2 * _SCOUTS and seconds > 1
         return best_optima(self, restarts or count, rng)
 
     def rounds(self, count: int, is_near: bool) -> list[tuple[int, int]]:
@@ -72,10 +72,12 @@ class GradientSearch:
 
     def starts(self, count: int, rng: np.random.Generator) -> list[LBFGS]:
         runs = self._fresh(count, rng)
-        scouts = self.advanced(runs[: self._scouts], 100)
-        if scouts and all(run.converged for run in scouts) and len(distinct(scouts)) == 1:
-            return scouts
-        return scouts + runs[self._scouts :]
+        for gone in range(_SCOUTS, 2 * _SCOUTS + 1, 2) if self._sends_scouts else ():
+            runs[:gone] = self.advanced(runs[:gone], 100)
+            best = min(runs[:gone], key=rank)
+            if sum(run.converged and run.value > best.value - 0.03 for run in runs[:gone]) >= gone / 2 + 2:
+                return runs[:gone]
+        return runs
 
     def _fresh(self, count: int, rng: np.random.Generator) -> list[LBFGS]:
         if self._given:

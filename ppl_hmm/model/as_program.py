@@ -85,8 +85,8 @@ class Program:
         logs, codes, labels, _ = log_probs_at(model, values, layout, space) if self._is_observed else unseen
         observed = from_steps(torch.tensor(layout.numbers) if self._is_observed else None, layout.steps, None)
         observed = replace(observed, labels=labels if len(labels) else None)
-        pi, emits, codes = pi[0] if len(pi) == 1 else pi, self._emits(values, space), codes and codes.at(EVERY)
-        return Tabled(pi, None, emits, observed, A, which, logs[0], codes, targets=space.targets)
+        pi, emits, rows = pi[0] if len(pi) == 1 else pi, self._emits(values, space), codes and codes.at(EVERY)
+        return Tabled(pi, None, emits, observed, A, which, logs[0], rows, targets=space.targets)
 
     def _space_at(self, values: Arrays) -> StateSpace:
         model = self.model

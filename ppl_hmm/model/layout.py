@@ -178,7 +178,7 @@ def lay_out[Model: Structure](
     layout.covariates = read = covariates or covariates_of(model, steps)
     was_seen, is_moved_into = layout.is_seen(slice(None)), read.position > 0
     layout.emitting, unlagged = _designs_where(model, model.emitted, read, was_seen)
-    is_seen, given = was_seen & ~unlagged, {}
+    is_seen, given = was_seen & ~unlagged, Designs()
     if model.transitions.exact and not is_drawn:
         layout.emitting["record"] = [records.log_factors()]
     if model.initial.is_conditional and not steps.continues and (has_data or not is_drawn):

@@ -40,7 +40,7 @@ class Observed(Family):
         for code, names in self.censored.items():
             if None in (numbers := [states.number_of(name) for name in names]) or not names:
                 raise ValueError(f"censored[{code!r}]: expected some of the states {states}, got {names!r:.200}.")
-            rows.append(np.isin(np.arange(len(states)), numbers))
+            rows.append(np.array([state in numbers for state in range(len(states))]))
         symbols = Alphabet.declared("censored, with the states", [*states, *self.censored])
         return self._with(_known=(symbols, np.array([*rows, np.ones(len(states), bool)])))
 

@@ -59,7 +59,7 @@ class ContinuousTime(Markov):
             raise ValueError(
                 f'exact: expected "all" or some of the states {states}, got {names[numbers.index(None)]!r}.'
             )
-        is_exact = np.isin(np.arange(count), numbers)
+        is_exact = np.array([state in numbers for state in range(count)])
         exact = tuple(name for name, is_own in zip(states, is_exact) if is_own)
         return self._with(A=rates, count=count, exact=exact, is_exact=is_exact)
 
