@@ -4,12 +4,12 @@ Gibbs alone is slow to undo a state that is split in two, or two that are merged
 The evidence sums pi, A and beta out as Cheeseman and Stutz (1996) do, and charges the emission as BIC does.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy
 from scipy.special import digamma, gammaln, xlogy
 
 from ppl_hmm.inference.chain_blocks import HDPBlock
@@ -35,6 +35,7 @@ _MOST_ROUNDS = 200
 _LEAST_GAIN = 0.5
 _EMPTY = 0.5  # steps
 _PRIOR_WIDTH = 20.0  # the variance of an emission's prior over that of one step's estimate, very roughly
+_DIRECTIONS = np.vstack([np.eye(3), [1, 0, 1]])  # in the scalars' logs: each alone, and alpha with kappa
 
 
 @dataclass
@@ -169,17 +170,25 @@ class _Search:
             tables = np.maximum((fresh * (digamma(added + rows) - digamma(added))).sum(0), is_used)
             beta = np.maximum(tables / tables.sum(), TINY)
 
-        def loss(logs: np.ndarray) -> float:
-            scalars[prior.is_free] = np.exp(logs)
-            alpha, gamma, kappa = scalars
-            return -hdp.log_paths(prior, counts, beta, alpha, kappa) - hdp.log_tables(prior, tables, gamma)
+        def height(scalars: np.ndarray) -> float:
+            alpha, gamma, kappa = scalars.tolist()
+            return hdp.log_paths(prior, counts, beta, alpha, kappa) + hdp.log_tables(prior, tables, gamma)
 
-        logs = np.log(scalars[prior.is_free])
-        if len(logs):
-            logs = scipy.optimize.minimize(loss, logs, bounds=[(-12, 20)] * len(logs), tol=1e-6).x
-        log_probability = -loss(logs) - xlogy(tables, beta).sum() + gammaln(states + 1) - gammaln((~is_used).sum() + 1)
+        scalars = _highest(height, scalars, [own for own in _DIRECTIONS if prior.is_free[own != 0].all()])
+        labellings = gammaln(states + 1) - gammaln((~is_used).sum() + 1)
+        log_probability = height(scalars) - xlogy(tables, beta).sum() + labellings
         own[:, hdp.BETA], own[:, hdp.SCALARS :] = beta, scalars
         for probs in [theta[:, 1 : 1 + states], *[theta[:, 0]] * prior.has_pi]:
             probs[:] = np.where(is_used, probs + 1e-15, 0.0)
             probs[:] = np.maximum(probs / probs.sum(-1, keepdims=True), LEAST_TRANSITION)
         return log_probability
+
+
+def _highest(height: Callable[[np.ndarray], float], point: np.ndarray, directions: list[np.ndarray]) -> np.ndarray:
+    """A compass search in logs. SciPy's minimisers would take longer than the passes over the data."""
+    best = height(point)
+    for step, direction in itertools.product((1.0, 0.3, 0.1, 0.03), directions):
+        for factor in (np.exp(step * direction), np.exp(-step * direction)):
+            while (tried := height(point * factor)) > best + 1e-6:
+                point, best = point * factor, tried
+    return point
