@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ppl_hmm.inference.chain_blocks import chain_block
+from ppl_hmm.inference.chain_blocks import RegressedBlock, chain_block
 from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.numerical import NumericalBlock
-from ppl_hmm.kernels import conjugate
 from ppl_hmm.kernels.conjugate import Passes, Priors, Statistics
 from ppl_hmm.kernels.dirichlet import Random
 from ppl_hmm.kernels.emitters import codes_of, make_table
@@ -26,6 +25,7 @@ from ppl_hmm.kernels.sweeps import Chain
 from ppl_hmm.kernels.transitions import lanes_for, stride_for
 from ppl_hmm.model.arrays import Values, packed
 from ppl_hmm.model.blocks.block import Block, Given, side_by_side
+from ppl_hmm.model.blocks.newton_block import has_newton_step
 from ppl_hmm.model.layout import Layout
 from ppl_hmm.model.observations import Sample
 from ppl_hmm.model.priors import Use
@@ -53,7 +53,6 @@ class Blocks:
         self.model, self.states, self._layout, self._space, self._first = model, len(model.states), layout, space, first
         self._density, self.steps = density, len(layout.steps.values)
         self.chain = chain_block(model, use)
-        column = 1 + self.states + self.chain.width
         resolutions = () if use == "mle" else model.resolutions
         given = Given(
             use,
@@ -72,6 +71,10 @@ class Blocks:
         self._emission = block_of(given)
         closed = {*self.chain.sites, *self._emission.sites}
         self.numerical = [name for name, site in model.parameters.items() if not site.is_fixed and name not in closed]
+        is_last = self.numerical == ["A_coef"] and model.has_blocks and not (model.durations or layout.starting)
+        if is_last and has_newton_step(use, model.moved["A"], model.parameters, layout.moving, self.states - 1):
+            self.chain, self.numerical = RegressedBlock(model, use, layout, sample()), []
+        column = 1 + self.states + self.chain.width
         self.learns_emission = any(not model.parameters[name].is_fixed for name in self._emission.sites)
         is_steady = model.transitions.has_counts and not (layout.moving or layout.starting)
         self.is_compiled = is_steady and not self.numerical and self._emission.compiled is not None
@@ -98,7 +101,7 @@ class Blocks:
     def nanoseconds_a_step(self) -> float:
         """A rough cost of one pass. Budgets rest on this, not on the clock, so that a seed fixes the result."""
         stride = stride_for(self._space.size)
-        return 15 + stride * stride / 16 + self._emission.work * stride_for(self.states) / 8
+        return 15 + stride * stride / 16 + (self._emission.work + self.chain.work) * stride_for(self.states) / 8
 
     @property
     def nanoseconds_a_pass(self) -> float:
@@ -184,7 +187,9 @@ class Blocks:
         of_chain = np.zeros((1 + self.states, counts.shape[1]))
         of_chain[0] = counts[: len(transitions.pi)].sum(0)
         of_chain[1:] = counts[len(transitions.pi) :][: self.states]  # these are read only where there is one matrix
-        parts = [of_chain, *self._emission.statistics(columns, arguments, weights, rng)]
+        moves = counts[len(transitions.pi) : first].reshape(len(transitions.A), -1, counts.shape[1])[..., : self.states]
+        parts = [of_chain, *self.chain.statistics(theta, moves)]
+        parts += self._emission.statistics(columns, arguments, weights, rng)
         return float(totals @ plan.weights), np.fromiter(parts, object)
 
     # As their `Learner`.
@@ -192,7 +197,7 @@ class Blocks:
     def step(self, sums: np.ndarray, theta: np.ndarray, rng: Random, relax: float) -> float:
         """The numerical sites come last, as they move with the states summed out."""
         statistics, columns = iter(sums), theta[:, self._columns].copy()
-        conjugate.update(self.chain.prior, next(statistics), theta, rng, relax)
+        self.chain.update(statistics, theta, rng, relax)
         collapsed = self._emission.update(statistics, columns, rng, relax)
         theta[:, self._columns] = columns
         if self.numerical:
@@ -203,9 +208,7 @@ class Blocks:
     def objective(self, theta: np.ndarray, log_likelihood: float) -> float:
         if self.numerical:
             return self.stepper.log_density(self._closed(theta[None]), self._points(theta[None])[0])
-        log_prior = conjugate.log_density(self.chain.prior, theta) + self._emission.log_prior(
-            theta[:, self._columns].copy()
-        )
+        log_prior = self.chain.log_prior(theta) + self._emission.log_prior(theta[:, self._columns].copy())
         return log_likelihood + log_prior
 
     def counts(self, theta: np.ndarray) -> np.ndarray:

@@ -1,14 +1,18 @@
 """The block of pi and A, whose updates need only the counts of the first states and of the transitions."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ppl_hmm.kernels import hdp
+from ppl_hmm.kernels import conjugate, hdp
 from ppl_hmm.kernels.conjugate import LEAST_TRANSITION, ChainPrior
-from ppl_hmm.kernels.dirichlet import FIXED, TINY
+from ppl_hmm.kernels.dirichlet import FIXED, TINY, Random
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.blocks.block import side_by_side
+from ppl_hmm.model.blocks.newton_block import TransitionBlock
+from ppl_hmm.model.layout import Layout
+from ppl_hmm.model.observations import Sample
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.priors import Use, argument, dirichlet_counts, is_exactly
 from ppl_hmm.model.structure import Structure
@@ -19,6 +23,7 @@ class ChainBlock:
     """Under Dirichlet priors, or none. `sites` are those that have a closed form."""
 
     width = 0  # the columns of theta that it has after those of pi and A
+    work = 0.0  # roughly, the products that it takes to tally one step in one state
     prior: Any
 
     def __init__(self, model: Structure, use: Use) -> None:
@@ -43,6 +48,45 @@ class ChainBlock:
     def unpack(self, thetas: np.ndarray) -> Values:
         found = {"pi": thetas[..., 0], "A": thetas[..., 1 : 1 + self._states]}
         return {name: value for name, value in found.items() if name in self.sites}
+
+    def statistics(self, theta: np.ndarray, moves: np.ndarray) -> list[np.ndarray]:
+        """Any beyond the counts, from the moves (matrices, K, K) that each matrix made."""
+        return []
+
+    def update(self, statistics: Iterator[np.ndarray], theta: np.ndarray, rng: Random, relax: float) -> None:
+        conjugate.update(self.prior, next(statistics), theta, rng, relax)
+
+    def log_prior(self, theta: np.ndarray) -> float:
+        return conjugate.log_density(self.prior, theta)
+
+
+class RegressedBlock(ChainBlock):
+    """Where A has a formula, whose coefficients EM moves by Newton steps."""
+
+    def __init__(self, model: Structure, use: Use, layout: Layout, sample: Sample) -> None:
+        super().__init__(model, use)
+        prior = None if use == "mle" else model.parameters["A_coef"].prior
+        self._moves = TransitionBlock(model.links["A"], prior, layout.matrices[0]["A"], sample.designs["A"])
+        self.sites, self.width = [*self.sites, "A_coef"], self._moves.width
+        self.log_constant, self.work = self.log_constant + self._moves.log_constant, 400 * self._states + self.width**2
+        self._columns = slice(1 + self._states, 1 + self._states + self.width)
+
+    def pack(self, values: Values) -> np.ndarray:
+        return self._moves.pack(values)
+
+    def unpack(self, thetas: np.ndarray) -> Values:
+        return super().unpack(thetas) | self._moves.unpack(thetas[..., self._columns])
+
+    def statistics(self, theta: np.ndarray, moves: np.ndarray) -> list[np.ndarray]:
+        return [self._moves.statistics(theta[:, self._columns], moves)]
+
+    def update(self, statistics: Iterator[np.ndarray], theta: np.ndarray, rng: Random, relax: float) -> None:
+        super().update(statistics, theta, rng, relax)
+        conjugate.update(self._moves.prior, next(statistics), columns := theta[:, self._columns].copy(), rng, relax)
+        theta[:, self._columns] = columns
+
+    def log_prior(self, theta: np.ndarray) -> float:
+        return super().log_prior(theta) + conjugate.log_density(self._moves.prior, theta[:, self._columns].copy())
 
 
 class HDPBlock(ChainBlock):
