@@ -40,7 +40,7 @@ MOST_DENSE = 2000  # unknowns for which a covariance matrix is worth its cost
 FIT_ERROR = 1e-6  # in the log-likelihood, from a state space that is cut short
 _EVALUATIONS_A_START = 150
 _DEAR = 1e-3  # seconds of an evaluation, past which the races are leaner
-_SCOUTS = 4  # starts that go first. If nearly all reach the best optimum, the others would be no news
+_SCOUTS, _AGREEING = 10, 4  # the first starts go one by one. Once so many reach the best optimum, more are no news
 _ESCAPES = 4  # starts near the best optimum, in each round
 
 
@@ -62,7 +62,7 @@ class GradientSearch:
         """By default there are as many starts as `seconds` of work allow."""
         cost = (_EVALUATIONS_A_START + 3 * min(self._density.dimension, 300)) * self._density.seconds
         count = int(np.clip(seconds / cost, 6, 32)) if self._density.needs_search else 1
-        self._sends_scouts = restarts is None and count > 2 * _SCOUTS and seconds > 1
+        self._sends_scouts = restarts is None and count > _SCOUTS and seconds > 1
         return best_optima(self, restarts or count, rng)
 
     def rounds(self, count: int, is_near: bool) -> list[tuple[int, int]]:
@@ -72,10 +72,10 @@ class GradientSearch:
 
     def starts(self, count: int, rng: np.random.Generator) -> list[LBFGS]:
         runs = self._fresh(count, rng)
-        for gone in range(_SCOUTS, 2 * _SCOUTS + 1, 2) if self._sends_scouts else ():
-            runs[:gone] = self.advanced(runs[:gone], 100)
+        for gone in range(_AGREEING, _SCOUTS + 1) if self._sends_scouts else ():
+            runs[:gone] = [run if run.converged else self.advanced([run], 100)[0] for run in runs[:gone]]
             best = min(runs[:gone], key=rank)
-            if sum(run.converged and run.value > best.value - 0.03 for run in runs[:gone]) >= gone / 2 + 2:
+            if sum(run.converged and run.value > best.value - 0.03 for run in runs[:gone]) >= _AGREEING:
                 return runs[:gone]
         return runs
 
