@@ -54,7 +54,9 @@ class Covariates:
         """Each step's place among a column's distinct values, or -1 where it has none; and those values as text."""
         if name not in self._members:
             column = np.asarray(self.column(name))
-            codes, found = pd.factorize(column if column.dtype != object else np.where(is_blank(column), np.nan, column))
+            codes, found = pd.factorize(
+                column if column.dtype != object else np.where(is_blank(column), np.nan, column)
+            )
             refuse_near_duplicates(f"data, column {name!r}", found.tolist())
             self._members[name] = codes, np.array([str(plain(value)) for value in found], object)
         return self._members[name]

@@ -1,65 +1,69 @@
-"""Penalised splines as designs whose coefficients are independent, with one scale (Eilers and Marx, 1996)."""
+"""Penalised cubic splines, as designs whose coefficients are independent and have one scale."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
-FEWEST_KNOTS, MOST_KNOTS = 4, 200
+FEWEST_KNOTS, MOST_KNOTS = 3, 200
 
-# The four cubic B-splines that cover an interval, by power of the place within it.
-_CUBICS = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
-
-State = dict[str, Any]  # its "ends", and the "map" (k, terms) from its coefficients to the B-splines'
+State = dict[str, Any]  # its "knots", and each term's "values" there (knots, terms)
 
 
 class Spline(NamedTuple):
-    """`k` cubic B-splines on even knots, with a penalty on their coefficients' second differences.
+    """A cubic spline through `k` knots, with a penalty on its squared second derivative, summed by trapezoids.
 
-    What has no penalty is left out: the constant, and unless it has a `period` the straight line.
+    The knots are quantiles of the distinct values, beyond which it goes on straight; or are even over a `period`.
+    What has no penalty is left out: the constant, and without a period the line.
     """
 
     k: int = 10
     period: float | None = None
 
     def learned(self, title: str, x: np.ndarray) -> State:
-        """Over these values, its terms are orthogonal to each other and to the line, and the curve's variance is 1."""
-        free = 1 if self.period else 2
-        if (count := len(np.unique(x % self.period if self.period else x))) <= free:
-            raise ValueError(f"{title}: expected over {free} distinct values, got {count}. Make it an ordinary term.")
-        margin = np.ptp(x) / 1000
-        ends = [0.0, self.period] if self.period else [float(x.min() - margin), float(x.max() + margin)]
-        eye, basis = np.eye(self.k), self._basis(x, ends)
-        bends = np.roll(eye, 1, 0) - 2 * eye + np.roll(eye, -1, 0) if self.period else np.diff(eye, 2, 0)
-        whitened, line = np.linalg.pinv(bends, 1e-9), np.vander(np.linspace(-1, 1, self.k), free)
-        whitened -= line @ np.linalg.lstsq(basis @ line, basis @ whitened)[0]
-        whitened = whitened @ np.linalg.svd(whitened, full_matrices=False)[2][: self.k - free].T
-        sizes, directions = np.linalg.eigh(whitened.T @ (basis.T @ basis / len(x)) @ whitened)
-        found = whitened @ directions[:, ::-1] / np.sqrt(sizes.sum())
-        signs = np.sign(np.sqrt(np.arange(2, self.k + 2)) ** 9 @ found)  # which would otherwise depend on the library
-        return {"ends": ends, "map": (found * np.where(signs, signs, 1)).tolist()}
+        """Over these values, its terms are orthogonal to each other and to the line, and their variances sum to 1."""
+        free, distinct = 1 if self.period else 2, np.unique(x % self.period if self.period else x)
+        if len(distinct) <= free:
+            raise ValueError(f"{title}: expected over {free} distinct values, got {len(distinct)}. Leave out the s().")
+        if self.period:
+            knots, values = np.linspace(0, self.period, self.k + 1), np.eye(self.k)[np.arange(self.k + 1) % self.k]
+        else:
+            knots = np.quantile(distinct, np.linspace(0, 1, min(self.k, len(distinct))))
+            values = np.eye(len(knots))
+        places, gaps = self._places(knots, knots), np.pad(np.diff(knots) / np.ptp(knots), 1)
+        bends = self._curves(knots, values)(places, 2) * np.sqrt(gaps[1:] + gaps[:-1])[:, None]
+        _, sizes, directions = np.linalg.svd(bends, full_matrices=False)
+        values, line = values @ directions[:-free].T / sizes[:-free], np.vander(places, free)
+        design, lines = (self.design(x, {"knots": knots, "values": each}) for each in (values, line))
+        trend = np.linalg.lstsq(lines, design)[0]
+        sizes, directions = np.linalg.eigh((design := design - lines @ trend).T @ design / len(x))
+        values = (values - line @ trend) @ directions[:, ::-1] / np.sqrt(sizes.sum())
+        signs = np.where(np.exp(4 * places) @ values < 0, -1, 1)  # which would otherwise depend on the library
+        values[-1] = values[0 if self.period else -1]  # to the last digit
+        return {"knots": knots.tolist(), "values": (values * signs).tolist()}
 
     def design(self, x: np.ndarray, state: State) -> np.ndarray:
-        return self._basis(x, state["ends"]) @ np.array(state["map"])
+        curves, places = self._curves(state["knots"], state["values"]), self._places(x, state["knots"])
+        if self.period:
+            return curves(places)
+        within = places.clip(0, 1)
+        return curves(within) + (places - within)[:, None] * curves([0, 1], 1)[(places > 1) * 1]
 
-    def _basis(self, x: np.ndarray, ends: list[float]) -> np.ndarray:
-        """The B-splines (values, k). Beyond their ends they go on as straight lines."""
-        intervals = self.k if self.period else self.k - 3
-        places = ((x % self.period if self.period else x) - ends[0]) / (ends[1] - ends[0]) * intervals
-        first = np.floor(places).clip(0, intervals - 1).astype(np.int64)
-        within = (places - first).clip(0, 1)
-        powers = np.vander(within, 4, increasing=True)
-        powers[:, 1:] += (places - first - within)[:, None] * np.arange(1, 4) * powers[:, :3]
-        basis = np.zeros((len(x), self.k))
-        np.put_along_axis(basis, (first[:, None] + np.arange(4)) % self.k, powers @ _CUBICS, 1)
-        return basis
+    def _places(self, x: Any, knots: Any) -> np.ndarray:
+        return (np.asarray(x) - knots[0]) / (knots[-1] - knots[0])
+
+    def _curves(self, knots: Any, values: Any) -> Any:
+        ends = "periodic" if self.period else "natural"
+        return scipy.interpolate.CubicSpline(self._places(knots, knots), values, bc_type=ends)
 
     def is_sound(self, state: Any, terms: int) -> bool:
         """Whether it could have learned this, which any file may have held."""
-        if not isinstance(state, dict) or state.keys() != {"ends", "map"}:
+        if not isinstance(state, dict) or state.keys() != {"knots", "values"}:
             return False
-        ends, found = (np.array(state[key], object) for key in ("ends", "map"))
+        knots, values = (np.array(state[key], object) for key in ("knots", "values"))
         return (
-            (ends.shape, found.shape) == ((2,), (self.k, terms))
-            and all(type(value) is float and np.isfinite(value) for value in (*ends, *found.flat))
-            and ends[0] < ends[1]
+            (knots.shape, values.shape) == ((terms + 2,), (terms + 2, terms))
+            and all(type(value) is float and np.isfinite(value) for value in (*knots, *values.flat))
+            and (np.diff(knots) > 0).all()
+            and (not self.period or np.allclose(*values[[0, -1]].astype(float), 0, 1e-15))
         )
