@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from ppl_hmm.data.scans import middles_and_ranges
 from ppl_hmm.model.observations import Sample
@@ -22,17 +21,17 @@ def bounds_of(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
 
 def middle_and_deviation(column: np.ndarray) -> tuple[float, float]:
     """The median of the distinct values, and their median distance from it. A repeated fill value counts once."""
-    distinct = np.unique(column[column == column])
-    if not len(distinct):
+    distinct = np.unique(column)
+    if not len(distinct := distinct[: distinct.searchsorted(np.inf, "right")]):  # NaN comes last
         return 0.0, 0.0
     middle = distinct[len(distinct) // 2]
-    return middle, np.sort(np.abs(distinct - middle))[len(distinct) // 2]
+    return middle, np.partition(np.abs(distinct - middle), len(distinct) // 2)[len(distinct) // 2]
 
 
 def is_ordinary(table: np.ndarray) -> np.ndarray:
     """Which rows hold no value that is wildly far from the rest of its column."""
     found = np.ones(len(table), bool)
-    for column in table.reshape(len(table), -1).T:
+    for column in table.reshape(len(table), -1).T.copy():
         middle, deviation = middle_and_deviation(column)
         found &= ~(np.abs(column - middle) > _WILD * deviation)
     return found if found.any() else ~found
@@ -63,20 +62,23 @@ class Basis(NamedTuple):
 
     @property
     def inverse(self) -> np.ndarray:
-        return solve_triangular(self.root, np.eye(len(self.root)))
+        return np.linalg.inv(self.root)
 
     def orthonormal(self, design: np.ndarray) -> np.ndarray:
         return design @ self.inverse
 
 
-def residuals_of(column: np.ndarray, design: np.ndarray | None) -> np.ndarray:
-    """From one regression over all the states, or else from the mean. NaN where a value is missing or wild."""
-    is_used = (column == column) & is_ordinary(column if design is None else np.column_stack([column, design]))
-    residuals = np.where(is_used, column, np.nan)
-    if is_used.any():
-        terms = np.ones((is_used.sum(), 1)) if design is None else design[is_used]
-        residuals[is_used] -= terms @ np.linalg.lstsq(terms, column[is_used])[0]
-    return residuals
+def residuals_of(numbers: np.ndarray, design: np.ndarray | None) -> np.ndarray:
+    """Of each column, from one regression over all the states or else from the mean. NaN where missing or wild."""
+    terms, columns = np.ones((len(numbers), 1)) if design is None else design, numbers.reshape(len(numbers), -1).T
+    is_used = (columns == columns) & np.array([is_ordinary(column) for column in columns]) & is_ordinary(terms)
+    residuals, alike = np.where(is_used, columns, np.nan), dict[bytes, list[int]]()
+    for place, rows in enumerate(is_used):
+        alike.setdefault(rows.tobytes(), []).append(place)
+    for places in alike.values():  # columns with the same rows share one factorisation
+        if (rows := is_used[places[0]]).any():
+            residuals[places] -= (terms @ np.linalg.lstsq(terms[rows], columns[places][:, rows].T)[0]).T
+    return residuals.T.reshape(numbers.shape)
 
 
 def _grid_of(distinct: np.ndarray) -> float:
@@ -99,9 +101,9 @@ def resolution_of(column: np.ndarray, residuals: np.ndarray, states: int) -> flo
     counts as spread over the shortest stretch that holds as many of the others.
     """
     is_used = residuals == residuals
-    distinct, places, counts = np.unique(column[is_used], return_inverse=True, return_counts=True)
-    if len(distinct) < 2 or counts.max() < 2:
+    if not 1 < len(np.unique(column[is_used])) < is_used.sum():
         return 0.0
+    distinct, places, counts = np.unique(column[is_used], return_inverse=True, return_counts=True)
     padded = np.pad(counts, 1)
     is_atom = counts > 4 + 3 * np.maximum(padded[:-2], padded[2:])
     others = np.sort(residuals[is_used][~is_atom[places]])
@@ -122,7 +124,7 @@ class Noise(NamedTuple):
         """At its floor, a state gives a repeated value a probability of one. Any narrower, and it would give more."""
         columns, ranges = sample.numbers.reshape(len(sample.numbers), -1).T, bounds_of(sample)[1]
         design = None if design is None else Basis.of(design).orthonormal(design)
-        residuals = np.array([residuals_of(column, design) for column in columns])
+        residuals = residuals_of(columns.T, design).T
         scales = np.sqrt(np.nansum(residuals**2, 1) / np.maximum((residuals == residuals).sum(1), 1))
         floors = np.empty(len(columns))
         for place, (column, own) in enumerate(zip(columns, residuals)):
