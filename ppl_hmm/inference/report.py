@@ -155,7 +155,11 @@ class Report(NamedTuple):
         return title, self._listed(table[: 2 * _MOST_ROWS])
 
     def _of_formula(self, link: Any) -> Iterator[Section]:
-        scale = _SCALES.get(link.argument.support)
+        scale, last = _SCALES.get(link.argument.support, ""), link.argument.dims[-1]
+        if link.argument.support == "simplex":
+            are_moves = "move" in link.own
+            stays = "staying" if are_moves and link.allowed.diagonal().all() else "staying, or else the first move"
+            scale += f" against {stays if are_moves else self.fit.params.coords[last][0]}"
         yield f"{link.name} ~ {link.formula.text}" + f", in {scale}" * bool(scale), pd.DataFrame()
         effects = link.effects()
         for name in link.sites():

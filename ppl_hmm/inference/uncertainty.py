@@ -84,12 +84,14 @@ def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> U
     moves, on_boundary = gradients.any(1), ~is_real & (np.abs(curvature.diagonal()) <= _FLAT)
     root, open_directions = _settled(evaluate, point, (curvature + curvature.T) / 2, moves & ~on_boundary)
     spread, sizes = scipy.sparse.csr_array(gradients.T @ root), np.abs(flat(whole))
-    if len(point) < len(whole):  # random effects also vary given the rest
-        spread = scipy.sparse.hstack([spread, _conditional_spread(problem, evaluate, point, params)], "csr")
+    is_effect = np.zeros(len(sizes), bool)
+    if len(point) < len(whole):  # random effects also vary given the rest, even if their scale is on its boundary
+        given = _conditional_spread(problem, evaluate, point, params)
+        spread, is_effect = scipy.sparse.hstack([spread, given], "csr"), np.diff(given.indptr) > 0
     errors = np.sqrt(spread.multiply(spread).sum(1))
     is_open = np.linalg.norm(gradients.T @ open_directions, axis=1) > 0.03 * errors
     is_valid = (errors > 1e-14 * sizes) & (np.abs(gradients[on_boundary]).sum(0) <= 0.01 * sizes) & ~is_open
-    is_valid &= (errors > 1e-9 * sizes) | gradients[is_real].any(0)
+    is_valid = is_valid & ((errors > 1e-9 * sizes) | gradients[is_real].any(0)) | (is_effect & ~is_open)
     spread = scipy.sparse.diags_array((is_valid | is_open) * 1.0) @ spread  # what is on its boundary stays there
     errors = np.where(is_valid, errors, np.nan)
     return Uncertainty(spread.sorted_indices(), by_site(errors, params), by_site(is_open, params), (whole, root))

@@ -152,6 +152,13 @@ def test_a_spline_s_band_is_that_of_its_mixed_model():
     assert f" {8 - penalty @ covariance.diagonal():.1f} " in repr(fit).split("edf")[-1]
 
 
+def test_a_spline_through_a_line_uses_no_degrees_of_freedom():
+    x = np.linspace(0, 1, 100)
+    data = ph.Sequences(pd.DataFrame({"x": x, "y": x + (-1) ** np.arange(100)}), columns="y")
+    printed = repr(ph.fit(ph.HMM(1, emission=ph.Normal(ph.Formula("s(x)"))), data, seed=0))
+    assert printed.split("edf")[-1].splitlines()[1].split()[:2] == ["0", "0"]
+
+
 def test_moves_that_were_never_seen_do_not_bend_the_others_bands():
     labels = np.arange(800) // 20 % 4
     model = ph.HMM(4, np.eye(4)[0], dist.Dirichlet(torch.full((4,), 0.05)), ph.Normal(np.arange(4.0), 1))
