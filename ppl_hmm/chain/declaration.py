@@ -1,6 +1,7 @@
 """One chain as a program declared it: checked, and turned into the arrays that the kernels take."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -213,10 +214,13 @@ class Declaration:
             missing = values.isnan().reshape(len(values), -1)
         if not missing.any():
             return values, None
+        if self._has_columns and (missing.any(1) != missing.all(1)).any():
+            legal = values.detach().gather(0, missing.byte().argmin(0, keepdim=True))  # each column's first
+            return torch.where(missing, legal.nan_to_num(float(values[~missing][0])), values), ~missing.all(1)
         present = ~missing.any(1)
         if partial := torch.nonzero(~present & ~missing.all(1)).flatten().tolist():
             raise ValueError(
-                f"obs, {where(partial[0])}: only part of this step is missing, which a Pyro distribution cannot score. "
+                f"obs, {where(partial[0])}: only part of this step is missing, which this distribution cannot score. "
                 "Use ph.HMM with ph.MultivariateNormal in a verb, or mark the whole step as missing."
             )
         if self._is_counted:
@@ -224,6 +228,13 @@ class Declaration:
         else:
             legal = values[present][0].detach() if present.any() else self._any_legal_value().to(values.dtype)
         return torch.where(present.reshape(-1, *[1] * (values.dim() - 1)), values, legal), present
+
+    @property
+    def _has_columns(self) -> bool:
+        """Whether a step's values are independent, so that each may be missing on its own."""
+        emission = self.emission
+        is_independent = scores_as(emission, dist.Independent) and len(emission.event_shape) == 1
+        return is_independent and not emission.base_dist.event_shape
 
     @property
     def _is_counted(self) -> bool:
@@ -264,15 +275,23 @@ class Declaration:
         def by_step(table: Tensor) -> Tensor:
             return table.reshape(len(values), -1) if self.is_steady else observed.flatten(table, 1)
 
+        def scored(log_prob: Callable[[Any, Tensor], Tensor]) -> Tensor:
+            if present is None or not self._has_columns:
+                return by_step(log_prob(emission, laid_out))
+            with untraced():
+                is_seen = ~observed.values.isnan()  # type: ignore[union-attr]
+                is_seen = (is_seen if self.is_steady else observed.pad(is_seen, False)).unsqueeze(-2)
+            return by_step(torch.where(is_seen, log_prob(emission.base_dist, laid_out), 0.0).sum(-1))
+
         if not is_validating():
-            return by_step(bounded_log_prob(emission, laid_out))
+            return scored(bounded_log_prob)
         if (inside := is_in_support(emission, laid_out)).all():
-            return by_step(exact_log_prob(emission, laid_out))
+            return scored(exact_log_prob)
         # A value beyond one state's bounds is impossible there. One that no parameters could allow is bad input.
         if inside.shape[-1] == 1 < self.states:
             self._refuse_strays(values[codes], by_step(inside)[codes, 0] | (False if present is None else ~present))
         with unvalidated():
-            return by_step(bounded_log_prob(emission, laid_out))
+            return scored(bounded_log_prob)
 
     def _refuse_strays(self, values: Tensor, inside: Tensor) -> None:
         if not inside.all():

@@ -20,8 +20,11 @@ from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.engine.bound_chain import BoundChain
 from ppl_hmm.kernels.emitters import Emitter
 from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
+from ppl_hmm.model.families.bernoulli import Bernoulli
 from ppl_hmm.model.families.categorical import Categorical
 from ppl_hmm.model.families.counted import coded
+from ppl_hmm.model.families.each_column import EachColumn, of_one_column
+from ppl_hmm.model.families.exponential import Exponential
 from ppl_hmm.model.families.mixture import Mixture
 from ppl_hmm.model.families.multivariate_normal import MultivariateNormal
 from ppl_hmm.model.families.normal import Normal
@@ -35,6 +38,7 @@ _FUSED: dict[Any, tuple[str, ...]] = {
     Poisson: ("rate",),
     MultivariateNormal: ("loc", "covariance_matrix"),
 }
+_FUSED_COLUMNS: dict[Any, tuple[str, ...]] = _FUSED | {Bernoulli: ("probs",), Exponential: ("rate",)}
 
 
 def bind_declared(run: Run, name: str, as_logs: bool) -> BoundChain:
@@ -97,10 +101,14 @@ def _emitter(emission: Distribution, steps: Steps) -> Emitter | None:
         if not B.min() >= 0 or any_outside(steps.values, 0, width - 1):
             return None  # the table's checks name the fault
         return _SYMBOLS.emitter({"B": B[None, None]}, coded(steps.values, np.arange(width)))
-    for kind, names in _FUSED.items():
-        if is_exactly(emission, kind.__name__):
-            family = kind(*[as_numpy(getattr(emission, name)) for name in names])
-            return family.emitter(
-                {name: p.values[None, None] for name, p in family.parameters.items()}, family.observe(steps)
-            )
+    inner = of_one_column(emission)
+    is_wide = inner is not emission and emission.event_shape[0] <= EachColumn.most_columns
+    for kind, names in (_FUSED_COLUMNS if is_wide else _FUSED).items():
+        if is_exactly(own := inner if is_wide else emission, kind.__name__) and (
+            "probs" not in names or given_as_probs(own)
+        ):
+            family = kind(*[as_numpy(getattr(own, name)) for name in names])
+            arguments = {name: p.values[None, None] for name, p in family.parameters.items()}
+            family = EachColumn(family) if is_wide else family
+            return family.emitter(arguments, family.observe(steps))
     return None
