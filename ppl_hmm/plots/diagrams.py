@@ -76,10 +76,10 @@ def plot_state_diagram(
         if can_start:
             write(ax, place - np.array([0, 0.17]), f"start {_chance(prob)}", fontsize=6.5 * scale, color=INK, zorder=4)
     curves = {
-        (i, j): _loop(places[i], angles[i]) if i == j else _bow(places[i], places[j], 1.1 if len(states) < 8 else 0.5)
+        (i, j): _loop(places[i], angles[i]) if i == j else _bow(places[i], places[j], 1.1 if len(states) < 8 else 0.4)
         for i, j in np.argwhere((least < A) & ~_is_negligible(A))
     }
-    spots = {(i, j): places[i] + 1.16 * outward[i] for i, j in curves if i == j} | _label_spots(curves, A)
+    spots = {(i, j): places[i] + 1.16 * outward[i] for i, j in curves if i == j} | _label_spots(curves, A, places)
     for move, curve in curves.items():
         _arrow(ax, curve, (0.6 + 2 * widths[move]) * scale, INK if move in spots else FAINT)
         if move in spots:
@@ -110,13 +110,13 @@ def _chance(prob: float) -> str:
     return f"{prob:.3g}" if prob >= 0.1 else f"{prob:.2g}" if prob >= 1e-3 else f"{prob:.0e}".replace("e-0", "e-")
 
 
-def _label_spots(curves: dict[Move, np.ndarray], A: np.ndarray) -> dict[Move, np.ndarray]:
+def _label_spots(curves: dict[Move, np.ndarray], A: np.ndarray, places: np.ndarray) -> dict[Move, np.ndarray]:
     """For the likeliest moves between states, until one's label has no room."""
     moves = sorted((move for move in curves if move[0] != move[1]), key=lambda move: -A[move])[:_MOST_LABELS]
     spots: dict[Move, np.ndarray] = {}
     for move in moves:
         others = [curves[other][::4] for other in moves if other != move]
-        if (spot := _clearest(curves[move], others, list(spots.values()))) is None:
+        if (spot := _clearest(curves[move], places, others, list(spots.values()))) is None:
             break
         spots[move] = spot
     return spots
@@ -168,9 +168,11 @@ def _bow(start: np.ndarray, end: np.ndarray, bend: float) -> np.ndarray:
     return points[(np.hypot(*(points - start).T) > RADIUS) & (np.hypot(*(points - end).T) > RADIUS)]
 
 
-def _clearest(curve: np.ndarray, others: list[np.ndarray], labels: list[np.ndarray]) -> np.ndarray | None:
-    """Where to write on a curve: off the other labels, clear of the other curves, and then near its middle."""
-    spots = curve[np.minimum(np.hypot(*(curve - curve[0]).T), np.hypot(*(curve - curve[-1]).T) - 0.1) > 0.25]
+def _clearest(
+    curve: np.ndarray, places: np.ndarray, others: list[np.ndarray], labels: list[np.ndarray]
+) -> np.ndarray | None:
+    """Where to write on a curve: off the states and other labels, clear of the other curves, and then near its middle."""
+    spots = curve[scipy.spatial.distance.cdist(curve, places).min(1) > RADIUS + 0.3]
     if labels:
         spots = spots[scipy.spatial.distance.cdist(spots / _LABEL, np.array(labels) / _LABEL, "chebyshev").min(1) > 1]
     if not len(spots):

@@ -8,6 +8,7 @@ import ppl_hmm as ph
 from models.noisy_channel import RECEIVED, noisy_channel
 from models.three_dice import sticky_dice
 from models.weather import DAYS, unknown_weather, weather
+from ppl_hmm.inference.dispatch import problem_for
 
 
 @pytest.fixture
@@ -83,3 +84,15 @@ def test_no_label_covers_another_or_shows_a_rounded_zero(count):
     boxes = [text.get_window_extent() for text in ax.texts if text.get_text()]
     assert len(boxes) >= 2 * count + 19 and all(box.count_overlaps(boxes) == 1 for box in boxes)
     assert not any("e-1" in text for text in texts(ax)) and len(ax.lines) == count**2 - 1
+
+
+def test_the_states_that_a_sticky_hdp_does_without_are_left_out(ax):
+    problem = problem_for(ph.HMM(20, A=ph.StickyHDP(), emission=ph.Normal()), np.arange(9.0), "map")
+    used, A = np.arange(20) < 2, np.full((20, 20), 1e-30)
+    A[:, :2], A[:2, :2] = 0.5, [[0.9, 0.1], [0.3, 0.7]]
+    values = problem.completed({"A": A[None], "A_beta": np.where(used, 0.5, 1e-31)[None], "pi": A[:1]}, 1)
+    fit = ph.Fit(problem.params(values), -1.0, np.zeros(1), True, "map", 9, problem)
+    lines = [line.split() for line in repr(fit).splitlines()]
+    assert ["1", "0.3", "0.7"] in lines and not any(line[:1] == ["2"] for line in lines)
+    assert texts(ph.plot_state_diagram(fit, ax=ax))[-4:] == ["0.9", "0.1", "0.3", "0.7"]
+    assert texts(ph.plot_transitions(fit, ax=ax.figure.add_subplot())) == ["0.900", "0.100", "0.300", "0.700"]
