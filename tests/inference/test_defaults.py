@@ -183,3 +183,12 @@ def test_a_coefficient_that_runs_away_loses_only_its_own_error():
     assert_allclose(fit.standard_errors["rate_coef"][0], [a**-0.5, (1 / a + 1 / b) ** 0.5, np.nan], 0.01)
     notes = fit.summary()["note"].filter(like="rate_coef")
     assert notes.astype(bool).tolist() == [False, False, True] and "c" in notes.index[2].partition("site")[2]
+
+
+@pytest.mark.parametrize("loc", ["(1 | id)", "x"])
+def test_under_mle_no_default_floor_holds_up_a_scale_that_collapses(loc):
+    frame = pd.DataFrame({"id": np.arange(200) // 20, "x": np.arange(200) % 2})
+    frame["y"] = np.random.default_rng(0).normal(size=10).round(2)[frame.x if loc == "x" else frame.id]
+    model = ph.HMM(1, emission=ph.Normal(ph.Formula(loc)))
+    with pytest.warns(ph.DegenerateWarning):
+        assert not ph.fit(model, ph.Sequences(frame, columns="y", by="id"), method="mle", seed=0).converged
