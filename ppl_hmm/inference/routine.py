@@ -18,8 +18,10 @@ from ppl_hmm.kernels.jit import Pointer, c_function, inlined
 from ppl_hmm.kernels.plan import ROWS, Plan, make_plan
 from ppl_hmm.kernels.simd import at, keep_alive
 from ppl_hmm.kernels.sweeps import NO_LABELS, Chain
-from ppl_hmm.kernels.transitions import Lanes, lanes_for, make_transitions
+from ppl_hmm.kernels.transitions import Lanes, lanes_for, make_transitions, stride_for
 from ppl_hmm.tape import FOREIGN_SIGNATURE, Foreign
+
+_MOST_WHOLE = 3 * 2**16  # steps times padded states
 
 
 class _Layout(NamedTuple):
@@ -48,7 +50,9 @@ class SummedChain:
         states, targets, steps = declaration.states, declaration.targets, declaration.observed.steps
         rows = codes_of(codes, len(log_probs) - 1)
         lengths, side_by_side = steps.lengths * (weights > 0), 1 if len(which) else ROWS
-        plan = make_plan(steps.offsets[:-1], lengths, weights, states, in_order=False, rows=side_by_side)
+        # This runs on one core, where with few states a sequence is swept whole sooner than its pieces are joined.
+        is_whole = states <= 8 and lengths.max() * stride_for(states) <= _MOST_WHOLE
+        plan = make_plan(steps.offsets[:-1], lengths, weights, states, in_order=is_whole, rows=side_by_side)
         self._layout = _Layout(
             lanes_for(states, targets), states, len(pi), len(A), A.shape[2], targets, rows, which, NO_LABELS, plan
         )
