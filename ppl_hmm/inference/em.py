@@ -13,6 +13,7 @@ from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.guesses import Neighbours, fresh_guesses
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.multistart import RACE_TOL, Optima, best_optima, distinct, escaped, may_rival, race, rank
+from ppl_hmm.inference.split_merge import Proposal, Segmentation
 from ppl_hmm.inference.tracks import Track
 from ppl_hmm.kernels.conjugate import Passes, Statistics
 from ppl_hmm.kernels.dirichlet import Random
@@ -106,7 +107,11 @@ class EM:
     def _race_on(self, track: HMMProblem) -> None:
         self._track, self._neighbours = Copies(track.blocks, self._executor), Neighbours(track)
         self._is_dear = track.steps() * track.blocks.nanoseconds_a_step + track.blocks.nanoseconds_a_pass > _DEAR
-        self.patience = min(2 + self._blocks.states, 4 if self._is_dear else 8)
+        self._is_settled = False
+
+    @property
+    def patience(self) -> int:
+        return min(2 + self._blocks.states, (1 if self._is_settled else 4) if self._is_dear else 8)
 
     def rounds(self, count: int, is_near: bool) -> list[tuple[int, int]]:
         if is_near:
@@ -125,9 +130,11 @@ class EM:
         return Run(self._blocks.pack(problem.with_fixed(given))[0])
 
     def near(self, best: Run, failures: int, rng: np.random.Generator) -> list[Run]:
-        values = self._neighbours.proposed(
-            self._blocks.unpack(best.theta[None]), lambda own: own.proposals(_ESCAPES, failures), rng
-        )
+        def propose(segmentation: Segmentation) -> list[Proposal]:
+            self._is_settled = segmentation.is_settled
+            return segmentation.proposals(_ESCAPES, failures)
+
+        values = self._neighbours.proposed(self._blocks.unpack(best.theta[None]), propose, rng)
         return list(map(Run, self._blocks.pack(values))) if values else []
 
     def advanced(self, runs: list[Run], updates: int) -> list[Run]:

@@ -48,6 +48,11 @@ class Segmentation:
         found[0] = self._every_gain() if not boldness else found[0]
         return [self._arranged(proposal) for proposal in found if proposal]
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the states are so distinct that giving up any would cost far more than a split could gain."""
+        return bool(self._merges) and self._merges[0][0] > 100 + 5 * max([0, *(split.gain for split in self._splits)])
+
     def relabelled(self, order: np.ndarray) -> Proposal:
         return Proposal(np.argsort(order).astype(np.int16)[self.path], order)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ppl_hmm.data.steps import Steps
-from ppl_hmm.model.arrays import Pick, Values, picked
+from ppl_hmm.model.arrays import Array, Arrays, Pick, Values, library_of, like, picked
 from ppl_hmm.model.blocks.count_block import Terms
 from ppl_hmm.model.default_priors import default_beta
 from ppl_hmm.model.families.binomial import binomial_terms, counts_up_to, guessed_probs
@@ -34,6 +34,15 @@ class Bernoulli(Counted):
 
     def terms(self, rows: np.ndarray, trials: np.ndarray | None) -> Terms:
         return binomial_terms(rows, 1)
+
+    def log_probs(self, arguments: Arrays, numbers: np.ndarray, depth: int) -> Array:
+        """A regression's chances are never 0 or 1, so one log a step is enough. A missing step's is that of 1."""
+        if not (self.defines("terms") and self.parameters["probs"].formula):
+            return super().log_probs(arguments, numbers, depth)
+        probs, y = arguments["probs"], numbers.reshape(*numbers.shape[:1], *[1] * depth, *numbers.shape[1:])
+        sign, rest = like(probs, np.nan_to_num(2.0 * y - 1)), like(probs, 1.0 * (y != 1))
+        logs = library_of(probs).log(probs * sign + rest)
+        return logs if numbers.ndim == 1 else logs.sum(-1)
 
     def quick_sample(self, arguments: Values, pick: Pick, rng: np.random.Generator) -> np.ndarray:
         return rng.random(len(pick[-1])) < picked(arguments["probs"], pick)

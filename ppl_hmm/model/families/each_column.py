@@ -154,6 +154,8 @@ class EachColumn(Features, Wrapper):
         return {name: _stacked([own[name] for own in each], self._after[name]) for name in each[0]}
 
     def resolutions(self, sample: Sample, count: int) -> list[float]:
+        if self.is_discrete:
+            return [0.0] * len(sample.extremes[0])
         return [self.family.resolutions(own, count)[0] for own in sample.columns()]
 
     def guess(self, sample: Sample, weights: np.ndarray, rng: np.random.Generator) -> Values:
