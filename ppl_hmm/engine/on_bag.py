@@ -119,7 +119,9 @@ class OnWorkers:
     def __len__(self) -> int:
         return self._results.steps.count
 
-    def __getitem__(self, number: int) -> Path | Probabilities:
+    def __getitem__(self, number: Any) -> Path | Probabilities:
+        if not isinstance(number, int | np.integer):  # only the workers know the names
+            return self._whole[number]
         number = checked_sequence(number, len(self))
         for place, rows in enumerate([] if "_whole" in vars(self) else self._results.sequences):
             if rows.start <= number < rows.stop:
