@@ -83,7 +83,7 @@ def climb(blocks: Blocks, run: Run, updates: int, tol: float, alone: bool = True
     is_compiled = isinstance(blocks.data, Passes) and not (
         may_overshoot or (alone and len(blocks.data.plan.groups) > 1)
     )
-    data: Any = _Counted(blocks.data) if alone and not is_compiled else blocks.data
+    data: Any = blocks.data if is_compiled or (blocks.is_compiled and not alone) else _Counted(blocks.data)
     data, learner = (_Backtracking(data, blocks.learner),) * 2 if may_overshoot else (data, blocks.learner)
     seconds = 1e-9 * (blocks.steps + 1) * blocks.nanoseconds_a_step
     most = min(int(0.3 / seconds) + 50, _MOST_A_CALL) if is_compiled else _MOST_A_CALL  # so that progress shows

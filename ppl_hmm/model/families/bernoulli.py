@@ -37,7 +37,7 @@ class Bernoulli(Counted):
 
     def log_probs(self, arguments: Arrays, numbers: np.ndarray, depth: int) -> Array:
         """A regression's chances are never 0 or 1, so one log a step is enough. A missing step's is that of 1."""
-        if not (self.defines("terms") and self.parameters["probs"].formula):
+        if not (self.defines("terms") and self.parameters["probs"].formula) or (numbers > 1).any():
             return super().log_probs(arguments, numbers, depth)
         probs, y = arguments["probs"], numbers.reshape(*numbers.shape[:1], *[1] * depth, *numbers.shape[1:])
         sign, rest = like(probs, np.nan_to_num(2.0 * y - 1)), like(probs, 1.0 * (y != 1))
