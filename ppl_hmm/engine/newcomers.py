@@ -171,7 +171,7 @@ class Newcomers:
             roots = axes * widths.clip(max=1)[..., None, :] @ turn_back  # no wider than the prior
             slopes = np.vecmat((ahead - behind).clip(-1e6, 1e6) / _STEP / 2, turn)
             means, heights, gains = self._stepped(known, means, np.matvec(roots, slopes))
-            if gains.max() < 1e-4 and update:
+            if gains.max() < 1e-3 and update:
                 break
         precisions = (inverse := np.linalg.inv(roots)).mT @ inverse
         log_shares = heights + np.linalg.slogdet(roots)[1]

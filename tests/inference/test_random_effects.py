@@ -106,3 +106,15 @@ def test_subjects_that_differ_by_far_more_than_the_noise():
     expected = -90 * (np.log(2 * np.pi) + 1) - 87 * np.log(within) - 3 * np.log(between)
     fit = ph.fit(ph.HMM(1, emission=ph.Normal(ph.Formula("1 + (1 | sequence)"))), list(y), method="mle", max_iter=150)
     assert fit.log_likelihood == pytest.approx(expected, abs=1e-3)
+
+
+def test_an_effect_with_a_long_tail_matches_quadrature():
+    counts, z = np.array([0, 1, 40]), np.linspace(-6, 3, 4000)[:, None]
+    frame = pd.DataFrame({"y": counts, "g": range(3)})
+    model = ph.HMM(1, emission=ph.Poisson(ph.Formula("1 + (1 | g)", [[3.0]], scale_prior=[[6.0]])))
+    drawn = draws_of(ph.sample_posterior(model, ph.Sequences(frame, columns="y", by="g"), seed=0), "rate_g_z")
+    weights = softmax(stats.poisson.logpmf(counts, np.exp(3 + 6 * z)) + stats.norm.logpdf(z), 0)
+    mean, mode = (weights * z).sum(0), z[weights.argmax(0), 0]
+    tolerance = 4 * np.sqrt((weights * (z - mean) ** 2).sum(0) / 1000)
+    assert (np.abs(drawn.reshape(-1, 3).mean(0) - mean) < tolerance).all()
+    assert (np.abs(mode - mean) > tolerance)[:2].all()
