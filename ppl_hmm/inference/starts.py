@@ -125,7 +125,13 @@ def _optima(problem: Problem, init: Params | None, rng: np.random.Generator, exe
         return [search.climbed(started_at(problem, search, init, rng), 1000, 1e-6)]
     if start is not None:
         return [search.climbed(search.run_from(start), 1000, 1e-6)]
-    runs = rivals(search.optima(None, rng, seconds=0.2).runs, None)
+    if hmm and hmm.blocks.numerical and not (at_mode := hmm.for_use("map")).blocks.numerical:  # it has Newton steps
+        found = rivals(distinct(EM(at_mode, 1000, executor).optima(None, rng).runs))
+        values = at_mode.blocks.unpack(np.array([run.theta for run in found]))
+        runs = search.advanced(search.runs_at([hmm.sites_of(values, n) for n in range(len(found))], rng), 400)
+    else:
+        runs = search.optima(None, rng, seconds=0.2).runs
+    runs = rivals(sorted(runs, key=rank), None)
     if runs[0].value == -np.inf:
         return runs
     others = [] if hmm and len(hmm.relabeller.symmetry.classes) == 1 else search.relabellings(runs[0], rng)
