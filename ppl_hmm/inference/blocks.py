@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ppl_hmm.inference.chain_blocks import RegressedBlock, chain_block
+from ppl_hmm.inference.chain_blocks import RegressedBlock, chain_block, has_hdp
 from ppl_hmm.inference.density import Density
 from ppl_hmm.inference.numerical import NumericalBlock
+from ppl_hmm.inference.open_passes import WORTH_IT, OpenPasses
 from ppl_hmm.kernels.conjugate import Passes, Priors, Statistics
 from ppl_hmm.kernels.dirichlet import Random
 from ppl_hmm.kernels.emitters import codes_of, make_table
@@ -87,6 +88,8 @@ class Blocks:
                 Passes(lanes_for(self.states), observations, layout.labels, plan, first, column),
                 Priors(self.chain.prior, prior, column),
             )
+            if has_hdp(model) and self.steps * self.states >= WORTH_IT:
+                self.data = OpenPasses(self.data)
         else:
             self._emission = block_of(given._replace(observations=layout.distinct[0], designs=layout.distinct[1]))
         self._columns = slice(column, column + self._emission.width)

@@ -17,6 +17,7 @@ from ppl_hmm.inference.executors import Copies
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.modes import Request
 from ppl_hmm.inference.multistart import RACE_TOL, rivals, unlike
+from ppl_hmm.inference.open_passes import OpenPasses
 from ppl_hmm.inference.output import Drawn, Labelling, Ordered
 from ppl_hmm.inference.problem import NoClosedForm, Problem
 from ppl_hmm.inference.relabel import Symmetry
@@ -49,7 +50,7 @@ def _run(
     thetas, lp, is_here = (
         np.empty((draws, *theta.shape)),
         np.empty(draws),
-        blocks.data is blocks or isinstance(blocks.data, Passes),
+        blocks.data is blocks or isinstance(blocks.data, Passes | OpenPasses),
     )
     loop = compiled_gibbs if isinstance(blocks.data, Passes) and nanoseconds < 2e7 else gibbs
     size = max(1, int(5e7 / (nanoseconds * thin))) if is_here else 1  # short, so that Ctrl-C is heard

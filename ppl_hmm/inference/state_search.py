@@ -19,6 +19,7 @@ from ppl_hmm.inference.gradient_search import Propose
 from ppl_hmm.inference.guesses import Neighbours
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.multistart import Optima
+from ppl_hmm.inference.open_passes import OpenPasses
 from ppl_hmm.inference.output import Estimate
 from ppl_hmm.inference.split_merge import Proposal, Segmentation
 from ppl_hmm.inference.tracks import Track
@@ -91,6 +92,8 @@ def by_search(
     run = search.finish(Run(search.advance(Run(runs[0].theta), int(init is None), 0.0).theta), tol)
     visits, values = blocks.visits(run.theta)[None], blocks.unpack(run.theta[None])
     values, _, by, _ = problem.relabeller.in_order(values, 0, "sorted" if sorts else "raw", visits / visits.sum())
+    if isinstance(blocks.data, OpenPasses):  # the verbs may still put a wild step in a closed state
+        run.log_likelihood = blocks.data.whole.expected(run.theta, False)[0]
     history = np.add(run.history, blocks.log_constant)
     return Estimate(problem.from_hmm(values), run.log_likelihood, history, run.converged, "", by, times)
 

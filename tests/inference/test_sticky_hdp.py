@@ -14,6 +14,8 @@ from pyro import poutine
 from scipy import stats
 
 import ppl_hmm as ph
+from ppl_hmm.inference.dispatch import problem_for
+from ppl_hmm.inference.open_passes import OpenPasses
 from tests.support.common import draws_of, quick_posterior, tensor
 
 SCALARS = ("A_alpha", "A_gamma", "A_kappa")
@@ -107,6 +109,15 @@ def test_it_finds_the_true_states_and_puts_them_first(states):
 def test_the_default_posterior_is_trusted_though_its_unused_states_wander():
     posterior = ph.sample_posterior(hdp(), clear(5, 400).observations, seed=0, progress=False)
     assert posterior.posterior["loc"].std(("chain", "draw"))[5:].min() > 5
+
+
+def test_passes_over_the_open_states_equal_those_over_all():
+    values, labels = clear(5).observations, [20 if step == 3 else None for step in range(1000)]
+    blocks = problem_for(hdp(), ph.Sequences(values, labels=labels), "draw").blocks
+    drawn = {name: own.to_numpy()[0, :3] for name, own in learned(5)[2].posterior.items()}
+    for theta in blocks.pack(drawn):
+        for found, expected in zip(OpenPasses(blocks.data).expected(theta, True), blocks.data.expected(theta, True)):
+            assert_allclose(found, expected, atol=1e-6)
 
 
 def test_a_limit_that_binds_is_told():
