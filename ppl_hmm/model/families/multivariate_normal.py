@@ -64,7 +64,16 @@ class MultivariateNormal(Features, Gaussian):
         """Each pattern of seen columns has its own marginal."""
         if not self._is_built_in:
             return super()._log_probs_by_step(arguments, numbers, depth)
-        seen = numbers == numbers
+        seen, loc, covariance = numbers == numbers, arguments["loc"], arguments["covariance"]
+        is_whole = seen.all(1)
+        if isinstance(loc, np.ndarray) and covariance.shape[1] == 1 and (is_whole == seen.any(1)).all():
+            # One product for each state, where torch would solve a system for each step.
+            whitener = np.linalg.inv(np.linalg.cholesky(covariance[:, 0]))
+            residuals = np.moveaxis(numbers.reshape(len(numbers), *[1] * depth, -1) - loc, 1, -2)
+            whitened = residuals @ whitener.mT
+            constants = np.log(whitener.diagonal(0, -2, -1) / np.sqrt(2 * np.pi)).sum(-1)[..., None]
+            logs = constants - np.einsum("...d,...d", whitened, whitened) / 2
+            return np.moveaxis(np.where(is_whole, logs, 0.0), -1, 1)
 
         def of_pattern(values: dict[str, Tensor], pattern: np.ndarray) -> Tensor:
             kept = torch.from_numpy(np.flatnonzero(pattern))
