@@ -49,6 +49,7 @@ axes["s"].scatter(range(TRIALS), np.full(TRIALS, 1.08), c=[f"C{state}" for state
 axes["c"].set(title="Psychometric curves, with 95% bands", xlabel="signed contrast", ylabel="chance of choosing right")
 axes["w"].set(title="Weights, with 95% intervals", xticks=[0, 1], xticklabels=["bias", "contrast"], xlim=(-0.5, 1.5))
 axes["s"].set(title="The first session, below its true strategies", xlabel="trial", ylabel="probability")
+axes["c"].set_xticks([-1, -0.5, 0, 0.5, 1])
 axes["c"].legend(frameon=False)
 axes["w"].legend(frameon=False, loc="upper left")
 figure.savefig(path := sys.argv[1] if len(sys.argv) > 1 else "glm_hmm.png", dpi=100)

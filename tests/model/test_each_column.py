@@ -158,3 +158,32 @@ def test_chromatin_marks_reach_the_optimum_beyond_chromhmms():
     marks = [(np.repeat(own.pattern, own.bins).to_numpy()[:, None] >> np.arange(10) & 1).astype(bool) for own in runs]
     fit = ph.fit(ph.HMM(3, emission=ph.Independent(ph.Bernoulli())), marks, method="mle", seed=0)
     assert fit.log_likelihood == pytest.approx(-889202.2285, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("emission", "values", "density"),
+    [
+        (
+            ph.Independent(ph.Gamma()),
+            {"mean": [[1, 40], [5, 10]], "sd": [[0.5, 10], [1, 5]]},
+            lambda y, v: stats.gamma.logpdf(y, (v["mean"] / v["sd"]) ** 2, scale=v["sd"] ** 2 / v["mean"]).sum(-1),
+        ),
+        (
+            ph.Independent(ph.Mixture(ph.Poisson())),
+            {"rate": [[[1, 9], [2, 30]], [[20, 50], [8, 15]]], "mixture_weights": np.full((2, 2, 2), 0.5)},
+            lambda y, v: logsumexp(stats.poisson.logpmf(y[..., None], v["rate"]), -1, 0.5).sum(-1),
+        ),
+        (
+            ph.Mixture(ph.Independent(ph.Poisson())),
+            {"rate": [[[1, 9], [2, 30]], [[20, 50], [18, 5]]], "mixture_weights": np.full((2, 2), 0.5)},
+            lambda y, v: logsumexp(stats.poisson.logpmf(y[:, None], v["rate"]).sum(-1), -1, 0.5),
+        ),
+    ],
+    ids=["by gradients", "mixed within columns", "mixed rows"],
+)
+def test_any_family_can_be_repeated_or_mixed(emission, values, density):
+    model, values = ph.HMM(2, PI, A, emission), {name: np.array(value, float) for name, value in values.items()}
+    y = ph.simulate(model, 300, values, seed=0).observations
+    assert (at_truth := ph.log_likelihood(model, y, values)) == pytest.approx(by_hand(density(y[:, None], values)))
+    fit = ph.fit(model, y, seed=0)
+    assert -1 < fit.log_likelihood - at_truth < 1.5 * fit.free_parameters
