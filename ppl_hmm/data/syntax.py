@@ -80,15 +80,21 @@ def blocks_of(text: str) -> tuple[Block, ...]:
 
 
 def _blocks(side: str) -> tuple[Block, ...]:
-    random = [(terms, group.strip("`")) for terms, group in _RANDOM.findall(side)]
-    text = _RANDOM.sub("", side)
-    if "~" in side or "|" in text or len({group for _, group in random}) < len(random):
+    text, shared = _taken_out("shared", side)
+    shared = [f"({each})" if "|" in _RANDOM.sub("", each.strip()) else each.strip() for each in shared]
+    parts = [(text.strip(), False), *((each, True) for each in shared)]
+    random = [
+        _block(terms)._replace(kind="random", label=group.strip("`"), is_shared=is_shared)
+        for part, is_shared in parts
+        for terms, group in _RANDOM.findall(part)
+    ]
+    text, *shared = (_RANDOM.sub("", part).strip().removeprefix("+") for part, _ in parts)
+    if "~" in side or "|" in text + "".join(shared) or len({block.group for block in random}) < len(random):
         raise ValueError("expected only a right-hand side, with each group once, as in 'x + (1 + x | subject)'.")
-    text, shared = _taken_out("shared", text)
     text, offsets = _taken_out("offset", text)
     fixed, penalised = _parametric(text, is_shared=False)
     blocks = [fixed]
-    if shared:
+    if shared := list(filter(None, shared)):
         common, more = _parametric(text := " + ".join(shared), is_shared=True)
         penalised += more
         if "1" in map(str.strip, text.split("+")):
@@ -104,7 +110,7 @@ def _blocks(side: str) -> tuple[Block, ...]:
         if _LAGS.search(total):
             raise ValueError("an offset is one number a step, so it cannot hold lags(...). Add up lag(column, steps).")
         blocks.append(_without_intercept(_block(_as_one_term(total)))._replace(kind="offset", label="offset"))
-    blocks += [_block(terms)._replace(kind="random", label=group) for terms, group in random]
+    blocks += random
     labels = [block.label for block in blocks + penalised]
     if twice := {label for label in labels if labels.count(label) > 1}:
         raise ValueError(f"two of its parts would both be named {min(twice)!r}. Drop one, or rename its column.")

@@ -18,6 +18,7 @@ from ppl_hmm.model.groups import grouped_sites, tied_together
 from ppl_hmm.model.layout import Layout
 from ppl_hmm.model.structure import Structure
 from ppl_hmm.model.tables import count_draws, draws_at
+from ppl_hmm.model.transitions.markov import StateSpace
 
 MOST_NEW = 100  # effects that share sequences. Their curvature takes half the square of that in likelihoods
 _POINTS, _FEWEST_POINTS = 1024, 16  # for all the parameters' draws, and for each
@@ -49,9 +50,12 @@ class _Peaks(NamedTuple):
 
 
 class Newcomers:
-    """`known` are values for the members that the model had before. Points are (points, draws, sets, effects)."""
+    """`known` are values for the members that it had before, and `bind` takes values and perhaps a state space.
 
-    def __init__(self, model: Structure, layout: Layout, known: Values, bind: Callable[[Values], BoundModel]) -> None:
+    Points are (points, draws, sets, effects).
+    """
+
+    def __init__(self, model: Structure, layout: Layout, known: Values, bind: Callable[..., BoundModel]) -> None:
         self._model, self._steps, self.known, self._bind = model, layout.steps, known, bind
         self._places: dict[str, np.ndarray] = {}  # of each site's new entries, among those of all the sites
         self._scales, groups, total = {}, [], 0
@@ -105,7 +109,7 @@ class Newcomers:
         firsts = np.searchsorted(self._owners[order], self._owners[order])
         for known, noise in self._parts(max(2 * _POINTS // count_draws(self.known), 1)):
             points, log_ratios = self._proposed(known, noise, powers, np.full(len(powers), 1 / len(powers)), rng)
-            chains = self._bind(self._at(known, points)).chains()
+            chains = self._bound_at(known, points).chains()
             for chain, log_ratio in zip(chains, log_ratios.reshape(-1, len(self._sets))):
                 logs = chain.space.marginal(chain.messages(backward=False), np.logaddexp).clip(-1e200)
                 own = chain.weighted(np.logaddexp.reduce(logs[lasts], 1) * (steps.lengths > 0))[order].clip(-1e10)
@@ -131,12 +135,21 @@ class Newcomers:
         draws = np.tile(np.arange(points.shape[1]), len(points))
         return self._with(draws_at(known, draws), points.reshape(-1, *self._sets.shape))
 
+    def _bound_at(self, known: Values, points: np.ndarray) -> BoundModel:
+        return self._bind(self._at(known, points), self._space)
+
+    @cached_property
+    def _space(self) -> StateSpace:
+        """Stays are followed half as far again as a typical member needs. A search at every point would be dear."""
+        reach = self._bind(self._with(self._central, np.zeros((1, *self._sets.shape)))).first.space.reach
+        return self._model.state_space(min(reach * 3 // 2, int(self._steps.lengths.max())))
+
     def _log_likelihoods(self, known: Values, points: np.ndarray) -> np.ndarray:
         """Of each set's sequences, at points (..., draws, sets, effects)."""
         flat, found = points.reshape(-1, *points.shape[-3:]), []
         size = max(1, _MOST_ENTRIES // (flat[0].size + flat.shape[1] * sum(v[0].size for v in known.values())))
         for start in range(0, len(flat), size):
-            batches = self._bind(self._at(known, flat[start : start + size])).batches()
+            batches = self._bound_at(known, flat[start : start + size]).batches()
             found += [batch.log_likelihoods().clip(-1e200) @ self._totals for batch in batches]
         return np.concatenate(found).reshape(points.shape[:-1])
 

@@ -189,6 +189,8 @@ class Simulator:
                 path[rows] = space.after(path[rows - 1], draw_categories(probs, self._rng))
             elif first is None:
                 designs = designs_at(model, model.initial.reads(model.transitions), covariates, rows)
+                if "first" in self._layout.starting:
+                    designs = taken(self._layout.starting, covariates.sequence[rows])
                 probs = initial_at(model, values, designs, space, own)[0]
                 path[rows] = draw_categories(np.broadcast_to(probs, (len(rows), space.size)), self._rng)
             else:

@@ -70,9 +70,10 @@ class _Standardising(Transform):
         return self._stretched(self._in_blocks(free))[1].log()[..., 0] - self._root.diagonal(0, -2, -1).log()
 
 
-def _fixed_part(mimics: Tensor, coefficients: Tensor) -> Tensor:
-    """The fixed coefficients (..., terms) as each group's own (groups, ..., its terms)."""
-    return (mimics[:, None] * coefficients.reshape(-1, 1, coefficients.shape[-1])).sum(-1)
+def _fixed_part(mimics: Tensor, coefficients: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The fixed coefficients (..., terms) as effects of this shape. One that states share stands in for their mean."""
+    own = coefficients.reshape(-1, math.prod(shape[1:-1]), 1, coefficients.shape[-1]).mean(0)
+    return (mimics[:, None] * own).sum(-1)
 
 
 def _given(
@@ -89,7 +90,7 @@ def _given(
         return _Standardising(
             information, pull, scale[..., None].expand(shape).reshape(pull.shape[1:]), stretches, shape
         )
-    pull = pull - (information * _fixed_part(mimics, coefficients).reshape(*pull.shape[:-1], 1, -1)).sum(-1)
+    pull = pull - (information * _fixed_part(mimics, coefficients, shape).reshape(*pull.shape[:-1], 1, -1)).sum(-1)
     return _Standardising(information, pull, scale.reshape(pull.shape[1:]), stretches, shape)
 
 
@@ -130,7 +131,7 @@ def standardised(problem: HMMProblem, start: Sites, rng: np.random.Generator | N
         information = (directions * sizes.clip(0)[..., None, :]) @ directions.mT / scale[..., None] / scale[:, None]
         own, mimics = scale * x[entries], _mimics(designs[0], designs[number], len(z)) if is_grouped else None
         if mimics is not None:
-            own += _fixed_part(mimics, torch.tensor(values[f"{name}_coef"][0])).numpy().reshape(entries.shape)
+            own += _fixed_part(mimics, torch.tensor(values[f"{name}_coef"][0]), z.shape).numpy().reshape(entries.shape)
         pull, sites = (slope + x)[entries] / scale + np.matvec(information, own), (f"{name}_coef", scale_site)
         transforms[site] = partial(_given, torch.tensor(information), torch.tensor(pull), mimics, sites, z.shape)
         precision = np.eye(size) + scale[..., None] * information * scale[:, None]

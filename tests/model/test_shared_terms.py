@@ -84,6 +84,17 @@ def test_a_shared_lag_is_simulated_in_one_pass():
     assert_allclose(y[2:], np.resize([1, 2], 7) + np.resize([0.1, -0.2], 7) * y[:-2] + 0.5 * y[1:-1], atol=1e-7)
 
 
+@pytest.mark.parametrize("text", ["shared(x) + shared(1 | site)", "shared(x + (1 | site))", "shared((1 | site) + x)"])
+def test_a_shared_random_effect_moves_every_state_alike(frame, text):
+    effects, values = np.array([1.0, -2, 0.5]), {"A": [[0.9, 0.1], [0.2, 0.8]], "loc_coef": [[0], [4]], "scale": 1}
+    values |= {"loc_shared_coef": [1.5]}
+    found = ph.log_likelihood(
+        regression(text), read(frame), values | {"loc_site_scale": [2], "loc_site_z": effects[:, None]}
+    )
+    rest = frame.assign(y=frame.y - 2 * effects[pd.factorize(frame.site)[0]])
+    assert found == pytest.approx(ph.log_likelihood(regression("shared(x)"), read(rest), values))
+
+
 def test_an_offset_makes_a_count_a_rate(frame):
     def rates(states, days=frame.days, **options):
         model = ph.HMM(states, emission=ph.Poisson(ph.Formula("offset(log(days))")))
