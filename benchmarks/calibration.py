@@ -172,13 +172,14 @@ def structured(name, count, weight=1):
 
 
 def continuous_time(count, weight=1):
-    """Misclassified states at irregular visits."""
-    rates = ph.ContinuousTime(ph.Partial([[0, None, 0], [None, 0, None], [0, 0, 0]], dist.Gamma(3.0, 8.0)))
+    """Misclassified states at irregular visits, and exactly timed deaths."""
+    rates = ph.ContinuousTime(ph.Partial([[0, None, 0], [None, 0, None], [0, 0, 0]], dist.Gamma(3.0, 8.0)), exact=2)
     errors = ph.Partial([[None, None, 0], [None, None, 0], [0, 0, 1]], dist.Dirichlet(2 + 10 * torch.eye(3)))
     model, ranks, rng = ph.HMM(3, [0.8, 0.2, 0], rates, ph.Categorical(errors)), [], np.random.default_rng(0)
     for seed in range(count):
         frame = pd.DataFrame({"id": np.arange(STEPS) // 4, "time": rng.exponential(1, STEPS).cumsum(), "y": None})
-        frame["y"] = (truth := ph.simulate(model, ph.Sequences(frame, by="id", time="time"), seed=rng)).observations
+        seen = (truth := ph.simulate(model, ph.Sequences(frame, by="id", time="time"), seed=rng)).to_frame()
+        frame = frame.loc[seen.index].assign(time=seen.time, y=seen.observation)
         data = ph.Sequences(frame, by="id", time="time", weights=[weight] * (STEPS // 4))
         ranks.append(ranks_in(sample(model, data, seed, warmup=100, thin=3), truth.params, 1)[0])
     return Outcome(np.array(ranks)[:, np.ptp(ranks, axis=0) > 0], np.zeros(0))

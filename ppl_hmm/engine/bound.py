@@ -27,6 +27,7 @@ class BoundModel:
     """There are two: an HMM's and a program's. It reads its data once."""
 
     count: int  # of the draws
+    is_continuous = False  # in time
     knows_columns = False  # whether its `columns` are the data's. A program may make anything of those
 
     # Its chain.

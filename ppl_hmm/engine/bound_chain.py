@@ -56,9 +56,11 @@ class BoundChain:
 
     def held_out(self, sees_later: bool) -> tuple[np.ndarray, np.ndarray]:
         """Each step's state probabilities (steps, K) and log density, given the earlier steps or all the others."""
-        owners = self.space.path(np.arange(self.space.size))
-        probs, logs = held_out(self.chain, self.steps.offsets, self.labels, owners, sees_later)
-        if (silent := self.space.silent) is not None:  # a step with an observation is in none of those
+        owners, silent, labels = self.space.path(np.arange(self.space.size)), self.space.silent, self.labels
+        if silent is not None:  # the record of an exactly timed state is an observation, and so is not given
+            labels = np.where(np.append(silent, False)[labels], -1, labels).astype(labels.dtype)
+        probs, logs = held_out(self.chain, self.steps.offsets, labels, owners, sees_later)
+        if silent is not None:  # a step with an observation is in none of those
             probs = np.where(silent, 0.0, probs + 1e-300)
             probs /= np.maximum(probs.sum(1, keepdims=True), 1e-300)
         return self.space.marginal(probs), logs

@@ -26,6 +26,7 @@ from ppl_hmm.engine.newcomers import Newcomers, has_newcomers
 from ppl_hmm.engine.params import Draws, first_of
 from ppl_hmm.engine.results import Simulated
 from ppl_hmm.engine.simulation import Simulator
+from ppl_hmm.engine.visits import as_visits
 from ppl_hmm.kernels.draws import Stacked
 from ppl_hmm.kernels.emitters import codes_of
 from ppl_hmm.model.arrays import Values, as_tensors, packed
@@ -34,7 +35,7 @@ from ppl_hmm.model.exact_times import as_recorded, silenced
 from ppl_hmm.model.families.family import Measure
 from ppl_hmm.model.hmm import HMM
 from ppl_hmm.model.layout import Layout, lay_out, own_lag, taken
-from ppl_hmm.model.observations import Column
+from ppl_hmm.model.observations import Column, Observations
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.tables import (
     FIRST_LEFT,
@@ -83,11 +84,10 @@ def _as_seen(model: HMM, layout: Layout, paths: np.ndarray, numbers: np.ndarray)
     numbers = as_recorded(model, paths, numbers)
     if "first" not in layout.starting:
         return numbers
-    (first,), numbers, rows = layout.starting["first"], numbers.astype(float), layout.steps.offsets[:-1]
-    if "held" in layout.moving:
-        is_held = layout.moving["held"][0].matrix[:, 0] > 0
-        rows, numbers[:, np.roll(is_held, -1)] = rows + np.add.reduceat(is_held * 1, rows), np.nan
-    numbers[:, rows] = np.where(np.isnan(first.matrix), numbers[:, rows], first.matrix)
+    (first,), numbers, steps = layout.starting["first"], numbers.astype(float), layout.steps
+    numbers[:, np.arange(len(steps.values)) < layout.firsts.repeat(steps.lengths)] = np.nan
+    rows, kept = layout.firsts[first.exists], first.matrix[first.exists]
+    numbers[:, rows] = np.where(np.isnan(kept), numbers[:, rows], kept)
     return numbers
 
 
@@ -164,7 +164,8 @@ class BoundHMM(BoundModel):
             {name: np.array(value[0]) for name, value in model.reported(model.fixed_values).items()}, model.coords()
         )
         steps = replace(steps, columns=tuple(layout.covariates.observed)) if model.emission.event_dim else steps
-        return Simulated(steps, model.states, paths[0], _shown(model, numbers[0]), known)
+        drawn = Simulated(steps, model.states, paths[0], _shown(model, numbers[0]), known)
+        return as_visits(drawn, model, layout, rng) if model.transitions.is_continuous else drawn
 
     @classmethod
     def from_prior(
@@ -268,6 +269,18 @@ class BoundHMM(BoundModel):
     def columns(self) -> list[Column]:  # type: ignore[override]
         return self.model.emission.column_kinds()
 
+    @property
+    def is_seen(self) -> np.ndarray:
+        return super().is_seen | self.layout.is_record(self.model)
+
+    def atoms(self) -> tuple[np.ndarray, np.ndarray]:
+        probabilities, densities = super().atoms()
+        return probabilities, densities | self.layout.is_record(self.model)[:, None]
+
+    @property
+    def is_continuous(self) -> bool:  # type: ignore[override]
+        return self.model.transitions.is_continuous
+
     def is_lagged(self) -> bool:
         return own_lag(self.model, self.layout.covariates) > 0
 
@@ -294,7 +307,19 @@ class BoundHMM(BoundModel):
 
     def replicates(self, rng: np.random.Generator, *, feeds_back: bool = True) -> np.ndarray:
         layout = self._layout_to_draw()
+        if self.model.transitions.exact:
+            paths = self._paths_given_records(rng)
+            return _as_seen(self.model, layout, paths, self.emitted_on(paths, rng))
         return _as_seen(self.model, layout, *Simulator(self.model, layout, self.values, rng).from_start(feeds_back))
+
+    def _paths_given_records(self, rng: np.random.Generator) -> np.ndarray:
+        """The rows' own times tell of exactly timed states, so a replicate on those rows must keep their records."""
+        labels = np.where(self.layout.is_record(self.model), self.layout.labels, -1).astype(self.layout.labels.dtype)
+        blank = replace(self.layout, observations=Observations(np.full_like(self.numbers, np.nan)), labels=labels)
+        paths, ends = np.empty((self.count, len(labels)), np.int64), np.arange(self.count + 1)
+        for batch in BoundHMM(self.model, blank, self.values, self.space).batches():
+            batch.draw_paths(ends[batch.numbers.start : batch.numbers.stop + 1], rng, paths)
+        return paths
 
     def emitted_on(self, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         simulator = Simulator(self.model, self._layout_to_draw(), self.values, rng)

@@ -77,8 +77,16 @@ def lengthened(model: HMM, steps: Steps, horizon: Horizon, timed: Steps | None =
     later, lasts = later.reset_index(drop=True), known.iloc[np.repeat(steps.offsets[1:] - 1, count)]
     reads = model.reads(model.emitted, groups=False)
     reads += [(name, lag + model.transitions.lag) for name, lag in model.reads(model.moved, groups=False)]
+    times = None if ahead is None else times_ahead(steps, ahead)
+    if times is not None and future is not None and all(lag >= count for _, lag in reads):
+        raise ValueError(
+            "future: the row at the start of a gap drives it, so the data's last row does, and these are never read. "
+            "Change that row, or put an earlier time before this one."
+        )
+    if times is not None and (clock := (timed or steps).time_column) in known.columns:
+        later[clock] = times.array
     for name in known.columns.difference(later.columns):
-        is_held = ahead is not None and known[name].groupby(steps.positions()[0]).nunique().max() <= 1
+        is_held = times is not None and _never_changes(known[name], steps)
         if not is_held and any(read == name and lag < count for read, lag in reads):
             raise ValueError(
                 f"future: the model reads the covariate {name!r}, so it needs its next {count} values. "
@@ -86,9 +94,14 @@ def lengthened(model: HMM, steps: Steps, horizon: Horizon, timed: Steps | None =
             )
         later[name] = lasts[name].array  # it never changes, as a sequence's group; or these rows are never read
     places = np.where(rows < 0, len(known) + (rows < 0).cumsum() - 1, rows)
-    if ahead is not None:
-        longer.times = cast(pd.Index, steps.times).append(times_ahead(steps, ahead))[places]
+    if times is not None:
+        longer.times = cast(pd.Index, steps.times).append(times)[places]
     return replace(longer, frame=pd.concat([known, later[known.columns]], ignore_index=True), rows=places)
+
+
+def _never_changes(column: pd.Series, steps: Steps) -> bool:
+    """Within a sequence. A lone row cannot show that, nor can the last few of a stream."""
+    return steps.lengths.max() > 1 and not steps.continues and column.groupby(steps.positions()[0]).nunique().max() <= 1
 
 
 def covariates_in(model: HMM, steps: Steps) -> pd.DataFrame:

@@ -63,7 +63,8 @@ class GradientSearch:
         cost = (_EVALUATIONS_A_START + 3 * min(self._density.dimension, 300)) * self._density.seconds
         count = int(np.clip(seconds / cost, 6, 32)) if self._density.needs_search else 1
         self._sends_scouts = restarts is None and count > _SCOUTS and seconds > 1
-        return best_optima(self, restarts or count, rng)
+        found = best_optima(self, restarts or count, rng)
+        return found if restarts or count > 1 else found._replace(times_found=0)
 
     def rounds(self, count: int, is_near: bool) -> list[tuple[int, int]]:
         if self._density.seconds > _DEAR:

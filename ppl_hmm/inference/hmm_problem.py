@@ -13,6 +13,7 @@ from ppl_hmm.data.steps import Steps
 from ppl_hmm.engine.bound_hmm import BoundHMM
 from ppl_hmm.inference.blocks import Blocks
 from ppl_hmm.inference.density import Density
+from ppl_hmm.inference.diagnostics import DegenerateWarning, warn
 from ppl_hmm.inference.output import Labelling, Ordered, StateAxes, Variables, describe_priors, layout_of
 from ppl_hmm.inference.parted_density import PartedDensity, is_parted
 from ppl_hmm.inference.problem import Occupancy
@@ -221,6 +222,13 @@ class HMMProblem:
         model, kinds = self.model, self.model.emission.column_kinds()
         is_empty = np.isnan(self.outline.extremes[0]) if len(kinds) > 1 else [not self.outline.sample.is_seen.any()]
         sites = [site for name in model.emitted for site in model.links[name].sites()]
+        for state in np.flatnonzero(model.transitions.is_exact & model.transitions.allowed.any(0)):
+            if state not in self.layout.labels:
+                warn(
+                    f"No row records the exactly timed state {model.states[state]!r}, so nobody is taken to have "
+                    "entered it. A record is its name as the observation, or a label: Sequences(labels=...).",
+                    DegenerateWarning,
+                )
         for place in np.flatnonzero(is_empty):
             name = kinds[place].name if kinds[place].name is not None else place if len(kinds) > 1 else model.column
             # All the emission's sites, unless they are named after the columns. The longest name that fits owns one.

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_hmm.data.steps import Steps, without_values
-from ppl_hmm.data.symbols import Alphabet, plain
+from ppl_hmm.data.symbols import Alphabet, is_blank, plain
 from ppl_hmm.data.terms import Design
 from ppl_hmm.data.times import gaps_into
 from ppl_hmm.model.parameters import Parameter
@@ -33,11 +33,11 @@ class Records(NamedTuple):
 
     @classmethod
     def of(cls, model: Structure, steps: Steps, labels: np.ndarray) -> "Records":
-        transitions: Any = model.transitions
+        transitions = model.transitions
         if not transitions.exact:
             return cls.none_in(steps, labels)
         labels = labels if len(labels) else np.full(len(steps.values), -1, labels.dtype)
-        named, position = _named_states(model, steps, has_labels=labels.max() >= 0), steps.positions()[1]
+        named, (sequence, position) = _named_states(model, steps), steps.positions()
         for step in np.flatnonzero((named >= 0) & (labels >= 0) & (labels != named))[:1]:
             raise ValueError(
                 f"labels, {steps.where(step, 'labels')}: the label is {model.states[labels[step]]!r}, but the "
@@ -46,6 +46,10 @@ class Records(NamedTuple):
         labels = np.maximum(labels, named)
         states = np.where(np.append(transitions.is_exact, False)[labels], labels, IN_NONE)
         is_ahead = position >= np.repeat(steps.lengths - steps.to_come, steps.lengths)
+        if model.initial.is_conditional and not steps.continues:  # a sequence then begins at its first observation
+            is_known = (labels >= 0) | ~is_blank(steps.values).reshape(len(labels), -1).all(1)
+            so_far = np.append(0, is_known.cumsum())
+            position = position - np.bincount(sequence, so_far[1:] == so_far[steps.offsets[sequence]])[sequence]
         is_final = np.append(transitions.is_absorbing, False)[states]
         for step in 1 + np.flatnonzero(is_final[:-1] & (position[1:] > 0) & ~is_ahead[1:])[:1]:
             raise ValueError(
@@ -53,9 +57,12 @@ class Records(NamedTuple):
                 "exactly timed and never left. Drop the rows after that, or correct their times."
             )
         if transitions.is_exact.all():  # then no record means no move
-            states = states[np.maximum.accumulate(np.where((states >= 0) | (position == 0), np.arange(len(states)), 0))]
+            states = states[np.maximum.accumulate(np.where((states >= 0) | (position <= 0), np.arange(len(states)), 0))]
         # A record that repeats the one before says that nothing has happened since.
-        is_entry, states = (states >= 0) & (states != np.roll(states, 1)), np.where(is_ahead, NOT_RECORDED, states)
+        is_entry, states = (
+            (states >= 0) & (states != np.roll(states, 1)),
+            np.where(is_ahead | (position < 0), NOT_RECORDED, states),
+        )
         values = without_values(steps.values, (states >= 0) & (labels >= 0))
         return cls(
             replace(steps, values=values),
@@ -79,26 +86,23 @@ class Records(NamedTuple):
         return Design(logs[:, None], np.ones(len(logs), bool), None, {})
 
 
-def _named_states(model: Structure, steps: Steps, *, has_labels: bool) -> np.ndarray:
-    """The exactly timed state that each observation names, or -1.
+def can_name(model: Structure, name: Any) -> bool:
+    """Whether an observation may name this state. Among measurements, a small whole number is only a measurement."""
+    are_symbols = all(kind.symbols is not None for kind in model.emission.column_kinds())
+    return (are_symbols and not model.emission.event_dim) or name not in range(len(model.states) + 1)
 
-    Among measurements a number names one only if nothing else records it, and it is always the last of a sequence.
-    """
-    named, transitions = np.full(len(steps.values), -1, np.int16), model.transitions
-    if model.emission.event_dim:
-        return named
-    are_symbols, values = model.emission.column_kinds()[0].symbols is not None, steps.values.reshape(-1)
+
+def _named_states(model: Structure, steps: Steps) -> np.ndarray:
+    """The exactly timed state that each step names in any of its columns, or -1."""
+    named, values = np.full(len(steps.values), -1, np.int16), steps.values.reshape(-1)
     codes, found = pd.factorize(values) if values.dtype.kind not in "iuf" else (None, ())
-    for name in transitions.exact:
+    for name in (name for name in model.transitions.exact if can_name(model, name)):
         if codes is None:
             is_own = values == (pd.to_numeric(name, errors="coerce") if isinstance(name, str) else name)
         else:
             own = Alphabet([name])
             is_own = np.array([*(own.number_of(plain(value)) == 0 for value in found), False])[codes]
-        if not (are_symbols or isinstance(name, str)):
-            is_last = np.isin(np.flatnonzero(is_own), steps.offsets[1:] - 1 - steps.to_come)
-            is_own &= is_last.all() and not (has_labels or model.states.is_range or model.emission.is_discrete)
-        named[is_own] = model.states.index(name)
+        named[is_own.reshape(len(named), -1).any(1)] = model.states.index(name)
     return named
 
 
@@ -118,7 +122,7 @@ def as_recorded(model: Structure, paths: np.ndarray, numbers: np.ndarray) -> np.
 
 def silenced[Model: Structure](model: Model) -> Model:
     """With the emission's parameters fixed in the exactly timed states, where there is nothing to learn of them."""
-    transitions: Any = model.transitions
+    transitions = model.transitions
     if not transitions.exact:
         return model
     sites = [model.parameters[site] for name in model.emitted for site in model.links[name].sites()]

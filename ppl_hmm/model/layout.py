@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl_hmm.data.covariates import Covariates, distinct_rows
 from ppl_hmm.data.scans import extremes_of
-from ppl_hmm.data.steps import Steps
+from ppl_hmm.data.steps import Steps, without_values
 from ppl_hmm.data.terms import Design
 from ppl_hmm.kernels.emitters import codes_of, read_only
 from ppl_hmm.kernels.sweeps import NO_LABELS
@@ -75,6 +75,9 @@ class Layout:
     moving: Designs = field(default_factory=dict)
     starting: Designs = field(default_factory=dict)  # with a row for each sequence
     covariates: Any = None  # unless nothing reads them
+    firsts: np.ndarray = field(
+        default_factory=lambda: np.zeros(0, np.int64)
+    )  # the steps that a start is conditioned on
     is_starved: bool = False  # whether there are observations, but none has its lags
 
     @cached_property
@@ -145,10 +148,21 @@ class Layout:
         is_seen = is_seen.any(1) if is_seen.shape[1] > 1 and not is_seen.all() else is_seen[:, 0]
         return is_seen.take(codes.at(steps)) if codes else is_seen
 
+    def is_record(self, model: Structure) -> np.ndarray:
+        """Which steps are known to be in an exactly timed state, apart from those that the start is conditioned on."""
+        if not len(self.labels):
+            return np.zeros(len(self.steps.values), bool)
+        found = np.append(model.transitions.is_exact, False)[self.labels]
+        found[self.firsts] = False
+        return found
+
     def count_seen(self) -> float:
         """How many steps have a value or a label, each counted by its sequence's weight."""
         blocks = [slice(first, first + _BLOCK) for first in range(0, len(self.steps.values), _BLOCK)]
-        return sum(count_seen(self.is_seen(rows), self.labels[rows], self.steps, rows.start) for rows in blocks)
+        total = sum(count_seen(self.is_seen(rows), self.labels[rows], self.steps, rows.start) for rows in blocks)
+        if len(self.firsts) and len(self.labels):
+            total -= float(self.steps.copies @ ((self.labels[self.firsts] >= 0) & (self.steps.lengths > 0)))
+        return total
 
 
 def count_seen(is_seen: np.ndarray, labels: np.ndarray | None, steps: Steps, first: int = 0) -> float:
@@ -182,7 +196,8 @@ def lay_out[Model: Structure](
     if model.transitions.exact and not is_drawn:
         layout.emitting["record"] = [records.log_factors()]
     if model.initial.is_conditional and not steps.continues and (has_data or not is_drawn):
-        given, is_before = _first_observations(model, layout, is_seen) if not is_drawn else _kept_firsts(model, steps)
+        layout.firsts, given = _kept_firsts(model, steps) if is_drawn else _first_observations(model, layout, unlagged)
+        is_before = np.arange(count) <= layout.firsts[read.sequence]
         is_moved_into, is_seen = is_moved_into & ~is_before, is_seen & ~is_before
     is_acting = is_moved_into | model.initial.is_stationary
     layout.moving, unmoved = _designs_where(model, model.moved, read, is_acting, model.transitions.lag)
@@ -209,31 +224,29 @@ def lay_out[Model: Structure](
     return silenced(model if codings == model.codings else with_codings(model, codings)), layout
 
 
-def _first_observations(model: Structure, layout: Layout, is_seen: np.ndarray) -> tuple[Designs, np.ndarray]:
-    """Each sequence's first step with a value or a label, as designs; and which steps come no later than that.
+def _first_observations(model: Structure, layout: Layout, unlagged: np.ndarray) -> tuple[np.ndarray, Designs]:
+    """Each sequence's first step with a value or a label, or else its last; and the designs there.
 
     The design "first" holds its numbers, and as groups its label. Until then the chain is held still.
     """
-    steps, labels = layout.steps, layout.labels
-    is_known = is_seen | (labels >= 0) if len(labels) else is_seen
-    known, (sequence, position) = np.append(np.flatnonzero(is_known), len(is_known)), steps.positions()
+    steps, labels, is_known = layout.steps, layout.labels, layout.is_seen(slice(None))
+    is_known = is_known | (labels >= 0) if len(labels) else is_known
+    known = np.append(np.flatnonzero(is_known), len(is_known))
     rows = np.minimum(known[np.searchsorted(known, steps.offsets[:-1])], steps.offsets[1:] - 1).clip(0)
-    is_before = np.arange(len(is_known)) <= rows[sequence]
-    for step in np.flatnonzero(is_before & (position > 0))[: bool(model.transitions.families())]:
+    for step in steps.offsets[:-1][rows > steps.offsets[:-1]][: bool(model.transitions.families())]:
         raise ValueError(
-            f'data, {steps.where(step - 1)}: with durations and pi="conditional", a sequence must begin with an '
+            f'data, {steps.where(step)}: with durations and pi="conditional", a sequence must begin with an '
             "observation. Drop the rows before it."
         )
     numbers, own, _ = layout.excerpt(rows)
-    return taken(layout.emitting, rows) | {"first": [Design(numbers, is_known[rows], own, {})]}, is_before
+    first = Design(without_values(numbers, unlagged[rows]), is_known[rows] & (steps.lengths > 0), own, {})
+    return rows, taken(layout.emitting, rows) | {"first": [first]}
 
 
-def _kept_firsts(model: Structure, steps: Steps) -> tuple[Designs, np.ndarray]:
+def _kept_firsts(model: Structure, steps: Steps) -> tuple[np.ndarray, Designs]:
     """The same from data that stand behind a simulation. A sequence with none starts at its first row."""
     layout = lay_out(model, steps)[1]
-    (first,), (sequence, position) = layout.starting["first"], steps.positions()
-    is_held = layout.moving["held"][0].matrix[:, 0] > 0 if "held" in layout.moving else False
-    return layout.starting, (position == 0) | (is_held & first.exists[sequence])
+    return np.where(layout.starting["first"][0].exists, layout.firsts, steps.offsets[:-1]), layout.starting
 
 
 def _designs_where(

@@ -52,7 +52,7 @@ def initial_at(model: Structure, values: Arrays, designs: Designs, space: StateS
     """(draws, 1 or the designs' rows, size)."""
     arguments = model.arguments_at(model.initial.reads(model.transitions), values, designs, draws)
     probs = _like_values(values, model.initial.probabilities(arguments, model.transitions))
-    return space.initial(_given_first(model, values, designs, probs) if "first" in designs else probs)
+    return space.initial(_given_first(model, values, designs, draws, probs) if "first" in designs else probs)
 
 
 def _like_values(values: Arrays, array: Array) -> Array:
@@ -60,25 +60,24 @@ def _like_values(values: Arrays, array: Array) -> Array:
     return like(next(iter(values.values())), array) if isinstance(array, np.ndarray) else array
 
 
-def _given_first(model: Structure, values: Arrays, designs: Designs, otherwise: Array) -> Array:
+def _given_first(model: Structure, values: Arrays, designs: Designs, draws: Array, otherwise: Array) -> Array:
     """The states' probabilities given each sequence's first observation, or zeros if that is impossible."""
     (numbers, exists, labels, _), xp = designs["first"][0], library_of(otherwise)
     assert labels is not None
     is_allowed = (labels[:, None] < 0) | (labels[:, None] == np.arange(len(model.states)))
-    logs = xp.where(like(otherwise, is_allowed), _emitted(model, values, designs, numbers), -np.inf)
+    logs = xp.where(like(otherwise, is_allowed), _emitted(model, values, designs, numbers, draws), -np.inf)
     probs = xp.exp(logs - logsumexp(logs).clip(-1e300, None)[..., None])
     return probs if exists.all() else xp.where(like(probs, exists[:, None]), probs, otherwise)
 
 
-def _emitted(model: Structure, values: Arrays, designs: Designs, numbers: np.ndarray) -> Array:
+def _emitted(model: Structure, values: Arrays, designs: Designs, numbers: np.ndarray, draws: Array = None) -> Array:
     """Log densities (draws, rows, K). An exactly timed state has those of the design "record"."""
     logs = _like_values(
-        values, model.emission.log_probs(model.arguments_at(model.emitted, values, designs), numbers, 1)
+        values, model.emission.log_probs(model.arguments_at(model.emitted, values, designs, draws), numbers, 1)
     )
     if "record" not in designs:
         return logs
-    is_exact, own = model.transitions.is_exact, designs["record"][0].matrix  # type: ignore[attr-defined]
-    return library_of(logs).where(like(logs, is_exact), like(logs, own), logs)
+    return library_of(logs).where(like(logs, model.transitions.is_exact), like(logs, designs["record"][0].matrix), logs)
 
 
 def matrices_at(model: Structure, values: Arrays, designs: Designs, space: StateSpace) -> Array:

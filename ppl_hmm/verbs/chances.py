@@ -1,6 +1,7 @@
 """Two everyday questions that likelihoods answer: how likely is this future, and which model made these data?"""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,13 @@ import pandas as pd
 import torch
 from scipy.special import logsumexp, softmax
 
+from ppl_hmm.data.bags import joined
 from ppl_hmm.data.numbers import as_probabilities
 from ppl_hmm.data.sequences import Data, Sequences, read
+from ppl_hmm.data.steps import Steps
 from ppl_hmm.engine.binding import Model, bind
 from ppl_hmm.engine.params import read_params
+from ppl_hmm.model.hmm import HMM
 from ppl_hmm.progress import obeying_progress
 from ppl_hmm.verbs.exact import log_likelihood
 
@@ -29,8 +33,9 @@ def chance_of(
 ) -> float:
     """The probability that the next observations are `future`, from the start or `after` one sequence seen so far.
 
-    A missing step in `future` stands for anything. For continuous emissions this is a density. Over a posterior it
-    is the mean of the draws' answers. `log=True` gives the logarithm. A program receives `after` and `future` joined.
+    A missing step in `future` stands for anything. For continuous emissions or exact times this is a density.
+    Over a posterior it is the mean of the draws' answers. `log=True` gives the logarithm.
+    A program receives `after` and `future` joined.
 
     >>> import ppl_hmm as ph
     >>> coins = ph.HMM(2, [0.5, 0.5], [[1, 0], [0, 1]], ph.Categorical([[0.5, 0.5], [1, 0]], symbols="HT"))
@@ -45,7 +50,10 @@ def chance_of(
             raise ValueError(f"after: expected the one sequence that the future continues, got {steps.count}.")
         before.append(past.totals())
         past.check_possible(before[-1])
-    data, each = future if is_from_start else _joined(after, future, steps.values.ndim - 1), []
+    data, each = future, []
+    if not is_from_start:
+        is_timed = isinstance(model, HMM) and model.transitions.is_continuous
+        data = _in_time(model, after, future) if is_timed else _joined(after, future, steps.values.ndim - 1)
     for whole in bind(model, data, values, chain, any_chain=True).batches():
         if before and whole.first.steps.count > 1:
             raise ValueError("future: joined to after, it makes several sequences. Give the steps of one.")
@@ -53,6 +61,15 @@ def chance_of(
     logs = np.concatenate(each) - (np.concatenate(before) if before else 0.0)
     mean = float(logsumexp(logs) - np.log(len(logs)))
     return mean if log else float(np.exp(mean))
+
+
+def _in_time(model: Any, after: Data, future: Data) -> Steps:
+    """One sequence in continuous time, with the times and covariates of both."""
+    before, later = model.read(after), model.read(future)
+    if later.count > 1 or not later.times[0] > before.times[-1]:
+        raise ValueError(f"future: expected one sequence whose times follow {before.times[-1]}, the last of after.")
+    whole = joined([before, later])
+    return replace(whole, offsets=whole.offsets[::2], several=False, weights=None, names=before.names)
 
 
 def _joined(after: Data, future: Data, event_dim: int) -> Data:

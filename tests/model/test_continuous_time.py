@@ -228,6 +228,108 @@ def test_replicates_keep_the_first_observations(fitted):
     assert (replicates[..., firsts.index] == [STATES.index(state) for state in firsts.y]).all()
 
 
+def test_simulated_deaths_have_their_own_times_and_refit_to_the_truth():
+    like = pd.DataFrame({"id": np.arange(12_000) // 4, "t": np.tile([0, 2, 5, 9.0], 3000), "y": None})
+    drawn = ph.simulate(HIDDEN, visits(like), seed=0).to_frame()
+    data = visits(like.loc[drawn.index].assign(t=drawn.time, y=drawn.observation))
+    fit = ph.fit(ph.HMM(STATES, PI, ph.ContinuousTime(FREE, exact="dead"), HIDDEN.emission), data, restarts=1, seed=0)
+    assert np.nanmax(np.abs(fit.params["Q"] - Q) / fit.standard_errors["Q"]) < 3
+    deaths = drawn.time[drawn.state == "dead"]
+    dead_by = np.vectorize(lambda time: PI @ expm(Q * time)[:, 2])
+    assert stats.kstest(deaths, lambda times: dead_by(times) / dead_by(9)).pvalue > 0.01
+
+
+def test_replicates_keep_the_deaths_that_end_the_rows(fitted):
+    frame, data, _, posterior = fitted
+    found = ph.posterior_predictive(SEEN, data, posterior.isel(draw=slice(50)), seed=0).posterior_predictive["z_obs"]
+    assert ((found.to_numpy() == 2) == (frame.y == "dead").to_numpy()).all()
+    assert stats.percentileofscore((found == 1).sum("step").to_numpy().ravel(), (frame.y == "ill").sum()) % 100 > 0
+
+
+def test_scores_one_step_ahead_take_in_the_deaths(fitted):
+    _, data, _, posterior = fitted
+    some = posterior.isel(draw=slice(3))
+    ahead, whole = (
+        ph.pointwise_log_likelihood(SEEN, data, some, by=by).log_likelihood["z_obs"] for by in ("next", "sequence")
+    )
+    assert_allclose(ahead.sum("step"), whole.sum("sequence"))
+    with pytest.raises(ValueError, match="gives a density"):
+        ph.compare({"timed": SEEN, "untimed": UNTIMED}, data)
+
+
+def test_the_chance_of_a_later_visit():
+    model, frame = (
+        ph.HMM(STATES, PI, HIDDEN.A, ph.Observed()),
+        pd.DataFrame({"t": [0, 1, 3.5], "y": ["well", "ill", "well"]}),
+    )
+    assert ph.chance_of(model, visits(frame[2:]), after=visits(frame[:2])) == pytest.approx(expm(2.5 * Q)[1, 0])
+
+
+@pytest.mark.parametrize(
+    ("exact", "y"), [("dead", ["dead"]), ("dead", ["ill", "dead"]), ("all", ["well", None, "ill"])]
+)
+def test_rows_before_the_first_observation_are_passed_over(exact, y):
+    model = ph.HMM(STATES, "conditional", ph.ContinuousTime(Q, exact=exact), ph.Observed())
+    frame = pd.DataFrame({"t": np.arange(len(y) + 2) ** 1.5, "y": [None, None, *y]})
+    assert ph.log_likelihood(model, visits(frame)) == pytest.approx(
+        ph.log_likelihood(model, visits(frame[2:])), abs=1e-12
+    )
+
+
+def test_a_stream_carries_the_state_over_rows_with_no_record():
+    model, y = ph.HMM(STATES, PI, ph.ContinuousTime(Q, exact="all"), ph.Observed()), ["well", None, None, "ill"]
+    stream = ph.Stream(model)
+    for time, state in enumerate(y):
+        stream.update({"time": time, "y": state})
+    assert stream.log_likelihood == pytest.approx(np.log(0.7 * 0.3) - 0.4 * 3)
+
+
+def test_a_numeric_code_records_a_death_whatever_else_the_data_hold():
+    frame = panel(12, 0, hidden=True)
+    model = ph.HMM([1, 2, 999], PI, ph.ContinuousTime(Q, exact=999), ph.Normal(LOC, 1))
+    assert ph.log_likelihood(
+        model, visits(frame.assign(y=frame.y.replace("dead", 999).astype(float)))
+    ) == pytest.approx(by_every_path(frame))
+    with pytest.raises(ValueError, match="follows the entry into 999"):
+        ph.log_likelihood(model, of_ann(0.5, 999, 1.5))
+    with pytest.warns(ph.DegenerateWarning, match="No row records the exactly timed state 'dead'"):
+        ph.fit(SEEN, of_ann("well", "ill", "ill"))
+
+
+def test_a_forecast_moves_the_time_on_and_holds_only_what_never_changes():
+    def model(term):
+        rates = ph.Partial([[0, N], [0, 0]], ph.Formula(term, prior=[[-3, 0.5]]))
+        return ph.HMM(2, [1, 0], ph.ContinuousTime(rates), ph.Observed())
+
+    one = visits(pd.DataFrame({"t": [0.0], "x": 1.0, "y": 0}))
+    assert_allclose(ph.forecast(model("t"), one, times=[2, 4]).probs[:, 0], np.exp(-2 * np.exp([-3, -2]).cumsum()))
+    with pytest.raises(ValueError, match="future: the model reads the covariate 'x'"):
+        ph.forecast(model("x"), one, times=[2, 4])
+    two = visits(pd.DataFrame({"t": [0.0, 1], "x": 1.0, "y": 0}))
+    assert_allclose(ph.forecast(model("x"), two, times=[2, 4]).probs[:, 0], np.exp(-np.exp(-2.5) * np.array([2, 4])))
+
+
+def test_a_conditional_autoregression_goes_on_from_its_first_value():
+    model = ph.HMM(1, "conditional", emission=ph.Normal(ph.Formula("lag(y)", prior=[[0, 0.9]]), 1e-6))
+    assert_allclose(ph.simulate(model, [10.0, 0, 0], seed=0).observations, [10, 9, 8.1], atol=1e-4)
+    flips = ph.HMM(2, "conditional", [[0, 1], [1, 0]], ph.Bernoulli([0, 1]))
+    assert ph.simulate(flips, [[N, 0, 0], [], [1, 1], []], seed=0).observations[1:].tolist() == [0, 1, 1, 0]
+
+
+def test_states_that_are_named_after_symbols_keep_those_names():
+    frame = panel(300, 9)
+    is_wrong = (np.random.default_rng(0).random(len(frame)) < 0.1) & (frame.y != "dead")
+    frame["y"] = frame.y.mask(is_wrong, frame.y.map({"well": "ill", "ill": "well"}))
+    fit = ph.fit(ph.HMM(STATES, A=ph.ContinuousTime(FREE, exact="dead")), visits(frame), restarts=3, seed=0)
+    assert fit.summary().loc[["B[well, well]", "B[ill, ill]"], "estimate"].min() > 0.7
+
+
+def test_the_time_in_each_state_for_ever_with_a_tiny_rate():
+    model = ph.HMM(3, PI, ph.ContinuousTime([[0, 0.5, 1e-30], [0, 0, 0.25], [0, 0, 0]]), ph.Observed())
+    found = ph.parameters_at(model, pd.DataFrame(index=[0]), gap=np.inf).estimate["time_in_state"]
+    assert_allclose(found[0, 0], [2, 4, np.inf])
+
+
 def test_residuals_are_normal_given_survival():
     normal = ph.residuals(HIDDEN, visits(panel(1500, 7, hidden=True)), seed=0).normal.compressed()
     assert stats.kstest(normal, "norm").pvalue > 0.01

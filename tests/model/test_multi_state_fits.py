@@ -63,6 +63,13 @@ def test_psoriatic_arthritis(published, name, formula):
     assert -2 * fit.log_likelihood == pytest.approx(msm[name]["minus2loglik"], abs=0.01)
 
 
+def test_lung_function_as_msm_fits_it(published):
+    rates = ph.ContinuousTime([[0, N, N], [0, 0, N], [0, 0, 0]], exact=999)
+    model = ph.HMM([1, 2, 999], [1, 0, 0], rates, ph.Normal(ph.Formula("shared(acute)")))
+    data = ph.Sequences(pd.read_csv(published / "fev/fev.csv"), columns="fev", by="ptnum", time="days")
+    assert -2 * ph.fit(model, data, method="mle", seed=0).log_likelihood == pytest.approx(51597.891, abs=0.01)
+
+
 def test_bronchiolitis_with_every_move_timed_has_a_closed_form(published):
     frame = pd.read_csv(published / "bos/bos.csv")
     gaps = frame.assign(gap=frame.groupby("ptnum").time.diff().shift(-1), to=frame.state.shift(-1)).dropna()

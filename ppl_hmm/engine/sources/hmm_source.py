@@ -115,14 +115,14 @@ class HMMSource(Reader):
         whole = self._after_context(new if new.columns else self._named(new))
         count = len(whole.values)
         last = np.arange(max(count - self._kept, 0), count)
-        labels = None if whole.labels is None else whole.labels[last]
+        layout = self._laid_out(whole, resamples=self.is_weighted and are_uneven(self.totals))
+        labels = None if not len(layout.labels) else np.array([*self._model.states, None], object)[layout.labels[last]]
         times = None if whole.times is None else whole.times[last]
         kept = Steps(
             whole.values[last], len(last) * ONE, False, labels, columns=whole.columns, times=times, continues=True
         )
         total = len(new.values) + (self.context.seen if self.context else 0)
         context = _Context(kept, {name: column[last] for name, column in whole.covariates.items()}, total)
-        layout = self._laid_out(whole, resamples=self.is_weighted and are_uneven(self.totals))
         if "first" in layout.starting and not layout.starting["first"][0].exists.all():
             raise ValueError('value: with pi="conditional" a stream begins at its first observation. Leave this out.')
         self._wanted = self._wanted or least_reach(self._model, self._values, layout, TRUNCATION_ERROR, MOST_STATES)

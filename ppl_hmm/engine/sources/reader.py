@@ -59,9 +59,18 @@ class Reader(Source):
             timing: Any = {"time": time, "gaps": None if gaps == "even" else gaps}
             columns = self._columns or self._observed_among([name for name in data.columns if name != time])
             is_timed = time is not None and (time in data.columns or time in data.index.names)
+            self._refuse_unread_records(data.drop(columns=columns, errors="ignore"))
             data = Sequences(data, columns=columns, **(timing if is_timed else {}))
         check_follows(self.timed, steps := one_sequence(self._model.read(data)), self._model.transitions.is_continuous)
         return steps
+
+    def _refuse_unread_records(self, others: pd.DataFrame) -> None:
+        names = [name for name in self._model.transitions.exact if isinstance(name, str)]
+        for column in others.columns[others.isin(names).any()] if names else ():
+            raise ValueError(
+                f"value: the column {column!r} names an exactly timed state, but is not the observed one. Put the name "
+                f"there, or pass Sequences(frame, columns=..., time=..., labels={column!r})."
+            )
 
     def _observed_among(self, given: list[Any]) -> list[Any]:
         learned = [name for name in given if str(name) in map(str, self._learned)]

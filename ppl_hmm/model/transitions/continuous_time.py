@@ -1,10 +1,11 @@
 """Transitions in continuous time: over a gap dt the chain moves by expm(Q dt)."""
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from datetime import timedelta
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch.distributions import Distribution
 
@@ -38,7 +39,7 @@ class ContinuousTime(Markov):
     """
 
     exact: Any  # as given, and then the states' names
-    is_exact: np.ndarray  # by state
+    _is_exact: np.ndarray
     typical_gap: float  # of the data, which is the unit of the default priors and the starts
     has_counts, is_continuous, lag = False, True, 1
 
@@ -61,7 +62,7 @@ class ContinuousTime(Markov):
             )
         is_exact = np.array([state in numbers for state in range(count)])
         exact = tuple(name for name, is_own in zip(states, is_exact) if is_own)
-        return self._with(A=rates, count=count, exact=exact, is_exact=is_exact)
+        return self._with(A=rates, count=count, exact=exact, _is_exact=is_exact)
 
     def as_given(self) -> Self:
         return self
@@ -72,9 +73,9 @@ class ContinuousTime(Markov):
     def link_of(self, argument: Parameter, coords: Coords, codings: Any) -> Link:
         return RateRegression(argument, coords, codings) if argument.formula else Link(argument)
 
-    @cached_property
-    def is_absorbing(self) -> np.ndarray:
-        return ~self.allowed.any(1)
+    @property
+    def is_exact(self) -> np.ndarray:
+        return self._is_exact
 
     def state_space(self, reach: int = 0, is_stationary: bool = False) -> StateSpace:
         return _OverGaps(self)
@@ -86,12 +87,13 @@ class ContinuousTime(Markov):
     def derived(self, values: Mapping[str, np.ndarray]) -> Values:
         return {"Q": _with_diagonal(self.between_states(dict(values)))} if "Q" in values else {}
 
-    def reported(self, arguments: Values, gap: float | None = None) -> Reported:
+    def reported(self, arguments: Values, gap: Any = None) -> Reported:
         """Over a `gap`, also `A` and the expected `time_in_state`, from each state to each."""
         rates, dims = self.between_states(arguments), ("state", "to_state")
         found = {"Q": (dims, _with_diagonal(rates))} | self._long_run(arguments)
         if gap is None:
             return found
+        gap = gap / pd.Timedelta(days=1) if isinstance(gap, timedelta | np.timedelta64) else gap
         if isinstance(gap, bool) or not isinstance(gap, int | float | np.number) or not gap > 0:
             raise ValueError(f"gap: expected a length of time above 0, or np.inf, got {gap!r:.60}.")
         return found | dict(zip(("A", "time_in_state"), [(dims, each) for each in _up_to(rates, float(gap))]))
@@ -127,12 +129,13 @@ def _up_to(rates: np.ndarray, horizon: float) -> tuple[np.ndarray, np.ndarray]:
 
     If each state leaks into a frozen copy of itself, too slowly to matter, the copy gathers the time spent there.
     """
-    size, span = rates.shape[-1], horizon if horizon < np.inf else 1e12 / rates.min(initial=1e100, where=rates > 0)
-    leak, doubled = 1e-30 / span, np.pad(rates, [(0, 0), (0, 0), (0, size), (0, size)]) + 0.0
-    doubled[..., :size, size:] = leak * np.eye(size)
-    which = np.arange(rates.shape[1])
-    probs, times = np.split(_probabilities(doubled, which, np.full(len(which), span))[..., :size, :], 2, -1)
-    return probs, np.where((probs > 0) & (horizon == np.inf), np.inf, times / leak)
+    shape, size, rates = rates.shape, rates.shape[-1], rates.reshape(-1, *rates.shape[-2:])
+    slowest, fastest = rates.min((1, 2), initial=1e100, where=rates > 0), rates.max((1, 2), initial=1e-100)
+    spans = np.full(len(rates), horizon) if horizon < np.inf else np.minimum(1e12 / slowest, 1e33 / fastest)
+    leaks, doubled = 1e-30 / spans[:, None, None], np.pad(rates, [(0, 0), (0, size), (0, size)])
+    doubled[:, :size, size:] = leaks * np.eye(size)
+    probs, times = np.split(_probabilities(doubled[None], np.arange(len(rates)), spans)[0, :, :size], 2, -1)
+    return probs.reshape(shape), np.where((probs > 0) & (horizon == np.inf), np.inf, times / leaks).reshape(shape)
 
 
 class _OverGaps(StateSpace):

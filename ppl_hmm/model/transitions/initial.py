@@ -67,6 +67,5 @@ class Conditional(Initial):
 
     def probabilities(self, arguments: Arrays, transitions: Markov) -> Array:
         """With no observation to go by, a simulation starts in any state that it can leave."""
-        can_leave = (transitions.allowed & ~np.eye(transitions.count, dtype=bool)).any(1)
-        weights = 1.0 * (can_leave | ~can_leave.any())
+        weights = 1.0 * (~transitions.is_absorbing | transitions.is_absorbing.all())
         return (weights / weights.sum())[None, None]

@@ -105,6 +105,14 @@ class Markov(Immutable):
         return np.broadcast_to((values != 0).any(tuple(range(values.ndim - 2))), (self.count, self.count))
 
     @cached_property
+    def is_absorbing(self) -> np.ndarray:
+        return ~(self.allowed & ~np.eye(self.count, dtype=bool)).any(1)
+
+    @property
+    def is_exact(self) -> np.ndarray:
+        return np.zeros(self.count, bool)
+
+    @cached_property
     def recurrent(self) -> np.ndarray:
         return recurrent_states(self.allowed)
 

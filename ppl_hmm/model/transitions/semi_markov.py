@@ -51,10 +51,6 @@ class SemiMarkov(Markov):
             }
             self._set(durations=durations.holding(sites))
 
-    @property
-    def is_absorbing(self) -> np.ndarray:
-        return self.allowed.diagonal()
-
     def arguments(self) -> dict[str, Parameter]:
         own = [parameter.under("durations", 1) for parameter in self.durations.arguments(("state",)).values()]
         return {"A": self.A} | {parameter.name: parameter for parameter in own}
