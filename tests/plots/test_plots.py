@@ -2,7 +2,10 @@
 
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
+import torch
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
@@ -124,3 +127,15 @@ def test_each_state_s_share_of_a_symbol_stands_clear():
     *states, total = drawn(ph.plot_emissions, case("symbols")[0], data_of("symbols", 60)).lines
     assert len({line.get_xdata()[0] for line in (*states, total)}) == 3
     assert_allclose(sum(line.get_ydata() for line in states), total.get_ydata())
+
+
+def test_a_program_s_fit_has_intervals_and_a_posterior_has_an_index_plot():
+    def program(values):
+        moves = pyro.sample("moves", dist.Dirichlet(torch.ones(2, 2)).to_event(1))
+        ph.hidden_chain("z", PI, moves, dist.Normal(torch.tensor([0.0, 3.0]), 1.0), obs=values)
+
+    fit = ph.fit(program, values := SERIES.to_numpy(), restarts=1, seed=0)
+    ends = drawn(ph.plot_transitions, program, values, fit).texts[1].get_text().split()[1::2]
+    assert_allclose(list(map(float, ends)), fit.summary(0.9).loc["moves[0, 1]", ["lower", "upper"]], atol=0.02)
+    image = drawn(ph.plot_sequences, NAMED, SERIES, posterior_of({"A": A}, {"A": A})).collections[0].get_array()
+    assert_array_equal(image[0], ph.viterbi(NAMED, SERIES).path)
