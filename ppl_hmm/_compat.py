@@ -14,6 +14,7 @@ from typing import Any
 import pyro
 import torch
 from pyro.poutine import messenger, runtime, scale_messenger
+from pyro.poutine.broadcast_messenger import BroadcastMessenger
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
 from torch.distributions import Distribution
@@ -68,7 +69,12 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 
 
 def write_count(tensor: Tensor) -> int:
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def viewed_by(tensor: Tensor) -> Tensor:
+    """The tensor of which it is a view, or else itself."""
+    return tensor if (whole := tensor._base) is None else whole
 
 
 def all_true(flags: Tensor) -> bool:
@@ -302,3 +308,10 @@ def whole_plates() -> Iterator[None]:
         choose = SubsampleMessenger._subsample
         with _installed([_attribute(SubsampleMessenger, "_subsample", whole)]):
             yield
+
+
+@contextmanager
+def unbroadcast_sites() -> Iterator[None]:
+    """For this thread, plates leave each site's distribution as the program made it."""
+    with LOCK, _installed([_attribute(BroadcastMessenger, "_pyro_sample", lambda _: None)]):
+        yield

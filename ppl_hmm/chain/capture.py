@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from pyro.distributions import Delta, Dirichlet, MaskedDistribution
+from pyro.distributions import Delta, Dirichlet, DiscreteHMM, MaskedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.reparam_messenger import ReparamMessenger
 from pyro.poutine.uncondition_messenger import UnconditionMessenger
@@ -15,6 +15,7 @@ from pyro.poutine.util import site_is_subsample
 
 from ppl_hmm import _compat
 from ppl_hmm.chain.declaration import Declaration, as_observed, as_tensor
+from ppl_hmm.chain.discrete_hmm import as_hidden_markov
 from ppl_hmm.chain.distribution import HiddenMarkov
 from ppl_hmm.chain.fixing import ParamSetter
 from ppl_hmm.chain.handlers import ChainHandler, is_conditioned
@@ -100,7 +101,7 @@ class Run(ChainHandler, ParamSetter):
         if site_is_subsample(site):
             return
         if (chain := _as_chain(site)) is not None:
-            self._record(name, chain["fn"].declare(as_observed(name, chain["fn"], site["value"])), chain)
+            self._record(name, chain["fn"].declare(chain["value"]), chain)
             return
         if not site["is_observed"] and not site["is_given"]:
             self.values[name] = site["value"]
@@ -176,14 +177,14 @@ def _is_delta(distribution: Any) -> bool:
 
 
 def _as_chain(site: Message) -> Message | None:
-    """The site of a `HiddenMarkov`, with any `.to_event` and `.mask` moved into its scale and mask."""
+    """A `HiddenMarkov` or `DiscreteHMM` site, with any `.to_event` and `.mask` moved into its scale and mask."""
     distribution, scale, mask = site["fn"], site["scale"], site["mask"]
     inner = distribution
     while scores_as(inner, MaskedDistribution, torch.distributions.Independent):
         inner = inner.base_dist
-    if not isinstance(inner, HiddenMarkov):
+    if not (isinstance(inner, HiddenMarkov) or scores_as(inner, DiscreteHMM)):
         return None
-    if not scores_as(inner, HiddenMarkov):
+    if not scores_as(inner, HiddenMarkov, DiscreteHMM):
         raise ValueError(
             f"model: the site {site['name']!r} is a HiddenMarkov with a log_prob of its own, which need not be that of "
             "any chain. Use ph.HiddenMarkov itself, and add the difference with pyro.factor."
@@ -196,7 +197,9 @@ def _as_chain(site: Message) -> Message | None:
             events = (..., *[None] * distribution.reinterpreted_batch_ndims)
             scale, mask = (part[events] if torch.is_tensor(part) else part for part in (scale, mask))
         distribution = distribution.base_dist
-    return site | {"fn": inner, "scale": scale, "mask": mask}
+    value = as_observed(site["name"], inner, site["value"])
+    inner, value = as_hidden_markov(inner, value) if isinstance(inner, DiscreteHMM) else (inner, value)
+    return site | {"fn": inner, "value": value, "scale": scale, "mask": mask}
 
 
 def value_for(name: str, given: Any, shape: tuple[int, ...]) -> torch.Tensor:
@@ -220,11 +223,6 @@ def _value_for(name: str, given: Any, distribution: Any) -> torch.Tensor:
 
 class Simulation(Run):
     """A run in which every unknown is drawn from its prior, and every chain draws its observations."""
-
-    _NO_CHAIN = (
-        "model: drawing new data needs a hidden_chain, and this program has none; a pyro.markov loop can only be "
-        "scored. Replace the loop by ph.hidden_chain(name, pi, A, emission, obs=data)."
-    )
 
     def __init__(self, values: Mapping[str, Any], length: int | None) -> None:
         super().__init__(values)

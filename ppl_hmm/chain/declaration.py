@@ -37,6 +37,7 @@ from ppl_hmm.kernels.transitions import MOST_STATES, SAME_MATRIX, SQUARE, Transi
 
 _MOST_DRAWN = 2**20  # entries at a time
 _MOST_SQUARED = 2**27
+_MOST_TRACED_ENTRIES = 2**19
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
@@ -69,7 +70,7 @@ def _takes_integers(emission: dist.Distribution, values: Tensor) -> bool:
     return is_own and values.dtype == torch.int64 and support_of(emission).is_discrete
 
 
-def _check_probs(name: str, probs: Tensor) -> None:
+def check_probs(name: str, probs: Tensor) -> None:
     """A per-step A is as large as the data, so it leaves its GPU only to have a fault named.
 
     In a block of draws, where only torch's checks are on, it cannot become an array at all.
@@ -165,8 +166,8 @@ class Declaration:
             is_used = torch.as_tensor((step > 0) & (step < lengths), device=A.device)
             A = torch.where(is_used[..., None, None], A, 1 / A.shape[-1])
         if is_validating() or _compat.validates_by_default():
-            _check_probs("pi", pi)
-            _check_probs("A", A)
+            check_probs("pi", pi)
+            check_probs("A", A)
         return cls(pi.clone(), A.clone(), emission, observed)  # the program may go on to change its own
 
     @property
@@ -180,7 +181,9 @@ class Declaration:
 
     @property
     def is_too_large_to_trace(self) -> bool:
-        return False
+        """Compiling takes about 1 kB for each entry that each state scores."""
+        columns = self.emission.event_shape.numel()
+        return columns > 1 and len(self.observed.steps.values) * columns * self.states > _MOST_TRACED_ENTRIES
 
     def transitions(self) -> tuple[Tensor, Tensor, np.ndarray]:
         """pi (1 or sequences, K), A (matrices, K, columns), and which of several matrices leads into each step."""
@@ -256,12 +259,33 @@ class Declaration:
         elif self.is_steady and self._is_counted and not values.requires_grad and len(values) > 64:
             distinct, codes = values.unique(return_inverse=True)  # each is scored once
             log_probs = self._log_probs(distinct, present, codes)
+        elif self.is_too_large_to_trace and self.is_steady and self._has_flags:
+            return self._log_probs_of_flags(), None
         else:
             log_probs = self._log_probs(values, present)
             return log_probs if present is None else torch.where(present[:, None], log_probs, 0.0), None
         codes = codes if present is None else torch.where(present, codes, len(log_probs))
         log_probs = torch.cat([log_probs, torch.zeros_like(log_probs[:1])])
         return (rows_at(log_probs, codes), None) if gpu_of(log_probs) else (log_probs, codes.cpu().numpy())
+
+    @property
+    def _has_flags(self) -> bool:
+        """Whether a step is a row of independent zeros and ones."""
+        values: Any = self.observed.values
+        if not (self._has_columns and scores_as(self.emission.base_dist, dist.Bernoulli)) or values.requires_grad:
+            return False
+        return not _compat.any_true((values != 0) & (values != 1) & (values == values))
+
+    def _log_probs_of_flags(self) -> Tensor:
+        """By matrix products, with no table of steps by states by columns."""
+        flags, values = self.emission.base_dist, self.observed.values
+        both = torch.arange(2, dtype=self.pi.dtype, device=self.pi.device)
+        logs = exact_log_prob(flags, both.reshape(2, *[1] * len(flags.batch_shape))).reshape(2, self.states, -1)
+        seen, logs = torch.cat([values == 0, values == 1], 1).to(logs.dtype), logs.transpose(1, 2).flatten(0, 1)
+        table = seen @ torch.where(is_impossible := logs == -torch.inf, 0.0, logs)
+        if _compat.any_true(is_impossible):
+            return torch.where(seen @ is_impossible.to(logs.dtype) > 0, -torch.inf, table)
+        return table
 
     def _log_probs(self, values: Tensor, present: Tensor | None, codes: Any = slice(None)) -> Tensor:
         emission, observed = self.emission, self.observed

@@ -10,6 +10,7 @@ from typing import Any
 import pyro
 import torch
 from pyro.distributions.distribution import COERCIONS
+from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch import distributions as dist
 
@@ -130,6 +131,13 @@ def exact_log_prob(distribution: dist.Distribution, value: Tensor) -> Tensor:
         _compat.validate_sample(distribution, value)
         parts = exact_log_prob(distribution.component_distribution, value.unsqueeze(-1 - len(distribution.event_shape)))
         return (parts + exact_logits(distribution.mixture_distribution)).logsumexp(-1)
+    if scores_as(distribution, pyro.distributions.MaskedMixture):
+        _compat.validate_sample(distribution, value)
+        components = (distribution.component1, distribution.component0)
+        return torch.where(distribution.mask, *[exact_log_prob(own, onto_bounds(own, value)) for own in components])
+    if type(distribution) is ExpandedDistribution:
+        inside = exact_log_prob(distribution.base_dist, value)
+        return inside.expand(torch.broadcast_shapes(inside.shape, distribution.batch_shape))
     if isinstance(distribution, dist.Categorical) and value.is_floating_point():  # its subclass may index by them
         _compat.validate_sample(distribution, value)
         value = value.long()

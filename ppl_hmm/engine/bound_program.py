@@ -1,5 +1,7 @@
 """A Pyro program as a `BoundModel`."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Self
 
@@ -11,7 +13,7 @@ from torch import Tensor
 from ppl_hmm.chain.capture import Program, Run, Simulation
 from ppl_hmm.chain.declaration import Declaration, as_numpy, as_square
 from ppl_hmm.chain.running import base_of, isolated, support_of
-from ppl_hmm.chain.summed import InvalidChain
+from ppl_hmm.chain.summed import InvalidChain, chain_of
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.engine.batch import Batch
@@ -24,11 +26,13 @@ from ppl_hmm.engine.prior_paths import paths_from
 from ppl_hmm.engine.programs.block_runs import batches_by_block
 from ppl_hmm.engine.programs.declared import bind_declared, changes_by_step
 from ppl_hmm.engine.programs.drawing import emitted_at, observations_from
+from ppl_hmm.engine.programs.histories import among_present, as_reported
 from ppl_hmm.engine.programs.lags import is_lagged, observes_residuals
 from ppl_hmm.engine.programs.lengthening import joined
 from ppl_hmm.engine.programs.loops import kinds_observed, loop_of
 from ppl_hmm.engine.results import Simulated
 from ppl_hmm.graphs.adapter import WithChain
+from ppl_hmm.graphs.loop_chain import LoopChain
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.families.family import Measure
 from ppl_hmm.model.observations import Column
@@ -63,17 +67,25 @@ class BoundProgram(BoundModel):
         rng: np.random.Generator,
     ) -> Simulated:
         values = params.one(int(rng.integers(params.count))) if isinstance(params, Draws) else params
-        run = Simulation(values, length).of(program, data, int(rng.integers(2**63)))
+        try:
+            run = Simulation(values, length).of(_with_chain(program, values), data, int(rng.integers(2**63)))
+        except TypeError as error:
+            if length is not None:
+                error.add_note(
+                    "Given a length, the program is called with None. A pyro.markov loop needs data instead."
+                )
+            raise
         (observations, path), declaration = run.draws[name := run.chosen(name)], run.chains[name]
         drawn = Params({site: value.detach().cpu().numpy() for site, value in run.values.items()})
-        states = Alphabet(range(declaration.states))
-        return Simulated(declaration.observed.steps, states, path, observations.cpu().numpy(), drawn)
+        states = declaration.reported if isinstance(declaration, LoopChain) else Alphabet(range(declaration.states))
+        return Simulated(declaration.observed.steps, states, path % len(states), observations.cpu().numpy(), drawn)
 
     @classmethod
     def from_prior(
         cls, program: Program, data: Data, count: int, name: str | None, rng: np.random.Generator
     ) -> tuple[Values, np.ndarray]:
         """Draws of the sites, and of the data."""
+        program = _with_chain(program, Params())
         runs = [cls.simulate(program, data, None, Params(), name, rng) for _ in range(count)]
         return {site: np.stack([run.params[site] for run in runs]) for site in runs[0].params}, np.stack(
             [run.observations for run in runs]
@@ -106,6 +118,10 @@ class BoundProgram(BoundModel):
     def chain(self, draw: int = 0, as_logs: bool = False) -> BoundChain:
         name = self.chosen(run := self._run(draw) if draw else self._first_run)
         chain, others = bind_declared(run, name, as_logs), [other for other in run.chains if other != name]
+        if self.name is None and isinstance(
+            declaration := run.chains[name], LoopChain
+        ):  # by name, it shows its history
+            chain = as_reported(chain, declaration)
         if self.name is None and (others or run.other_evidence):
             chain.rest = lambda: (
                 run.other_evidence + sum(bind_declared(run, o, False).log_likelihoods().sum() for o in others)
@@ -115,19 +131,24 @@ class BoundProgram(BoundModel):
     def _blocks(self) -> Blocks:
         return batches_by_block(self)
 
-    def has_one_matrix(self) -> bool:
-        """A loop has a table of them even then."""
-        if loop_of(self.declaration()) is None:
-            return super().has_one_matrix()
-        is_move = self.steps.positions()[1] > 0
-        tables = (batch.transitions()[1][:, self.first.chain.transitions.which[is_move]] for batch in self.batches())
-        return bool(is_move.any()) and all(np.allclose(A, A[:, :1], 1e-12, 0) for A in tables)
+    def chains(self, labels: np.ndarray | None = None) -> Iterator[BoundChain]:
+        if labels is None or (owners := self.first.space.owners) is None:
+            return super().chains(labels)
+        is_other = (labels[:, None] >= 0) & (labels[:, None] != owners)  # the kernels' own labels name whole histories
+
+        def labelled(bound: BoundChain) -> BoundChain:
+            logs = np.where(is_other, -np.inf, Batch(bound, range(1)).log_probs()[0, :, : len(owners)])
+            chain = chain_of(bound.chain.transitions, torch.from_numpy(logs), None, self.declaration().observed)
+            return replace(bound, chain=chain)
+
+        return map(labelled, super().chains())
 
     def between_states(self) -> tuple[np.ndarray, np.ndarray]:
         transitions = self.first.chain.transitions
         shares = shares_of_matrices(self.steps, transitions.which, len(transitions.A))
         A = np.concatenate([np.tensordot(batch.transitions()[1], shares, (1, 0)) for batch in self.batches()])
         A = as_square(A, transitions.targets)
+        A = A if A.shape[-1] == len(self.states) else among_present(A, len(self.states))
         return A, np.ones(A.shape[:2])
 
     @cached_property
@@ -156,26 +177,25 @@ class BoundProgram(BoundModel):
         )
 
     def require_distributions(self, verb: str) -> None:
-        if loop_of(self.declaration()) is not None:
-            raise ValueError(
-                f"model: {verb} needs the chain's moves and emission as distributions, and a pyro.markov loop gives "
-                "only their scores on the data. Replace the loop by ph.hidden_chain(name, pi, A, emission, obs=data)."
-            )
+        if (loop := loop_of(self.declaration())) is not None:
+            raise loop.refusal(verb)
 
     def measured(self, draw: int, measure: Measure, values: Tensor) -> np.ndarray:
         declaration = self.declaration(draw)
         found = measure(declaration.emission, declaration.observed.pad(values, values[0]).unsqueeze(-values.dim()))
-        return np.stack([as_numpy(declaration.observed.flatten(each, values.dim())) for each in found])
+        return np.stack([as_numpy(declaration.observed.flatten(each, values.dim())) for each in found])[
+            :, :, : len(self.states)
+        ]
 
     def log_densities(self, draw: int, column: int, grid: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return as_numpy(declared_log_densities(self.declaration(draw), column, grid))[:, rows]
+        return as_numpy(declared_log_densities(self.declaration(draw), column, grid))[:, rows, : len(self.states)]
 
     def replicates(self, rng: np.random.Generator) -> np.ndarray:
         # One of several chains may read what another draws. And a block draws for every state, which is slow.
         if self.name or len(self.numbers) * len(self.states) > _MOST_CELLS:
             each = self.params.each() if isinstance(self.params, Draws) else [self.params]
             return np.stack(
-                [self.simulate(self.source, self.data, None, own, self.name, rng).observations for own in each]
+                [self.simulate(self.program, self.data, None, own, self.name, rng).observations for own in each]
             )
         which, lengths = self.first.chain.transitions.which, self.steps.lengths
         paths = [
@@ -234,4 +254,10 @@ class BoundProgram(BoundModel):
         which, lengths = batch.first.chain.transitions.which, np.full(len(rows), rows.shape[1])
         which, draws = which[rows.reshape(-1)] if len(which) else which, np.arange(len(copies)).repeat(copies)
         paths = paths_from(first, batch.transitions()[1], batch.targets, which, lengths, draws, rng)
-        return paths, observations_from(self, partial(emitted_at, rows), paths, batch.numbers, copies, rng)
+        observations = observations_from(self, partial(emitted_at, rows), paths, batch.numbers, copies, rng)
+        return batch.first.space.path(paths), observations
+
+
+def _with_chain(program: Program, values: Params) -> WithChain:
+    """One that has read its loop is kept."""
+    return program if isinstance(program, WithChain) else WithChain(program, values)

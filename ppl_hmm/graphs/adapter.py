@@ -3,35 +3,35 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import TorchDistribution
 from pyro.poutine.messenger import Messenger
-from torch import Tensor
-from torch.distributions import constraints
 
 from ppl_hmm.chain.observed import from_steps
-from ppl_hmm.chain.running import Message
-from ppl_hmm.chain.sites import hidden_chain
+from ppl_hmm.chain.running import Message, support_of
+from ppl_hmm.chain.sites import _declare
+from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.graphs.factor_graph import FactorGraph, ImpossibleEvidence
+from ppl_hmm.graphs.loop_chain import CHAIN, LoopChain, Scored
 from ppl_hmm.graphs.program import read_program
+from ppl_hmm.graphs.recording import NotOneChain
 from ppl_hmm.graphs.site_scores import first_state, is_whole_plate
-from ppl_hmm.graphs.unrolled import LogProbs, NotOneChain, Unrolled
-
-CHAIN = "markov_chain"
+from ppl_hmm.graphs.unrolled import Unrolled, read_loop
+from ppl_hmm.kernels.transitions import SAME_MATRIX
 
 
 class WithChain:
     """A program of the same density as `program`, whose discrete hidden sites have become one `hidden_chain`.
 
     A program that declares a chain of its own, or has no such sites, runs as it is. Discrete sites named in `given`
-    are parameters. With `total_only`, sites that form no chain are summed out as a factor graph. The structure is
-    found in the first call and kept while the data are the same object, so later calls can be traced. If the program
-    branches on an unknown, it is found again in every call.
+    are parameters. With `total_only`, sites that form no chain are summed out as a factor graph. The loop is
+    read in the first call and kept while the data are the same object, so later calls stop at the last unknown. If the
+    program branches on an unknown, it is read again in every call.
 
     >>> import pyro.distributions as dist
     >>> from ppl_hmm import marginalize
@@ -59,19 +59,24 @@ class WithChain:
         try:
             with poutine.block():
                 if known:
-                    unrolled, log_probs = known[1], known[1].tabulate(divider.values)
+                    unrolled = known[1]
                 else:
-                    unrolled = Unrolled(lambda: self.program(data), divider.values, divider.outside)
-                    log_probs = unrolled.tabulate_and_check(divider.values)
+                    unrolled = read_loop(lambda: self.program(data), divider.values, divider.outside, divider.discrete)
                     if not unrolled.branches_on_values:
                         self._known = (data, unrolled, divider.outside)
+                chain, rest = unrolled.chain(divider.values)
         except NotOneChain:
             if not self._total_only:
                 raise
-            _declare_total(_log_evidence(self.program, data, divider.values, divider.outside))
-        else:
-            _declare(unrolled, log_probs)
+            chain, rest = _total_as_chain(_log_evidence(self.program, data, divider.values, divider.outside)), None
+        _declare(chain, CHAIN)
+        if rest is not None:
+            pyro.factor(f"{CHAIN}_rest", rest)
         return data
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A reading holds torch's own functions, so a copy makes its own."""
+        return vars(self) | {"_known": None}
 
 
 class _NothingMoreOutside(BaseException):
@@ -87,6 +92,7 @@ class _Divider(Messenger):
         self.first_hidden: str | None = None
         self.outside: set[str] = set()  # the sites that the caller has seen
         self.values: dict[str, Any] = {}
+        self.discrete: set[str] = set()  # of those
 
     def _pyro_hidden_chain(self, message: Message) -> None:
         if self.first_hidden is not None:
@@ -114,62 +120,19 @@ class _Divider(Messenger):
     def _pyro_post_sample(self, site: Message) -> None:
         if site["name"] in self.values:
             self.values[site["name"]] = site["value"]
+            if site["name"] in self._given and support_of(site["fn"]).is_discrete:
+                self.discrete.add(site["name"])
 
     def _pyro_post_param(self, site: Message) -> None:
         self.outside.add(site["name"])
         self.values[site["name"]] = site["value"]
 
 
-class Scored(TorchDistribution):
-    """A loop's observed `sites`, as their log densities (..., steps, K) at the `seen` values (..., steps)."""
-
-    arg_constraints: ClassVar[dict[str, Any]] = {}
-    support = constraints.real
-
-    def __init__(self, log_probs: Tensor, seen: Tensor, sites: Collection[str] = ()) -> None:
-        self._log_probs, self._seen, self.sites = log_probs, seen[..., None], sites
-        super().__init__(log_probs.shape, validate_args=False)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self._log_probs
-
-    @property
-    def mean(self) -> Tensor:
-        """Of the values that each state explains. It serves to put learned states in order."""
-        return self._average(self._seen)
-
-    @property
-    def variance(self) -> Tensor:
-        return self._average((self._seen - self.mean) ** 2)
-
-    def _average(self, values: Tensor) -> Tensor:
-        shares = (self._log_probs.softmax(-1) * ~self._seen.isnan()).flatten(0, -2)
-        totals = (shares * values.flatten(0, -2)).nansum(0)
-        return (totals / shares.nansum(0)).expand(self.batch_shape)
-
-    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        raise NotImplementedError("model: drawing observations needs a program that calls ph.hidden_chain.")
-
-
-def _declare(unrolled: Unrolled, log_probs: LogProbs) -> None:
-    steps = unrolled.steps
-    places = torch.from_numpy(unrolled.places if steps.several else unrolled.places[0])
-    # The values only say which steps are missing. With none seen, the scores are all zero and none need be.
-    values = torch.tensor(steps.values)
-    observed = from_steps(
-        values.nan_to_num() if values.isnan().all() else values, steps, Alphabet(range(unrolled.states))
-    )
-    A = log_probs.transitions[places].exp()
-    emission = Scored(log_probs.emitted[places], observed.pad(values, torch.nan), unrolled.emitting)
-    hidden_chain(CHAIN, A[..., 0, 0, :], A, emission, obs=observed)
-    if unrolled.free:
-        pyro.factor(f"{CHAIN}_rest", log_probs.rest)
-
-
-def _declare_total(log_evidence: float) -> None:
+def _total_as_chain(log_evidence: float) -> LoopChain:
     """A chain of one step in one state, which carries the whole likelihood."""
-    emission = Scored(torch.tensor([log_evidence]), seen := torch.zeros(1))
-    hidden_chain(CHAIN, torch.ones(1), torch.ones(1, 1), emission, obs=seen)
+    seen, steps = torch.zeros(1), Steps(np.zeros(1), np.arange(2), False)
+    emission, observed = Scored(torch.tensor([[log_evidence]]), seen), from_steps(seen, steps, None)
+    return LoopChain(torch.ones(1), torch.ones(1, 1), emission, observed, SAME_MATRIX, Alphabet([0]))
 
 
 def _log_evidence(program: Callable[[Any], Any], data: Any, values: Mapping[str, Any], outside: set[str]) -> float:

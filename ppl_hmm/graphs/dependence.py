@@ -40,11 +40,11 @@ class Dependence(TorchFunctionMode):
     def sites(self, value: Any) -> Sites:
         """Return the hidden sites behind a tensor, or behind those in nested lists."""
         found = NO_SITES
-        for tensor in _tensors((value,)):
-            found = _join(found, tensor.__dict__.get("_hidden_sites", NO_SITES))
+        for tensor in tensors_in((value,)):
+            found = joined(found, tensor.__dict__.get("_hidden_sites", NO_SITES))
             if self._written:
                 with _compat.without_function_modes():
-                    found = _join(found, self._written.get(tensor.untyped_storage().data_ptr(), (NO_SITES,))[0])
+                    found = joined(found, self._written.get(tensor.untyped_storage().data_ptr(), (NO_SITES,))[0])
         return found
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,7 +56,7 @@ class Dependence(TorchFunctionMode):
             return result
         if name == "__bool__" and sys._getframe(1).f_globals.get("__name__") == "torch.distributions.constraints":
             return func(*args)  # the check of a covariance matrix branches, but only on its way to raising
-        inputs = _tensors((args, *kwargs.values()))
+        inputs = tensors_in((args, *kwargs.values()))
         sites = self.sites(inputs)
         if not sites:
             return func(*args, **kwargs)
@@ -67,20 +67,20 @@ class Dependence(TorchFunctionMode):
         for tensor in written:
             storage = tensor.untyped_storage()
             self._written[storage.data_ptr()] = (sites, storage)
-        outputs = _tensors((result,))
+        outputs = tensors_in((result,))
         for output in outputs:
             if not any(output is tensor for tensor in inputs):  # `constant.type_as(z)` hands back the constant itself
                 self.mark(output, sites)
         if name in SHAPED_BY_VALUES or not (outputs or written):
-            self.escaped = _join(self.escaped, sites)
+            self.escaped = joined(self.escaped, sites)
         elif name == "__getitem__":
             for index in args[1] if isinstance(args[1], tuple) else args[1:]:
                 if isinstance(index, slice) or getattr(index, "dtype", None) == torch.bool:
-                    self.escaped = _join(self.escaped, self.sites(index))
+                    self.escaped = joined(self.escaped, self.sites(index))
         return result
 
 
-def _join(first: Sites, second: Sites) -> Sites:
+def joined(first: Sites, second: Sites) -> Sites:
     if not first or len(second) >= TOO_MANY_SITES:
         return second
     return first if len(first) >= TOO_MANY_SITES or second <= first else first | second
@@ -92,13 +92,13 @@ def _versions(tensors: list[torch.Tensor]) -> list[int]:
         return list(map(_compat.write_count, tensors))
 
 
-def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
         elif isinstance(value, list | tuple):
-            found += _tensors(value)
+            found += tensors_in(value)
         elif isinstance(value, slice):
-            found += _tensors((value.start, value.stop, value.step))
+            found += tensors_in((value.start, value.stop, value.step))
     return found

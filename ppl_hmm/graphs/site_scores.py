@@ -114,7 +114,7 @@ def first_state(site: Message) -> torch.Tensor | None:
     base = base_of(site["fn"])
     if not getattr(base, "has_enumerate_support", False):
         return None
-    return _support(site["name"], base)[0].expand(base.batch_shape + base.event_shape).clone()
+    return states_of(site["name"], base)[0].expand(base.batch_shape + base.event_shape).clone()
 
 
 def changing_site(name: str) -> ValueError:
@@ -173,7 +173,7 @@ class _Scorer(ParamSetter):
         spread = len(base.batch_shape) - len(fn.batch_shape)  # the axes that `.to_event` took
         is_discrete = getattr(base, "has_enumerate_support", False)
         if name in self.params:
-            msg["value"] = self._given(name, _support(name, base).dtype if is_discrete else torch.float64)
+            msg["value"] = self._given(name, states_of(name, base).dtype if is_discrete else torch.float64)
         elif msg["value"] is None and isinstance(base, dist.Delta):
             msg["value"] = base.v
 
@@ -185,7 +185,7 @@ class _Scorer(ParamSetter):
                     f"values. A factor graph needs discrete hidden sites: fix it with params={{{name!r}: value}}, "
                     "observe it with obs=, or replace it by a Categorical over a grid of values."
                 )
-            support = _support(name, base)
+            support = states_of(name, base)
             if (count := base.batch_shape.numel()) * support.shape[0] > MAX_LOG_PROBS:
                 raise ValueError(
                     f"Site {name!r} has {count:,} elements of {support.shape[0]:,} states, which is more than "
@@ -195,7 +195,7 @@ class _Scorer(ParamSetter):
             msg["value"] = value = self._choose(name, support, base.batch_shape)
             # Each element of a hidden site is a variable, within `.to_event` too.
             mask, scale = _widen(mask, spread), _widen(scale, spread + 1)
-            log_prob = _log_probs_of_states(name, base, support)
+            log_prob = log_probs_of_states(name, base, support)
         else:
             value, spread = as_observed(name, fn, msg["value"]), 0
             if _compat.own_validation(fn) is None:
@@ -260,7 +260,7 @@ def _widen(value: Any, axes: int) -> Any:
     return value[(..., *[None] * axes)] if axes and isinstance(value, torch.Tensor) else value
 
 
-def _support(name: str, fn: Any) -> torch.Tensor:
+def states_of(name: str, fn: Any) -> torch.Tensor:
     if type(fn) is dist.Categorical:
         return _numbers(fn.param_shape[-1], _compat.given_parameter(fn).device)
     # A count is listed up to its bound, and a one-hot vector as a square matrix.
@@ -281,7 +281,7 @@ def _numbers(count: int, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.arange(count)).to(device)
 
 
-def _log_probs_of_states(name: str, fn: Any, support: torch.Tensor) -> torch.Tensor:
+def log_probs_of_states(name: str, fn: Any, support: torch.Tensor) -> torch.Tensor:
     """(*batch, states)."""
     if type(fn) is dist.Categorical:
         return exact_logits(fn)

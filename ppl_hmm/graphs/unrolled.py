@@ -1,268 +1,220 @@
-"""Find the Markov chains among a program's discrete sites, and tabulate them.
+"""Read a program's loop once, as a chain, and check that chain against the program itself."""
 
-One watched run shows what each site depends on. After that all the steps take the same state, under `torch.vmap`, so a
-single run scores every move and every emission.
-"""
-
-from collections.abc import Callable, Mapping
-from functools import partial, reduce
-from itertools import pairwise, permutations
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from itertools import product as each_of
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ppl_hmm.data.steps import Steps, offsets_of
-from ppl_hmm.graphs.site_scores import MAX_LOG_PROBS, PARAMS, PROBES, Site, agree, batched, check_same_sites, run_sites
+from ppl_hmm import _compat
+from ppl_hmm.chain.declaration import as_numpy, check_probs, normalised
+from ppl_hmm.chain.running import Message, is_validating, unvalidated
+from ppl_hmm.data.joint_states import JointStates
+from ppl_hmm.data.symbols import Alphabet
+from ppl_hmm.graphs.cells import Cells
+from ppl_hmm.graphs.loop_chain import LoopChain
+from ppl_hmm.graphs.product import Product
+from ppl_hmm.graphs.recording import NotOneChain, Recording, Statement, as_given
+from ppl_hmm.graphs.site_scores import PROBES, agree, batched, changing_site, run_sites
+from ppl_hmm.graphs.step_tables import Emission, Moves, OnlyScores, Scores, Tabulator, Values
 
 LEAST_LOG_PROB = -700.0  # the kernels take transitions as probabilities, which end about here
+_NUDGE = 5e-7  # it shows in a score, yet leaves a simplex within Pyro's tolerance
 
 
-class NotOneChain(ValueError):
-    """The hidden sites do not form first-order chains over one set of states."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(
-            f"model: {cause}, so the program is not one first-order hidden chain. ph.log_likelihood still gives its "
-            "total, and ph.FactorGraph.from_program its marginals and best assignment. For the other verbs, combine "
-            "the hidden sites of a step into one state."
-        )
-
-
-class LogProbs(NamedTuple):
-    """Log probabilities. `transitions` and `emitted` have a row for each element of each hidden site."""
-
-    transitions: Tensor
-    emitted: Tensor
-    rest: Tensor  # of the observed sites that no state affects
+def read_loop(
+    program: Callable[[], Any], values: Values, outside: Collection[str], given: Collection[str]
+) -> "Unrolled":
+    """`values` fix the unknowns, of which those in `given` are discrete. The sites `outside` are not scored."""
+    try:
+        return Unrolled(program, values, outside, given, is_narrow=True)
+    except NotOneChain:
+        raise
+    except (ValueError, RuntimeError, IndexError, AssertionError):
+        pass  # it may need its states in their full shape. A true error comes back
+    return Unrolled(program, values, outside, given, is_narrow=False)
 
 
 class Unrolled:
-    """The chains that `program` declares site by site. `values` fixes its unknowns; `outside` sites are not scored."""
+    """The chain that `program` declares site by site."""
 
-    def __init__(self, program: Callable[[], Any], values: Mapping[str, Any], outside: set[str]) -> None:
-        self._program, self._is_batchable = program, True
-        sites, self._escaped = run_sites(program, values, None, True)
-        self._sites = sites
-        _refuse_unscorable(sites, outside)
-        self._hidden = {name: site for name, site in sites.items() if site.support is not None}
-        self.free = [
-            name for name, site in sites.items() if not (site.parents or name in self._hidden or name in outside)
-        ]
-        self.states = _count_states(self._hidden)
-        self._emitters = _emitters_of(sites)
-        self._runs = _runs_of(self._hidden)
-        self._sizes = [site.size for site in self._hidden.values()]
-        self._probes = PROBES if sum(self._sizes) < 1000 else 2  # a long path has many chances to show a fault
-        if (self.states + self._probes) * sum(site.log_prob.numel() for site in sites.values()) > MAX_LOG_PROBS:
-            raise ValueError(
-                f"model: tabulating {sum(self._sizes):,} steps of {self.states:,} states would take more than "
-                f"{MAX_LOG_PROBS:,} scores. Write the loop as ph.hidden_chain, which needs no table of moves by step."
+    def __init__(
+        self,
+        program: Callable[[], Any],
+        values: Values,
+        outside: Collection[str],
+        given: Collection[str],
+        is_narrow: bool,
+    ) -> None:
+        with torch.inference_mode(False):
+            recording = Recording(program, values, outside, is_narrow)
+            self._sites = sites = recording.statements
+            self._product = product = Product(sites)
+            self._cells = Cells(sites, product)
+            tabulator = Tabulator(recording.expressions, product, self._cells)
+            self._moves, emitters = (
+                Moves(tabulator),
+                [site for site in sites.values() if site.parents and not site.states],
             )
-        self._rows = dict(zip(self._hidden, np.split(np.arange(sum(self._sizes)), np.cumsum(self._sizes)[:-1])))
-        self.steps, self.places = self._lay_out()
-
-    @property
-    def branches_on_values(self) -> bool:
-        """Whether other `values` could give another structure."""
-        return bool(self._escaped & PARAMS)
-
-    @property
-    def emitting(self) -> frozenset[str]:
-        """The observed sites that depend on a state."""
-        return frozenset().union(*self._emitters.values())
-
-    def tabulate(self, values: Mapping[str, Any]) -> LogProbs:
-        """Moves (rows, from, to) and emissions (rows, state). A first step has pi for every `from`."""
-        return self._tables_in(self._score_each(values, self._steady_paths))
-
-    def tabulate_and_check(self, values: Mapping[str, Any]) -> LogProbs:
-        """As `tabulate`, having settled how the program can be run and tried the tables on other paths."""
-        rows, steady = np.arange(sum(self._sizes)), self._steady_paths
-        paths = np.random.default_rng(0).integers(self.states, size=(self._probes, len(rows)))
-        try:
-            found = self._score_each(values, np.concatenate([steady, paths]))
-        except Exception:  # if it is a true error, it comes back with a plain traceback
-            self._is_batchable = False
-            if self._escaped - PARAMS:  # it may branch on its states, so every pair of them is tried side by side
-                is_odd = np.repeat(np.arange(len(self._sizes)) % 2, self._sizes)
-                paths = np.array([*paths, *(np.where(is_odd, *pair) for pair in permutations(range(self.states), 2))])
-            found = self._score_each(values, np.concatenate([steady, paths]))
-        tables, before = self._tables_in(found), rows.copy()
-        transitions, emitted = tables.transitions.detach().numpy(), tables.emitted.detach().numpy()
-        for run in self._runs:
-            for earlier, later in pairwise(run):
-                before[self._rows[later]] = self._rows[earlier]
-        is_predicted = agree(
-            found.transitions[self.states :].detach().numpy(), transitions[rows, paths[:, before]]
-        ).all(-1)
-        is_predicted &= agree(found.emitted[self.states :].detach().numpy(), emitted[rows, paths])
-        faults = {
-            "or what it emits has a log probability of NaN. Hide missing observations with poutine.mask, and check "
-            "that the parameters are valid": np.isnan(transitions).any((1, 2)) | np.isnan(emitted).any(1),
-            "or what it emits reads other elements of its plate, or random numbers of its own. Use a Python loop in "
-            "place of the plate, and draw only with pyro.sample": ~is_predicted.all(0),
-            "has probabilities that do not sum to one. Mask a hidden site with poutine.mask, not with .mask()": (
-                np.abs(np.exp(transitions).sum(-1) - 1).max(-1) > 1e-5
-            ),
-        }
-        for fault, is_found in faults.items():
-            for name in self._names_where(is_found):
-                raise ValueError(f"Site {name!r} {fault}.")
-        for name in self._names_where(((transitions < LEAST_LOG_PROB) & (transitions > -np.inf)).any((1, 2))):
-            raise NotOneChain(f"site {name!r} has a move whose chance is too small for a float, yet not zero")
-        return tables
-
-    def _names_where(self, is_found: np.ndarray) -> list[str]:
-        """The first site with such an element. Padding may hold anything."""
-        rows = np.intersect1d(np.flatnonzero(is_found), self.places)
-        return [name for name, own in self._rows.items() if own[0] <= rows[0] <= own[-1]] if len(rows) else []
-
-    @property
-    def _steady_paths(self) -> np.ndarray:
-        return np.arange(self.states)[:, None].repeat(sum(self._sizes), 1)
-
-    def _score_each(self, values: Mapping[str, Any], paths: np.ndarray) -> LogProbs:
-        """Along each path: the transitions (paths, rows, to), and what is emitted (paths, rows)."""
-        if self._is_batchable:
-            return batched(partial(self._score, values), torch.from_numpy(paths))
-        return LogProbs(*map(torch.stack, zip(*(self._score(values, path) for path in torch.from_numpy(paths)))))
-
-    def _tables_in(self, found: LogProbs) -> LogProbs:
-        return LogProbs(found.transitions[: self.states].transpose(0, 1), found.emitted[: self.states].T, found.rest[0])
-
-    def _score(self, values: Mapping[str, Any], path: Tensor) -> LogProbs:
-        states = dict(zip(self._hidden, path.split(self._sizes)))
-        # A program that cannot be batched may branch on a state, and so use more sites than it did at first.
-        sites, escaped = run_sites(self._program, values, states, not self._is_batchable)
-        self._escaped |= escaped
-        check_same_sites(sites, self._sites)
-        for name, site in sites.items():
-            if not site.parents <= self._sites[name].parents:
-                raise NotOneChain(f"site {name!r} depends on {sorted(site.parents)} in one branch")
-
-        def emitted_by(name: str, hidden: Site) -> Tensor:
-            terms = [_total_by_element(sites[emitter], hidden) for emitter in self._emitters[name]]
-            return reduce(torch.add, terms) if terms else torch.zeros(hidden.size, dtype=torch.float64)
-
-        return LogProbs(
-            torch.cat([sites[name].log_prob for name in self._hidden]),
-            torch.cat([emitted_by(name, site) for name, site in self._hidden.items()]),
-            sum((sites[name].log_prob.sum() for name in self.free), torch.zeros((), dtype=torch.float64)),
+            try:
+                self._emission: Emission | Scores = Emission(tabulator, emitters)
+            except OnlyScores as cause:
+                self._emission = Scores(tabulator, emitters, str(cause))
+            self._free = [site for site in sites.values() if site.name not in product.places]
+            self._rest = tabulator.groups([(site, (site.score,)) for site in self._free], [0])
+        is_joint = len(product.sizes) > 1
+        self._reported = (
+            JointStates(each_of(*map(range, product.sizes))) if is_joint else Alphabet(range(product.current))
         )
+        # Whether other values could give another structure, or reach the scores by a way that was not recorded.
+        self.branches_on_values = recording.branches_on_values
+        self._escapes, self._outside = recording.escapes, outside
+        with torch.no_grad():
+            if not self.branches_on_values:
+                with suppress(ValueError, RuntimeError):
+                    self._check(program, {k: v if k in given else _nudged(v) for k, v in values.items()})
+                    return
+            self._check(program, values)
+        self.branches_on_values = True
 
-    def _lay_out(self) -> tuple[Steps, np.ndarray]:
-        """The sequences, each to its last unmasked step, and each step's row (sequences, longest) of the tables."""
-        seen = np.concatenate([self._first_seen(name) for name in self._hidden])
-        is_present = np.concatenate([np.full(site.size, site.present) for site in self._hidden.values()])
-        is_present |= ~np.isnan(seen)
-        sequences = [
-            rows[: np.flatnonzero(is_present[rows])[-1] + 1]
-            for run in self._runs
-            for rows in np.stack([self._rows[name] for name in run], 1)
-            if is_present[rows].any()
-        ]
-        if not sequences:
-            raise ValueError("data: expected at least one step, but the program masks them all.")
-        lengths, rows = list(map(len, sequences)), np.concatenate(sequences)
-        names = pd.Index([each for name, site in self._hidden.items() for each, _ in site.elements(name)], name="site")
-        several = len(sequences) > 1 or any(site.shape for site in self._hidden.values())
-        places = np.stack([np.pad(rows, (0, max(lengths) - len(rows)), "edge") for rows in sequences])
-        return Steps(seen[rows], offsets_of(lengths), several, index=names[rows]), places
+    def chain(self, values: Values) -> tuple[LoopChain, Tensor | None]:
+        """With the log density of any observed sites that no state affects."""
+        values = {name: as_given(value) for name, value in values.items()}
+        pi, A = self._moves(values)
+        if is_validating():
+            check_probs("pi", normalised(pi))
+            check_probs("A", normalised(A))
+        rests = [group.tables(values)[0][torch.from_numpy(group.entries.ravel())].sum() for group in self._rest]
+        chain = LoopChain(pi, A, self._emission(values), self._emission.observed, self._moves.which, self._reported)
+        return chain, torch.stack(rests).sum() if rests else None
 
-    def _first_seen(self, name: str) -> np.ndarray:
-        """For each element of a hidden site, the first number that it emits, or NaN if all are masked."""
-        seen = np.full(len(self._rows[name]), np.nan)
-        for site in (self._sites[emitter] for emitter in reversed(self._emitters[name])):
-            numbers = site.value.numpy(force=True).ravel()
-            is_whole = len(numbers) and len(numbers) % site.size == 0
-            numbers = numbers[:: len(numbers) // site.size] if is_whole else np.zeros(site.size)
-            shown = np.where(site.present, np.where(np.isfinite(numbers), numbers, 0.0), np.nan)
-            shown = shown[_by_element(site, self._hidden[name])]
-            first = shown[np.arange(len(seen)), np.isnan(shown).argmin(1)]
-            seen = np.where(np.isnan(first), seen, first)
-        return seen
+    def _check(self, program: Callable[[], Any], values: Values) -> None:
+        """On random paths, each step's move and emission must be those of the program, run as Pyro would run it."""
+        cells, rng = self._cells, np.random.default_rng(0)
+        hidden = [site for site in self._sites.values() if site.states]
+        counts = np.repeat([site.states for site in hidden], [np.prod(site.batch, dtype=int) for site in hidden])
+        paths = rng.integers(counts, size=(PROBES if len(counts) < 1000 else 1, len(counts)))  # a long one tells enough
+        if self._escapes:  # after its last site, a state reaches Python. Any pair of them might lead to more sites
+            is_odd = np.repeat(np.arange(len(hidden)) % 2, [np.prod(site.batch, dtype=int) for site in hidden])
+            pairs = each_of(range(counts.max()), repeat=2)
+            paths = np.array([*paths, *[np.where(is_odd, *pair) % counts for pair in pairs]])
+        scores = self._scores_of(program, values, hidden, torch.from_numpy(paths))
+        with unvalidated():
+            chain, rest = self.chain(values)
+            table, codes = chain.log_probs()
+        self._check_moves(values)
+        table, is_move = as_numpy(table)[slice(None) if codes is None else codes], cells.steps.positions()[1] > 0
+        pi, A, which = (as_numpy(part) if torch.is_tensor(part) else part for part in chain.transitions())
+        sequences, which = cells.steps.positions()[0] % len(pi), which if len(which) else 0
+        self._refuse(np.isnan(table).any(1), _NAN)
+        for number, path in enumerate(paths):
+            states, moved, emitted = self._along(hidden, path, {name: own[number] for name, own in scores.items()})
+            with np.errstate(divide="ignore"):
+                ours = np.log(np.where(is_move, A[which, np.roll(states, 1), states], pi[sequences, states]))
+            is_same = agree(np.maximum(ours, LEAST_LOG_PROB), np.maximum(moved, LEAST_LOG_PROB))
+            self._refuse(~(is_same & agree(table[np.arange(len(states)), states], emitted)), _DIFFERS)
+        total = sum(scores[site.name][0].sum() for site in self._free)
+        if rest is not None and not (np.isnan(total) or agree(as_numpy(rest), total)):
+            raise ValueError(f"Site {self._free[0].name!r} or another that no state affects {_DIFFERS}.")
+
+    def _scores_of(
+        self, program: Callable[[], Any], values: Values, hidden: list[Statement], paths: Tensor
+    ) -> dict[str, np.ndarray]:
+        gaps = _Gaps({site.name: site.gaps for site in self._sites.values() if site.gaps})
+
+        def score(path: Tensor) -> dict[str, Tensor]:
+            states = path.split([np.prod(site.batch, dtype=int) for site in hidden])
+            found = run_sites(gaps(program), values, {site.name: own for site, own in zip(hidden, states)}, False).sites
+            for site in self._sites.values():
+                if site.name not in found or found[site.name].size != np.prod(site.batch):
+                    raise changing_site(site.name)
+            for name in found.keys() - self._sites.keys() - set(self._outside):
+                raise changing_site(name)
+            return {name: found[name].log_prob for name in self._sites}
+
+        with suppress(Exception):  # if it is a true error, it comes back with a plain traceback
+            if len(paths) > 1:
+                return {name: as_numpy(own) for name, own in batched(score, paths).items()}
+        each = list(map(score, paths))
+        return {name: np.stack([as_numpy(own[name]) for own in each]) for name in self._sites}
+
+    def _along(self, hidden: list[Statement], path: np.ndarray, scores: Mapping[str, np.ndarray]) -> tuple[Any, ...]:
+        """The chain's state at each step, and the program's log probability of the move into it and of its emission."""
+        cells, product, first = self._cells, self._product, 0
+        digits, moved = np.zeros((cells.count, len(product.sizes)), int), np.zeros((cells.count, len(product.sizes)))
+        for site in hidden:
+            own, variable = path[first : (first := first + len(scores[site.name]))], product.variable_of(site)
+            digits[cells.of(site), variable] = cells.spread(site, own.reshape(site.batch))[:, 0]
+            chosen = scores[site.name][np.arange(len(own)), own]
+            moved[cells.of(site), variable] = cells.spread(site, chosen.reshape(site.batch))[:, 0]
+        emitted = np.zeros(cells.count)
+        for site in (self._sites[name] for name in product.places if not self._sites[name].states):
+            emitted[cells.of(site)] += cells.spread(site, scores[site.name].reshape(site.batch)).sum(1)
+        rows, steps = np.arange(len(cells.rows)), cells.steps.positions()[1]
+        digits = np.take_along_axis(digits[cells.rows], np.maximum.accumulate(cells.is_drawn * rows[:, None]), 0)
+        roles = [np.where(steps >= lag, np.roll(digits[:, variable], lag), 0) for variable, lag in product.roles]
+        moved = np.where(cells.is_drawn, moved[cells.rows], 0.0).sum(1)
+        return np.ravel_multi_index(roles, product.shape), moved, emitted[cells.rows]
+
+    def _check_moves(self, values: Values) -> None:
+        for group in (group for groups in self._moves.groups for group in groups):
+            table = as_numpy(group.tables({name: as_given(value) for name, value in values.items()})[0])
+            table = table.reshape(len(table), -1, table.shape[-1])
+            faults = {_NAN: np.isnan(table).any((1, 2))}
+            if group.sites[0].is_log:
+                faults[_UNSUMMED] = np.abs(np.exp(table).sum(-1) - 1).max(-1) > 1e-5
+                faults[_RARE] = ((table < LEAST_LOG_PROB) & (table > -np.inf)).any((1, 2))
+            for fault, is_found in faults.items():
+                for place in np.flatnonzero((is_found[group.entries] & (self._cells.row_of[group.cells] >= 0)).any(1)):
+                    name = group.sites[place].name
+                    raise (
+                        NotOneChain(f"site {name!r} {fault}")
+                        if fault is _RARE
+                        else ValueError(f"Site {name!r} {fault}.")
+                    )
+
+    def _refuse(self, is_found: np.ndarray, fault: str) -> None:
+        """Name a hidden site at the first such step."""
+        if is_found.any():
+            cell, sites = self._cells.rows[is_found.argmax()], reversed(self._sites.values())
+            site = next(own for own in sites if own.states and cell in range(self._cells.count)[self._cells.of(own)])
+            raise ValueError(f"Site {site.name!r} or what it emits {fault}.")
 
 
-def _by_element(site: Site, hidden: Site) -> np.ndarray:
-    """The positions of an observed site's elements, in a row for each element of the hidden site that emits them."""
-    axes = [site.plates[plate] for plate in sorted(hidden.plates, key=hidden.plates.__getitem__)]
-    others = [axis for axis in range(len(site.shape)) if axis not in axes]
-    return np.arange(site.size).reshape(site.shape).transpose(axes + others).reshape(hidden.size, -1)
+_NAN = (
+    "has a log probability of NaN. Hide missing observations with poutine.mask, and check that the parameters are valid"
+)
+_DIFFERS = (
+    "reads other elements of its plate, random numbers of its own, or a state by a way that torch does not show. Use "
+    "a Python loop in place of the plate, and draw only with pyro.sample"
+)
+_UNSUMMED = "has probabilities that do not sum to one. Mask a hidden site with poutine.mask, not with .mask()"
+_RARE = "has a move whose chance is too small for a float, yet not zero"
 
 
-def _total_by_element(site: Site, hidden: Site) -> Tensor:
-    if (site.shape, site.plates) == (hidden.shape, hidden.plates):
-        return site.log_prob
-    return site.log_prob[torch.from_numpy(_by_element(site, hidden))].sum(1)
+def _nudged(value: Tensor) -> Tensor:
+    value = as_given(value).detach()
+    if not value.is_floating_point():
+        return value
+    return value * (1 - _NUDGE) if _compat.any_true(value != 0) else value + _NUDGE
 
 
-def _refuse_unscorable(sites: dict[str, Site], outside: set[str]) -> None:
-    for name, site in sites.items():
-        if site.parents and name in outside:
-            raise ValueError(
-                f"Site {name!r} is an unknown whose distribution depends on the hidden state {min(site.parents)!r}. "
-                "Only observed sites may: give it obs=, or draw it once for each state before the loop."
-            )
-        if site.is_scaled and (site.parents or site.support is not None):
-            raise ValueError(
-                f"Site {name!r} lies in poutine.scale, which could weight its sequence or temper its states. Remove "
-                "that, or use ph.hidden_chain with Sequences(weights=...)."
-            )
+class _Gaps(Messenger):
+    """Masks what these sites observe as NaN."""
 
+    def __init__(self, gaps: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+        super().__init__()
+        self._gaps = gaps
 
-def _count_states(hidden: dict[str, Site]) -> int:
-    counts = {len(site.support): name for name, site in hidden.items() if site.support is not None}
-    if len(counts) > 1:
-        raise NotOneChain(
-            "the sites " + " and ".join(f"{name!r} ({count} states)" for count, name in counts.items()) + " differ"
-        )
-    return next(iter(counts))
+    def _pyro_sample(self, site: Message) -> None:
+        if site["name"] in self._gaps:
+            self._own, (is_seen, site["value"]) = site["value"], self._gaps[site["name"]]
+            site["mask"] = is_seen if site["mask"] is None else is_seen & site["mask"]
 
-
-def _sole_parent(name: str, site: Site, sites: dict[str, Site]) -> str:
-    if len(site.parents) > 1:
-        first, second, *more = (other for other in sites if other in site.parents)
-        raise NotOneChain(
-            f"site {name!r} depends on the hidden sites {first!r}, {second!r}{' and more' * bool(more)} (every later "
-            "site depends on a state that reaches Python, through `if`, `.item()` or indexing a list)"
-        )
-    (parent,) = site.parents
-    if not _plate_sizes(sites[parent]).items() <= _plate_sizes(site).items():
-        raise NotOneChain(f"site {name!r} reads {parent!r} from outside that site's plates")
-    return parent
-
-
-def _plate_sizes(site: Site) -> dict[str, int]:
-    return {plate: site.shape[axis] for plate, axis in site.plates.items()}
-
-
-def _emitters_of(sites: dict[str, Site]) -> dict[str, list[str]]:
-    """The observed sites that depend on each site."""
-    emitters: dict[str, list[str]] = {name: [] for name in sites}
-    for name, site in sites.items():
-        if site.parents and site.support is None:
-            emitters[_sole_parent(name, site, sites)].append(name)
-    return emitters
-
-
-def _runs_of(hidden: dict[str, Site]) -> list[list[str]]:
-    """The hidden sites, strung together in the order of their steps."""
-    runs: list[list[str]] = []
-    ending_at: dict[str, list[str]] = {}
-    for name, site in hidden.items():
-        if len(site.plates) < len(site.shape):
-            raise NotOneChain(
-                f"site {name!r} holds states of shape {site.shape} that no pyro.plate declares independent"
-            )
-        if not site.parents:
-            runs.append(run := [])
-        elif (parent := _sole_parent(name, site, hidden)) not in ending_at or site.plates != hidden[parent].plates:
-            raise NotOneChain(f"site {parent!r} branches into several hidden states, {name!r} among them")
-        else:
-            run = ending_at.pop(parent)
-        run.append(name)
-        ending_at[name] = run
-    return runs
+    def _pyro_post_sample(self, site: Message) -> None:
+        if site["name"] in self._gaps:
+            site["value"] = self._own

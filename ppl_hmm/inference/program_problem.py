@@ -128,7 +128,8 @@ class ProgramProblem:
     def release(self) -> None: ...
 
     def occupancy(self, params: Params) -> Occupancy | None:
-        bound = BoundProgram(self.resolved, self._declared.data, params, next(iter(self._survey.chains)))
+        name = next(iter(self._survey.chains)) if len(self._survey.chains) > 1 else None
+        bound = BoundProgram(self._declared.program, self._declared.data, params, name)
         probs, steps = bound.probabilities(smooths=True), bound.steps
         return Occupancy(bound.states, np.repeat(steps.copies, steps.lengths) @ probs, steps, probs)
 

@@ -93,6 +93,30 @@ def test_a_loop_has_a_long_run_if_its_moves_are_alike():
         lambda model: ph.simulate(model, Y),
     ],
 )
-def test_what_needs_the_emission_itself_names_the_loop(verb):
+def test_what_needs_the_emission_itself_names_a_loop_that_has_none(verb):
+    def program(y):
+        (A, loc), z = unknowns(), 0
+        for t in pyro.markov(range(len(y))):
+            z = pyro.sample(f"z_{t}", dist.Categorical(A[z]))
+            pyro.factor(f"y_{t}", -((y[t] - loc[z]) ** 2))
+
     with pytest.raises(ValueError, match=r"pyro\.markov loop.*Replace the loop by ph\.hidden_chain"):
-        verb(loop())
+        verb(program)
+
+
+@pytest.mark.parametrize("gaps", ["mask", "skip"])
+@pytest.mark.parametrize(
+    "verb",
+    [
+        lambda model, y: ph.forecast(model, y, POSTERIOR, steps=3, draws=20, seed=0).observations,
+        lambda model, y: ph.residuals(model, y, POSTERIOR, by="step", seed=0).to_frame().to_numpy(),
+        lambda model, y: (
+            ph.posterior_predictive(model, y, POSTERIOR, seed=0).posterior_predictive.to_dataset().to_array()
+        ),
+        lambda model, y: ph.simulate(model, y, POSTERIOR, seed=0).observations,
+        lambda model, y: ph.Stream(model, POSTERIOR).update(y[:2]),
+    ],
+)
+def test_a_uniform_loop_is_its_chain(verb, gaps):
+    y = Y.index_fill(0, torch.tensor(2), torch.nan)
+    assert_allclose(verb(loop(gaps), y), verb(chained, y))

@@ -81,16 +81,6 @@ def test_padded_sequences_in_a_plate_and_states_in_order_of_mean():
         assert_allclose(fit.params[name], by_em.params[name], atol=2e-3)
 
 
-def test_coupled_chains_are_refused():
-    def program(rolls):
-        pyro.sample("unused", dist.Normal(0.0, 1.0))
-        programs.factorial(rolls)
-
-    for verb in (ph.fit, ph.sample_posterior):
-        with pytest.raises(ValueError, match="FactorGraph"):
-            verb(program, programs.ROLLS)
-
-
 def test_a_branch_on_an_unknown_may_change_the_structure():
     def program(flips):
         p, states = pyro.sample("p", dist.Uniform(0.0, 1.0)), [0, 0]

@@ -125,7 +125,7 @@ def test_a_minibatch_is_widened_to_all_the_data():
     assert ph.log_likelihood(program, rolls) == pytest.approx(sum(ph.log_likelihood(programs.plain, r) for r in rolls))
 
 
-def test_later_runs_take_the_program_through_its_loop_once():
+def test_later_runs_stop_before_the_loop():
     finished = []
 
     def program(rolls):
@@ -136,25 +136,16 @@ def test_later_runs_take_the_program_through_its_loop_once():
     adapted(ROLLS)
     finished.clear()
     adapted(ROLLS)
-    assert len(finished) == 1
-
-
-@pytest.mark.parametrize("program", [programs.second_order, programs.factorial, programs.emits_on_the_move])
-def test_other_structures_give_their_likelihood_and_refuse_the_rest(program):
-    assert ph.log_likelihood(program, ROLLS) == pytest.approx(by_pyro(program, ROLLS))
-    with pytest.raises(ValueError, match=r"depends on the hidden sites .*FactorGraph"):
-        ph.smooth(program, ROLLS)
-    with pytest.raises(ValueError, match="FactorGraph"):
-        ph.log_likelihood(program, ROLLS, by="sequence")
+    assert not finished
 
 
 def test_another_structure_counts_early_evidence_once_and_no_prior():
     def program(rolls):
         pyro.sample("scale", dist.Exponential(1.0))
         pyro.factor("early", tensor(-2.0))
-        programs.factorial(rolls)
+        indexes_a_list(rolls)
 
-    assert ph.log_likelihood(program, ROLLS, {"scale": 3.0}) == pytest.approx(by_pyro(programs.factorial, ROLLS) - 2)
+    assert ph.log_likelihood(program, ROLLS, {"scale": 3.0}) == pytest.approx(by_pyro(programs.from_zero, ROLLS) - 2)
 
 
 def test_a_move_too_rare_for_a_float_is_not_taken_for_zero():
@@ -187,15 +178,10 @@ def indexes_a_list(rolls):
         pyro.sample(f"y_{t}", dist.Categorical(B[x]), obs=rolls[t])
 
 
-def forks(rolls):
-    root = pyro.sample("root", dist.Categorical(PI))
-    for name in "ab":
-        pyro.sample(name, dist.Categorical(A[root]))
-
-
 def too_wide(rolls):
-    with pyro.plate("sequences", 1000):
-        pyro.sample("x", dist.Categorical(torch.ones(1000)))
+    x = 0
+    for t in range(200):
+        x = pyro.sample(f"x_{t}", dist.Categorical(logits=torch.arange(1000.0) * (x + t)))
 
 
 def beside_a_chain(rolls):
@@ -208,8 +194,7 @@ def beside_a_chain(rolls):
         (reads_its_neighbour, None, "'x' or what it emits reads other elements of its plate"),
         (continuous_between, {"rate": 1.0}, "'rate' is an unknown whose distribution depends on the hidden state 'x'"),
         (indexes_a_list, None, "indexing a list"),
-        (too_wide, None, "1,000 steps of 1,000 states"),
-        (forks, None, "'root' branches"),
+        (too_wide, None, "'x_1' and the steps like it need a table of 199,000,000"),
         (beside_a_chain, None, "'regime' is discrete and unknown"),
         (poutine.scale(programs.plain, 2.0), None, "poutine.scale"),
         (lambda _: pyro.sample("x", dist.Categorical(PI).mask(False)), None, "do not sum to one"),

@@ -32,7 +32,6 @@ from ppl_hmm.model.families.poisson import Poisson
 from ppl_hmm.model.priors import is_exactly
 from ppl_hmm.model.transitions.markov import StateSpace
 
-_SYMBOLS = Categorical()
 _FUSED: dict[Any, tuple[str, ...]] = {
     Normal: ("loc", "scale"),
     Poisson: ("rate",),
@@ -100,7 +99,7 @@ def _emitter(emission: Distribution, steps: Steps) -> Emitter | None:
         width = (B := as_numpy(emission.probs)).shape[1]
         if not B.min() >= 0 or any_outside(steps.values, 0, width - 1):
             return None  # the table's checks name the fault
-        return _SYMBOLS.emitter({"B": B[None, None]}, coded(steps.values, np.arange(width)))
+        return Categorical(symbols=range(width)).emitter({"B": B[None, None]}, coded(steps.values, np.arange(width)))
     inner = of_one_column(emission)
     is_wide = inner is not emission and emission.event_shape[0] <= EachColumn.most_columns
     for kind, names in (_FUSED_COLUMNS if is_wide else _FUSED).items():

@@ -1,4 +1,4 @@
-"""Programs whose chain is a `pyro.markov` loop. Their tables score the data, and say nothing of other values."""
+"""Loops whose observed sites are not one distribution. Their tables score the data, and say nothing of other values."""
 
 from collections.abc import Collection
 from typing import Any
@@ -12,7 +12,7 @@ from ppl_hmm.chain.capture import Program
 from ppl_hmm.chain.declaration import Declaration, as_numpy, as_tensor
 from ppl_hmm.chain.fixing import Fixed
 from ppl_hmm.chain.running import Message, isolated, support_of
-from ppl_hmm.graphs.adapter import Scored
+from ppl_hmm.graphs.loop_chain import Scored
 
 
 def loop_of(declaration: Declaration) -> Scored | None:
