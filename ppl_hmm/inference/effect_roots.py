@@ -6,6 +6,9 @@ import numpy as np
 import scipy
 
 _WIDEST = 10.0  # standard deviation in any direction. The prior alone gives 1
+# Where a mode is about to vanish, its variance and Laplace's integral have no bound, and a search would chase that.
+# So past this variance the log determinant levels off, as a parabola in the curvature.
+_MOST_TRUSTED = 2.0
 
 
 class Root(NamedTuple):
@@ -67,9 +70,17 @@ class Root(NamedTuple):
         shrunk = Root(self.own / self.parts(ratios)[0][..., None], self.common / ratios[:, None], np.nan)
         return shrunk.refined(eye + self.whitened((ratios**-2 - 1) * self.directions()))
 
-    def as_sparse(self) -> scipy.sparse.csr_array:
-        own = scipy.sparse.block_diag([*self.own, scipy.sparse.coo_array((self.common.shape[1], 0))])
-        return scipy.sparse.csr_array(scipy.sparse.hstack([own, scipy.sparse.coo_array(self.common)]))
+    def trusted(self) -> "Root":
+        """With each direction as long as it counts in the slope of the log determinant."""
+        corner = self.common[len(self.common) - self.common.shape[1] :]
+        own, common = (_trust_in(np.linalg.norm(each, axis=-2, keepdims=True)) for each in (self.own, corner))
+        return Root(self.own * own, self.common * common, np.nan)
+
+    def as_sparse(self, is_kept: np.ndarray) -> scipy.sparse.csr_array:
+        """A square root of the covariance of these entries, which include the common ones."""
+        blocks = [np.linalg.qr(own[kept].T, "r").T for own, kept in zip(self.own, self.parts(is_kept)[0])]
+        own = scipy.sparse.block_diag([*blocks, scipy.sparse.coo_array((self.common.shape[1], 0))])
+        return scipy.sparse.csr_array(scipy.sparse.hstack([own, scipy.sparse.coo_array(self.common[is_kept])]))
 
 
 def _inverse_root(precisions: np.ndarray) -> np.ndarray:
@@ -78,7 +89,11 @@ def _inverse_root(precisions: np.ndarray) -> np.ndarray:
 
 
 def _narrowed(roots: np.ndarray) -> tuple[np.ndarray, float]:
-    """And their log determinants' sum. Where a mode is about to vanish, Laplace's integral would have no bound."""
+    """With orthogonal columns, and their log determinants' sum."""
     directions, widths, _ = np.linalg.svd(roots)
-    widths = widths.clip(1e-150, _WIDEST)
-    return directions * widths[..., None, :], float(np.log(widths).sum())
+    trust = _trust_in(widths := widths.clip(1e-150, _WIDEST))
+    return directions * widths[..., None, :], float((np.log(widths) + np.log(trust) / 2 + (1 - trust**2) / 4).sum())
+
+
+def _trust_in(widths: np.ndarray) -> np.ndarray:
+    return _MOST_TRUSTED / np.maximum(widths**2, _MOST_TRUSTED)

@@ -11,7 +11,7 @@ from ppl_hmm.process import serial_blas
 Evaluator = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 _PROBES = 13
-_GUIDED_UPDATES = 3
+_GUIDED_UPDATES, _MOST_GUIDED = 3, 15  # between measurements of a guide, and in all
 
 
 def checked(evaluate: Evaluator, x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -119,6 +119,8 @@ class LBFGS:
 
     def _restart(self) -> None:
         self._pairs.clear()
+        if self._measures and len(self.history) > _MOST_GUIDED:  # a good guide would have led to the top by now
+            self._guide = None
         self._age = 0
         if self._measures:
             root = covariance_root(self._guide or self._evaluate, self.x, self.widths)

@@ -134,7 +134,7 @@ class Integrated:
     def roughly(self, outer: np.ndarray) -> tuple[float, np.ndarray]:
         """The same near the best point, for a few gradients: as if the data told as much of the effects as there."""
         x, value, slope, root = self._at_mode(outer, measures=False)
-        shrinkage = np.bincount(self._scales + 1, 1 - root.variances(), len(x) + 1)[1:]
+        shrinkage = np.bincount(self._scales + 1, 1 - root.variances().clip(max=2), len(x) + 1)[1:]
         return value + root.log_determinant, (slope - shrinkage)[self.is_outer]
 
     def whole(self, outer: np.ndarray) -> np.ndarray:
@@ -149,12 +149,12 @@ class Integrated:
         return self._density.log_likelihood(x) - z @ z / 2 + self._bent(x, slope, root)[0].log_determinant
 
     def conditional_root(self, outer: np.ndarray) -> scipy.sparse.csr_array:
-        """R (coordinates, directions), with R R' the covariance of the effects given the rest."""
+        """R (coordinates, effects), with R R' the covariance of the effects given the rest."""
         if not self._has_effects:
             return scipy.sparse.csr_array((len(outer), 0))
         x, _, slope, root = self._at_mode(outer)
-        places = (np.ones(len(self._inner)), (self._inner, np.flatnonzero(self._is_used)))
-        return scipy.sparse.csr_array(places, (len(x), len(self._is_used))) @ self._bent(x, slope, root)[0].as_sparse()
+        found = self._bent(x, slope, root)[0].as_sparse(self._is_used).tocoo()
+        return scipy.sparse.csr_array((found.data, (self._inner[found.row], found.col)), (len(x), len(self._inner)))
 
     def _of_effects(self, vectors: np.ndarray) -> np.ndarray:
         found = np.zeros((*vectors.shape[:-1], len(self._is_used)))
@@ -179,7 +179,7 @@ class Integrated:
 
     def _bent(self, x: np.ndarray, slope: np.ndarray, guess: Root) -> tuple[Root, np.ndarray]:
         """The root, and the slope of its log determinant: half the slope's second derivative along its directions."""
-        directions = (root := self._measured(x, slope, guess)).directions()
+        directions = (root := self._measured(x, slope, guess).trusted()).directions()
         ahead, behind = self._slopes(x, _STEP * directions), self._slopes(x, -_STEP * directions)
         bend = (ahead + behind - 2 * slope).sum(0) / _STEP**2 / 2
         return self._refined(root, directions, (behind - ahead) / _STEP / 2), bend
