@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyro.distributions as dist
+import scipy
 import torch
 
 from ppl_hmm.chain.declaration import as_numpy
 from ppl_hmm.data.angles import about_their_mean
+from ppl_hmm.data.symbols import Alphabet
 from ppl_hmm.inference.chain_blocks import has_hdp
 from ppl_hmm.inference.diagnostics import warn
 from ppl_hmm.inference.ordering import default_keys, moments
@@ -87,7 +89,9 @@ class Relabeller:
 
     def _keys(self, values: Values, states: np.ndarray) -> tuple[np.ndarray, str]:
         """What to sort these states by, over these draws, and its name."""
-        if (order_by := self._model.order_by) is None:
+        if (order_by := self._model.order_by) is None and (named := _by_name(self._model, values)) is not None:
+            return named[states, None], "the symbol that each is named after"
+        if order_by is None:
             return default_keys(*(each[states] for each in self._means_and_spreads(values)))
         aliases = {site.alias.name: name for name, site in self._model.parameters.items() if site.alias}
         if (name := order_by.removeprefix("-")) in values or name in aliases:
@@ -114,6 +118,15 @@ class Relabeller:
         with suppress(NotImplementedError):
             means = means if place else np.median(emission.expectation(arguments, 1).mean(1), 0)
         return means, spreads
+
+
+def _by_name(model: Structure, values: Values) -> np.ndarray | None:
+    """Where the states are named after symbols, the name that suits each best."""
+    if model.states.is_range or "B" not in values or model.parameters["B"].dims != ("state", "symbol"):
+        return None
+    if None in (own := [Alphabet(model.dimensions["symbol"]).number_of(name) for name in model.states]):
+        return None
+    return scipy.optimize.linear_sum_assignment(np.median(values["B"], 0)[:, own], maximize=True)[1]
 
 
 def _typical(features: np.ndarray, orders: np.ndarray) -> np.ndarray:

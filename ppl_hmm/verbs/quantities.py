@@ -48,7 +48,8 @@ def derived(
 
     - `stationary`: the long-run share of each state, if there is one matrix of moves and it has only one.
     - `mean_stay`: the expected steps in a state before leaving it, if there is one matrix of moves.
-    - `time_in_state`: the share of these data's steps, and `switches`: how many there were.
+    - `time_in_state`: the share of these data's steps, and `switches`: how many there were. In continuous time they
+      are `share_of_rows` and `changes_between_rows`.
     - `states_used`: how many states hold at least 1% of the steps.
 
     A Fit's parameters are drawn from the Gaussian that its standard errors describe. Values in a dict are certain.
@@ -68,6 +69,8 @@ def derived(
     found["time_in_state"] = np.stack([(paths == k) @ weights for k in range(len(states))], 1) / weights.sum()
     found["states_used"] = (found["time_in_state"] >= LEAST_SHARE).sum(1)
     found["switches"] = switched @ weights
+    if bound.is_continuous:  # the paths say nothing of the time between the rows
+        found["share_of_rows"], found["changes_between_rows"] = found.pop("time_in_state"), found.pop("switches")
     rows = {}
     for name, drawn in found.items():
         for state, column in zip(states if drawn.ndim > 1 else [""], drawn.reshape(len(drawn), -1).T):
