@@ -171,7 +171,7 @@ def _bow(start: np.ndarray, end: np.ndarray, bend: float) -> np.ndarray:
 def _clearest(
     curve: np.ndarray, places: np.ndarray, others: list[np.ndarray], labels: list[np.ndarray]
 ) -> np.ndarray | None:
-    """Where to write on a curve: off the states and other labels, clear of the other curves, and then near its middle."""
+    """Where to write on a curve: off the states and other labels, clear of the other curves, and near its middle."""
     spots = curve[scipy.spatial.distance.cdist(curve, places).min(1) > RADIUS + 0.3]
     if labels:
         spots = spots[scipy.spatial.distance.cdist(spots / _LABEL, np.array(labels) / _LABEL, "chebyshev").min(1) > 1]
