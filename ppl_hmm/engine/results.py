@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from ppl_hmm.data.joint_states import names_sites
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import Alphabet, plain
 
@@ -74,6 +75,8 @@ class Probabilities(_BySequence):
 
     def to_frame(self) -> pd.DataFrame:
         """A column for each state, under the data's own index."""
+        if names_sites(self._names, self._steps.index):
+            return self._names.probs_by_site(self.probs, self._steps.frame_index())
         return pd.DataFrame(
             self.probs, self._steps.frame_index(), pd.Index(list(self._names), name="state", tupleize_cols=False)
         )
@@ -90,6 +93,8 @@ class _States(_BySequence):
 
     def to_frame(self) -> pd.DataFrame:
         """The state at each step, under the data's own index."""
+        if names_sites(self._names, self._steps.index):
+            return self._names.path_by_site(self.path, self._steps.frame_index())
         return pd.DataFrame({"state": self.states}, self._steps.frame_index())
 
 
@@ -122,7 +127,7 @@ class Simulated(_States):
             if self.observations.ndim == 1
             else self._steps.columns or [f"observation_{d}" for d in range(len(columns))]
         )
-        frame = super().to_frame()
+        frame = pd.DataFrame({"state": self.states}, self._steps.frame_index())
         for name, column in zip(names, columns):
             frame[name] = column
         return frame
