@@ -82,7 +82,8 @@ def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> U
     gradients, curvature = slopes(lambda x: flat(evaluate.whole(x))), np.nan_to_num(-slopes(lambda x: evaluate(x)[1]))
     # A fixed entry beside free ones has a coordinate too, which moves nothing.
     moves, on_boundary = gradients.any(1), ~is_real & (np.abs(curvature.diagonal()) <= _FLAT)
-    root, open_directions = _settled(evaluate, point, (curvature + curvature.T) / 2, moves & ~on_boundary)
+    is_used, is_scale = moves & ~on_boundary, _of_scales(problem)[evaluate.is_outer]
+    root, open_directions = _settled(evaluate, point, (curvature + curvature.T) / 2, is_used, is_scale)
     spread, sizes = scipy.sparse.csr_array(gradients.T @ root), np.abs(flat(whole))
     is_effect = np.zeros(len(sizes), bool)
     if len(point) < len(whole):  # random effects also vary given the rest, even if their scale is on its boundary
@@ -108,17 +109,27 @@ def _conditional_spread(problem: Problem, integrated: Integrated, point: np.ndar
     return scipy.sparse.csr_array((root.data, (entries[root.row], root.col)), (count, root.shape[1]))
 
 
+def _of_scales(problem: Problem) -> np.ndarray:
+    """Which coordinates are the scales of random effects or splines."""
+    found, model = np.zeros(problem.density.dimension, bool), problem.resolved
+    scales = {scale for _, _, scale in effect_sites(model).values()} if isinstance(model, HMM) else set()
+    for name, unknown in problem.density.unknowns.items():
+        found[unknown.place] = name.removesuffix("_free") in scales
+    return found
+
+
 def _own_widths(evaluate: Evaluator, point: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """Each coordinate's standard error given the others. An open direction makes the joint ones useless as steps."""
     return curvatures(evaluate, point, 1e-2 * widths)[1]
 
 
 def _settled(
-    evaluate: Evaluator, point: np.ndarray, curvature: np.ndarray, is_used: np.ndarray
+    evaluate: Evaluator, point: np.ndarray, curvature: np.ndarray, is_used: np.ndarray, is_scale: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     """A root of the covariance over the directions in which the objective falls both ways; and the other directions.
 
     Curvature alone cannot tell a coefficient that runs away from one in large units, so weak directions are tried.
+    An effect's scale that the data do not tell from zero is in neither: it is as good as on its boundary.
     """
     top, diagonal = checked(evaluate, point)[0], curvature.diagonal()
 
@@ -131,4 +142,5 @@ def _settled(
     directions = axes[is_firm].T @ directions
     steps = directions / np.sqrt(np.maximum(sizes, 1e-300))
     is_settled = np.array([size > _WEAK or (size > 1e-10 and falls(step)) for size, step in zip(sizes, steps.T)], bool)
-    return steps[:, is_settled], np.concatenate([directions[:, ~is_settled], axes[is_used & ~is_firm].T], 1)
+    loose = axes[is_used & ~is_firm & ~is_scale].T
+    return steps[:, is_settled], np.concatenate([directions[:, ~is_settled], loose], 1)

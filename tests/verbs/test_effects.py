@@ -159,6 +159,27 @@ def test_a_spline_through_a_line_uses_no_degrees_of_freedom():
     assert printed.split("edf")[-1].splitlines()[1].split()[:2] == ["0", "0"]
 
 
+def test_subjects_who_barely_differ_leave_nothing_unidentified():
+    """Their means vary just more than the noise alone would make them."""
+    frame = pd.DataFrame({"id": np.arange(320) // 40})
+    frame["y"] = (-1.0) ** np.arange(320) + 0.168 * (-1.0) ** frame["id"]
+    model = ph.HMM(1, emission=ph.Normal(ph.Formula("1 + (1 | id)")))
+    fit = ph.fit(model, ph.Sequences(frame, by="id"), method="mle", seed=0)
+    scale = fit.summary().loc["loc_id_scale[0, Intercept]"]
+    assert scale["estimate"] > 0.03 and scale["note"] == "at a boundary" and "do not settle" not in repr(fit)
+
+
+def test_a_random_effect_that_the_states_share():
+    frame = subjects_fit()[1]
+    model = ph.HMM(1, emission=ph.Normal(ph.Formula("1 + shared(1 | id)")))
+    fit = ph.fit(model, ph.Sequences(frame, by="id"), method="mle", seed=0)
+    found, expected = (
+        ph.parameters_at(own.resolved, {"id": ["c", None]}, own, seed=0) for own in (fit, subjects_fit()[2])
+    )
+    assert_allclose(found.upper["loc"], expected.upper["loc"], atol=0.15)
+    assert "over 8 values of id" in repr(fit)
+
+
 def test_moves_that_were_never_seen_do_not_bend_the_others_bands():
     labels = np.arange(800) // 20 % 4
     model = ph.HMM(4, np.eye(4)[0], dist.Dirichlet(torch.full((4,), 0.05)), ph.Normal(np.arange(4.0), 1))
