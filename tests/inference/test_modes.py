@@ -71,7 +71,7 @@ def test_labellings_of_equal_height_all_count():
     def sampled(pi):
         model = ph.HMM(len(pi), pi, np.full((len(pi),) * 2, 1 / len(pi)), ph.Normal(dist.Normal(6.0, 20.0), 0.5))
         y = np.concatenate([NOISE + 6 * state for state in range(len(pi))])
-        return draws_of(ph.sample_posterior(model, y, method="nuts", draws=250, seed=0), "loc")
+        return draws_of(ph.sample_posterior(model, y, method="nuts", draws=500, seed=0), "loc")
 
     # The first step is low, so each state is the low one as often as it starts, and the rest split evenly.
     assert (sampled([0.5, 0.3, 0.2]) > 9).mean((0, 1)) == pytest.approx([0.25, 0.35, 0.4], abs=0.05)
