@@ -72,7 +72,9 @@ class Blocks:
         self._emission = block_of(given)
         closed = {*self.chain.sites, *self._emission.sites}
         self.numerical = [name for name, site in model.parameters.items() if not site.is_fixed and name not in closed]
-        is_last = self.numerical == ["A_coef"] and model.has_blocks and not (model.durations or layout.starting)
+        is_last = (
+            self.numerical == ["A_coef"] and model.has_blocks and model.transitions.has_counts and not layout.starting
+        )
         if is_last and has_newton_step(use, model.moved["A"], model.parameters, layout.moving, self.states - 1):
             self.chain, self.numerical = RegressedBlock(model, use, layout, sample()), []
         column = 1 + self.states + self.chain.width
