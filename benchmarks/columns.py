@@ -2,6 +2,7 @@
 NUTS, and the memory for a genome's chromatin marks."""
 
 import argparse
+import importlib
 import logging
 import time
 import tracemalloc
@@ -13,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pandas as pd
-from dynamax import hidden_markov_model as dynamax
 from hmmlearn.hmm import PoissonHMM
 from numpy.testing import assert_allclose
 from numpyro import distributions as dist
@@ -24,6 +24,7 @@ import ppl_hmm as ph
 
 numpyro.set_host_device_count(4)
 numpyro.enable_x64()
+dynamax = importlib.import_module("dynamax.hidden_markov_model")  # which starts JAX, and so fixes its devices
 logging.getLogger("hmmlearn").setLevel(logging.ERROR)
 
 # The kind of job, its columns or inputs, its states and its steps.

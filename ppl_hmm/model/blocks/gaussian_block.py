@@ -103,9 +103,9 @@ class GaussianBlock(CompiledBlock):
             if (values := given.sites[name].values) is not None:
                 is_free[..., place] = self._by_group(name, np.isnan(values))[..., 0]
         is_shared = np.array([[bool(given.arguments[name].shared) for name in ("loc", self._spread)]] * groups)
-        *of_means, log_constants = self._read_mean_prior(given.prior(self._mean), is_free[..., 0])
+        mean, precision, multiples, log_constants = self._read_mean_prior(given.prior(self._mean), is_free[..., 0])
         prior = GaussianPrior(
-            *(is_free, is_shared, *of_means, np.zeros(lead)),
+            *(is_free, is_shared, mean, precision, multiples, np.zeros(lead)),
             *(np.zeros(groups), np.zeros((*lead, size, size)), np.zeros(lead), np.zeros((*lead, size))),
             self._collapses() if given.use == "mle" else np.zeros((groups, size)),
         )

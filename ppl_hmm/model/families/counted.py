@@ -1,5 +1,6 @@
 """What the families share whose log density is linear in one parameter and its log: the kernels do all their work."""
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -95,7 +96,7 @@ class Counted(Family):
     def _thetas(self, arguments: Values, depth: int) -> np.ndarray:
         """(draws, copies, entries)."""
         entries = as_entries(arguments[self.learned], self._support)
-        return np.array(entries.reshape(len(entries), np.prod(entries.shape[2 : 2 + depth]), -1), order="C")
+        return np.array(entries.reshape(len(entries), math.prod(entries.shape[2 : 2 + depth]), -1), order="C")
 
     def log_probs(self, arguments: Arrays, numbers: np.ndarray, depth: int) -> Array:
         value = arguments[self.learned]

@@ -178,10 +178,10 @@ class EachColumn(Features, Wrapper):
     def _given_of(self, place: int, given: Given) -> Given:
         sites = {}
         for name, after in self._after.items():
-            site, own = given.sites[name], (..., place, *[slice(None)] * after)
+            site = given.sites[name]
             sites[name] = site._replace(
                 dims=tuple(dim for dim in site.dims if dim != "feature"),
-                values=None if site.values is None else site.values[own],
+                values=None if site.values is None else site.values.take(place, -1 - after),
                 prior=site.prior and _sliced(site.prior, place, after),
             )
         return given._replace(
