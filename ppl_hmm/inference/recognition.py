@@ -133,10 +133,16 @@ def recognise(density: Density) -> Recognised:
         raise NoClosedForm(f"model: EM and Gibbs need a program that can be traced, but {refusal}") from None
     _require(not tracer.depends_on_input(constants), "priors and observations that depend on no other site")
     weights = [walk.scales[name], *[site["scale"] for site in walk.priors.values()]]
-    is_plain = all(site["mask"] is None for site in walk.priors.values()) and not tracer.depends_on_input(weights)
+    is_plain = all(
+        site["mask"] is None or site["mask"] is True for site in walk.priors.values()
+    ) and not tracer.depends_on_input(weights)
     _require(is_plain and all((torch.as_tensor(weight) == 1).all() for weight in weights), "no scale and no mask")
 
     given, sites = {}, {}
+    # A loop that starts from `x = 0` has a row of A for pi: a chain in that state, one unseen step earlier.
+    is_row = (tracer.cells(received["A"]) == tracer.cells(received["pi"])).all(1)
+    if starts_early := bool(tracer.depends_on_input(received["pi"]) and is_row.any()):
+        received["pi"] = torch.eye(chain.states)[is_row.argmax()]
     for parameter, tensor in received.items():
         if not tracer.depends_on_input(tensor):
             given[parameter] = normalised(as_numpy(tensor)) if parameter in _PROBS else as_numpy(tensor)
@@ -144,7 +150,7 @@ def recognise(density: Density) -> Recognised:
         role, sites[role] = _source_of(parameter, tensor, walk, tracer)
         given[role] = base_of(survey.priors[sites[role]]["fn"])
     _require(sorted(sites.values()) == sorted(survey.priors), "each sampled site to be one parameter of the chain")
-    return Recognised(_model(chain, _FAMILIES[kind][0], given), _data(chain.observed), sites)
+    return Recognised(_model(chain, _FAMILIES[kind][0], given), _data(chain.observed, starts_early), sites)
 
 
 def _read(name: str, kind: str, walk: Walk) -> tuple[Walk, dict[str, Tensor], list[Any]]:
@@ -192,11 +198,11 @@ def _model(chain: Declaration, family: Any, given: dict[str, Any]) -> HMM:
     )
 
 
-def _data(observed: Observed) -> Sequences:
+def _data(observed: Observed, starts_early: bool) -> Sequences:
     assert observed.values is not None
-    return Sequences(
-        observed.values.numpy(force=True),
-        lengths=observed.steps.lengths,
-        labels=None if observed.labels is None else np.where(observed.labels < 0, np.nan, observed.labels),
-        weights=observed.steps.weights,
-    )
+    values, steps = observed.values.numpy(force=True), observed.steps
+    labels = None if observed.labels is None else np.where(observed.labels < 0, np.nan, observed.labels)
+    if starts_early:
+        values = np.insert(values.astype(float), steps.offsets[:-1], np.nan, 0)
+        labels = None if labels is None else np.insert(labels, steps.offsets[:-1], np.nan)
+    return Sequences(values, lengths=steps.lengths + starts_early, labels=labels, weights=steps.weights)
