@@ -25,7 +25,7 @@ class Steps:
     times: pd.Index | None = None  # of each step, where `time=` gave them
     frame: pd.DataFrame | None = None  # all the columns of the user's table, covariates too
     rows: np.ndarray | None = None  # each step's row of `frame`, or -1, unless they are in order
-    stream: str | None = None  # the one column of several that these values are
+    stream: Any = None  # the one column of several that these values are
     time_column: Any = None  # the name of the one that gave the `times`
     gaps: str | None = None  # as `Sequences` was told
     to_come: int = 0  # how many of each sequence's last steps are to be forecast
@@ -91,7 +91,9 @@ class Steps:
         if isinstance(role, int) and len(columns) > 1:
             name = columns[role]
         elif role in ("data", 0):
-            name = self.stream or (columns[0] if len(columns) == 1 else self.headings.get("data"))
+            if self.stream is not None:
+                return f"column {self.stream!r}, "
+            name = columns[0] if len(columns) == 1 else self.headings.get("data")
         return f"column {name!r}, " if isinstance(name, str) else ""
 
     def where(self, step: int, role: str | int = "data") -> str:

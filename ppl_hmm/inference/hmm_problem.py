@@ -229,7 +229,7 @@ class HMMProblem:
                     "entered it. A record is its name as the observation, or a label: Sequences(labels=...).",
                     DegenerateWarning,
                 )
-        for place in np.flatnonzero(is_empty):
+        for place in np.flatnonzero(is_empty).tolist():
             name = kinds[place].name if kinds[place].name is not None else place if len(kinds) > 1 else model.column
             # All the emission's sites, unless they are named after the columns. The longest name that fits owns one.
             owners = {
