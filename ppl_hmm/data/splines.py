@@ -64,6 +64,6 @@ class Spline(NamedTuple):
         return (
             (knots.shape, values.shape) == ((terms + 2,), (terms + 2, terms))
             and all(type(value) is float and np.isfinite(value) for value in (*knots, *values.flat))
-            and (np.diff(knots) > 0).all()
-            and (not self.period or np.allclose(*values[[0, -1]].astype(float), 0, 1e-15))
+            and bool((np.diff(knots) > 0).all())
+            and (not self.period or list(values[0]) == list(values[-1]))
         )

@@ -22,6 +22,8 @@ from ppl_hmm.inference.trouble import warn_of_collapse
 from ppl_hmm.model.parameters import Params
 from ppl_hmm.process import serial_blas
 
+_MOST_ROUNDS, _GREAT_GAIN = 4, 20.0  # of the search for better modes of the effects, and what earns another
+
 
 class Goal(NamedTuple):
     """The options of `fit`."""
@@ -112,17 +114,20 @@ def _by_laplace(problem: HMMProblem, goal: Goal) -> Estimate:
         integrated = Integrated(problem.density, problem.random_effects(), x, scales=scales)
         outer = x[integrated.is_outer]
         run = LBFGS(integrated, outer, measures_curvature=len(outer) <= 300, guide=integrated.roughly)
-        return run.climb(goal.max_iter, tol), integrated
+        return _unless_creeping(run, goal.max_iter, tol), integrated
 
     each = [climbed(x, rough := max(goal.tol, RACE_TOL)) for x in points]
     run, integrated = min(each, key=lambda own: rank(own[0]))
     times_found = sum(count for count, (other, _) in zip(times, each) if len(distinct([run, other])) == 1)
-    x = integrated.whole(run.x)
-    if goal.init is None and not np.array_equal(better := with_best_effects(problem, x, goal.rng()), x):
-        run, integrated = min([(run, integrated), climbed(better, rough)], key=lambda own: rank(own[0]))
-    if run.climb(goal.max_iter, goal.tol).value == -np.inf:
+    for _ in range(_MOST_ROUNDS if goal.init is None else 0):
+        x, before = integrated.whole(run.x), run.value
+        if not np.array_equal(better := with_best_effects(problem, x, goal.rng()), x):
+            run, integrated = min([(run, integrated), climbed(better, rough)], key=lambda own: rank(own[0]))
+        if not run.value > before + _GREAT_GAIN:
+            break
+    if _unless_creeping(run, goal.max_iter, goal.tol).value == -np.inf:
         refuse_impossible(problem.density, integrated.whole(run.x))
-    history, fallen = run.history, np.zeros(len(x), bool)
+    history, fallen = run.history, np.zeros(len(points[0]), bool)
     fallen[integrated.is_outer] = run.fallen() & (not run.converged)
     while problem.enlarge(problem.values_at((x := integrated.whole(run.x))[None]), FIT_ERROR):
         run, integrated = climbed(x, goal.tol)
@@ -132,6 +137,15 @@ def _by_laplace(problem: HMMProblem, goal: Goal) -> Estimate:
     values, _, ordered_by, *_ = _in_order(problem, x, goal.sorts)
     ending = run.converged, _collapse_of(collapsed[0] if collapsed else ""), ordered_by, times_found
     return Estimate(values, integrated.log_likelihood(run.x), _padded(history, goal), *ending)
+
+
+def _unless_creeping(run: LBFGS, max_iter: int, tol: float) -> LBFGS:
+    """Where a mode of the effects vanishes the integral jumps, and a climb would inch along that edge for ever."""
+    while True:
+        before, updates = run.value, min(len(run.history) + 9, max_iter)
+        run.climb(updates, tol)
+        if len(run.history) <= updates or updates == max_iter or run.value < before + 50 * tol + 1e-4:
+            return run
 
 
 def _collapse_of(site: str) -> str:
