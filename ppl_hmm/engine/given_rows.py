@@ -119,6 +119,19 @@ def coded_blocks(model: HMM) -> Iterator[tuple[Block, Coding]]:
         yield from ((block.over(own.get("columns", ())), own) for block, own in zip(blocks, model.codings[name]))
 
 
+def warn_if_misspelt(model: HMM, at: pd.DataFrame) -> None:
+    """A group that is absent is the typical one, so a slip in its column's name would pass in silence."""
+    rows, blocks = GivenRows(at), [block for block, _ in coded_blocks(model)]
+    absent = [block.group for block in blocks if block.group and rows.given(block.group) is None]
+    reads = {name for name, _ in model.reads()} | {name for block in blocks for name, _ in block.reads.values()}
+    if absent and (unread := [name for name in at.columns if name not in reads and not str(name).startswith("lag(")]):
+        warnings.warn(
+            f"at: it has no column {absent[0]!r}, so every row is the typical member, and nothing reads its columns "
+            f"{unread!r:.200}. If one of them holds the members, rename it; or else drop them.",
+            stacklevel=3,
+        )
+
+
 def warn_if_far(model: HMM, at: pd.DataFrame) -> None:
     rows, found = GivenRows(at), {}
     for block, coding in coded_blocks(model):

@@ -1,5 +1,6 @@
 """What the exact verbs return. Several sequences lie end to end, and `result[i]` or `result[name]` is one's."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,6 +18,12 @@ def checked_sequence(key: Any, count: int, names: pd.Index | None = None) -> int
     """A sequence's number, from that or from its name. A name that could be a number is given as text."""
     is_number = isinstance(key, int | np.integer)
     if is_number and -count <= key < count:
+        if names is not None and names.dtype.kind in "iuf" and key in names and names[key] != key:
+            warnings.warn(
+                f"[{key}] is the sequence in that place, named {plain(names[key])!r}, and not the one named {key}. "
+                f"For that one, write [{str(key)!r}]. To go by place, iterate or use list(result)[{key}].",
+                stacklevel=3,
+            )
         return int(key % count)
     if names is not None and not isinstance(key, slice):
         known = [plain(name) for name in names]
@@ -44,10 +51,12 @@ class _BySequence:
         return self._steps.count
 
     def __iter__(self) -> Iterator[Self]:
-        return (self[number] for number in range(len(self)))
+        return map(self._at, range(len(self)))
 
     def __getitem__(self, key: Any) -> Self:
-        number = checked_sequence(key, len(self), self._steps.names)
+        return self._at(checked_sequence(key, len(self), self._steps.names))
+
+    def _at(self, number: int) -> Self:
         rows, index = slice(*self._steps.offsets[number : number + 2]), self._steps.index
         steps = Steps(
             self._steps.values[rows],

@@ -1,5 +1,6 @@
 """A quantity of the model against a covariate, with its band."""
 
+import warnings
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -104,6 +105,11 @@ def plot_effect(
     params = thinned(params, 200) if len(levels) > _MOST_CURVES else params  # so many curves have no bands
     found = parameters_with(data, model, rows if by else rows.iloc[:, 1:], params, prob, gap, generator(0))
     names, colours, curves = _curves(found, of, state, len(levels), gap is not None and of != "Q")
+    if len(grid) > 1 and np.allclose(curves[0], curves[0, :, :1], 1e-13, 0):
+        acted_on = [name for name in model.varying if x in dict(model.reads([name]))] or list(model.formulas)
+        warnings.warn(
+            f"of: {of!r} does not change with {x!r}, which acts on {acted_on}. Try of={acted_on[0]!r}.", stacklevel=2
+        )
 
     ax, places = axes_for(ax, (6, 3.8)), np.arange(len(grid)) if is_dotted else np.array(grid)
     styles, keys = _styles(names, colours, [f"{by} = {_shown(level)}" for level in levels], is_dotted)

@@ -38,7 +38,7 @@ def plot_forecast(
     check_count("history", history, least=0)
     index = forecast._steps.index
     sequence = (index[0][0] if isinstance(index, pd.MultiIndex) else 0, len(forecast))
-    forecast, ax = forecast[0], axes_for(ax, (8, 3.4))
+    forecast, ax = next(iter(forecast)), axes_for(ax, (8, 3.4))
     columns, past, later = list(forecast._columns()), forecast._past, times_of(forecast._steps)
     place = place_of("column", column, [name for name, _, _ in columns])
     name, drawn, symbols = columns[place]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppl_hmm.data.sequences import Data
 from ppl_hmm.engine.bound_hmm import fixed_at_first, values_of
-from ppl_hmm.engine.given_rows import arguments_at, coded_for, warn_if_far
+from ppl_hmm.engine.given_rows import arguments_at, coded_for, warn_if_far, warn_if_misspelt
 from ppl_hmm.engine.limits import Seed, check_size, generator
 from ppl_hmm.engine.params import Draws, count_of, read_params
 from ppl_hmm.inference.diagnostics import ConvergenceWarning
@@ -82,6 +82,7 @@ def parameters_at(
     check_is_hmm(model)
     model = coded_for(fixed_at_first(model, read_params(params)), at := _as_frame(at))
     found = parameters_with(None, model, at, params, prob, gap, generator(seed))
+    warn_if_misspelt(model, at)
     warn_if_far(model, at)
     return found
 

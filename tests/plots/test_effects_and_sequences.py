@@ -54,6 +54,8 @@ def test_the_effect_of_a_lag():
     x, y = drawn(ph.plot_effect, model, [0.0, 4, None, 2], x="y", of="mean").lines[0].get_data()
     assert x[-1] == 4
     assert_allclose(y, 1 + x / 2)
+    with pytest.warns(UserWarning, match="'stationary' does not change with 'y'.*Try of='loc'"):
+        drawn(ph.plot_effect, model, [0.0, 4], x="y")
 
 
 @pytest.mark.parametrize(

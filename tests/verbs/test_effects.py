@@ -1,5 +1,6 @@
 """A Fit's intervals and covariance, and the model at chosen covariates."""
 
+import warnings
 from functools import cache
 
 import numpy as np
@@ -136,6 +137,8 @@ def test_typical_known_and_new_subjects():
     assert_allclose(found.mean("draw")[:2], [means.mean(), means["c"]], atol=0.05)
     assert_allclose(found.std("draw")[:2], [((scale**2 + own) / 8) ** 0.5, own**0.5], 0.04)
     assert 1.0 < found.std("draw")[2] / (scale * (1 + 1 / 8) ** 0.5) < 1.15  # the scale is uncertain too
+    with pytest.warns(UserWarning, match=r"no column 'id'.*\['ID'\]"):
+        ph.parameters_at(model, {"ID": "c"}, fit)
     assert ph.parameters_at(model, None, fit).estimate["loc"].item() == fit.params["loc_coef"].item()
 
 
@@ -272,7 +275,11 @@ def test_a_result_finds_a_sequence_by_its_name():
         return ph.smooth(GAUSSIAN, ph.Sequences([0.0, 1, 2, 3, 4, 5], by=np.repeat(names, [1, 2, 3])))
 
     assert len(by("a", "b", "c")["b"].probs) == 2 and len(by(107, 103, 105)[105].probs) == 3
-    assert len(by(1, 2, 3)[1].probs) == 2 and len(by(1, 2, 3)["1"].probs) == 1  # a number is a place, if it can be
+    with pytest.warns(UserWarning, match=r"named 2, and not the one named 1.*\['1'\]"):
+        assert len(by(1, 2, 3)[1].probs) == 2  # a number is a place, if it can be
+    with warnings.catch_warnings(action="error"):
+        assert len(by(1, 2, 3)["1"].probs) == 1 and len(by(0, 1, 2)[1].probs) == 2
+        assert [len(own.probs) for own in by(1, 2, 3)] == [1, 2, 3]
     with pytest.raises(IndexError, match=r"\['3'\]"):
         by(1, 2, 3)[3]
     with pytest.raises(KeyError, match="No sequence is named 'd'"):
