@@ -1,6 +1,7 @@
 """The columns that a formula reads, lagged ones included."""
 
 import copy
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,8 @@ import pandas as pd
 from ppl_hmm.data.steps import Steps
 from ppl_hmm.data.symbols import is_blank, plain, refuse_near_duplicates
 from ppl_hmm.kernels.jit import kernel
+
+_SHORT_WAIT = 12  # steps before a covariate begins, which lags and differences explain
 
 
 class Covariates:
@@ -108,17 +111,24 @@ class Covariates:
             )
         values = column[sources]
         if not (is_given := _is_given(np.asarray(values))).all():
-            exists &= is_given | ~self._is_yet_to_begin(column)[sources]
+            exists &= is_given | ~self._is_yet_to_begin(name, column)[sources]
         return values, exists
 
-    def _is_yet_to_begin(self, column: Any) -> np.ndarray:
+    def _is_yet_to_begin(self, name: str, column: Any) -> np.ndarray:
         """The steps before a covariate's first value in their sequence, as `shift` and `diff` leave them."""
         given, lengths = np.flatnonzero(_is_given(np.asarray(column))), self.steps.lengths
         begun, firsts = np.unique(self.sequence[given], return_index=True)
         delays = self.position[given[firsts]]
-        # A sequence may end before it begins. One that outlasts every delay simply lacks it.
-        waits = np.where(lengths <= delays.max(initial=0 if len(given) else len(column)), lengths, 0)
+        # A short sequence may end before it begins. One that outlasts the usual delay simply lacks it.
+        waits = np.where(lengths <= (np.median(delays) if len(given) else _SHORT_WAIT), lengths, 0)
         waits[begun] = delays
+        is_long = waits.max() > _SHORT_WAIT and waits.sum() > 0.05 * len(column)
+        if is_long or (waits.max() > 1 and not len(given) and not self.steps.continues):
+            warnings.warn(
+                f"data: the covariate {name!r} has no value yet at {waits.sum():,} of the {len(column):,} steps, so "
+                "their observations are conditioned on and tell nothing. Fill it in, or drop those rows.",
+                stacklevel=2,
+            )
         return self.position < waits[self.sequence]
 
     def check_given(self, argument: str, name: str, values: Any, sources: np.ndarray) -> None:

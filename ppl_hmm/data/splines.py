@@ -7,7 +7,7 @@ import scipy
 
 FEWEST_KNOTS, MOST_KNOTS = 3, 200
 
-State = dict[str, Any]  # its "knots", and each term's "values" there (knots, terms)
+State = dict[str, Any]  # its "options", its "knots", and each term's "values" there (knots, terms)
 
 
 class Spline(NamedTuple):
@@ -40,7 +40,7 @@ class Spline(NamedTuple):
         values = (values - line @ trend) @ directions[:, ::-1] / np.sqrt(sizes.sum())
         signs = np.where(np.exp(4 * places) @ values < 0, -1, 1)  # which would otherwise depend on the library
         values[-1] = values[0 if self.period else -1]  # to the last digit
-        return {"knots": knots.tolist(), "values": (values * signs).tolist()}
+        return {"options": list(self), "knots": knots.tolist(), "values": (values * signs).tolist()}
 
     def design(self, x: np.ndarray, state: State) -> np.ndarray:
         curves, places = self._curves(state["knots"], state["values"]), self._places(x, state["knots"])
@@ -58,7 +58,11 @@ class Spline(NamedTuple):
 
     def is_sound(self, state: Any, terms: int) -> bool:
         """Whether it could have learned this, which any file may have held."""
-        if not isinstance(state, dict) or state.keys() != {"knots", "values"}:
+        if (
+            not isinstance(state, dict)
+            or state.keys() != {"options", "knots", "values"}
+            or state["options"] != list(self)
+        ):
             return False
         knots, values = (np.array(state[key], object) for key in ("knots", "values"))
         return (

@@ -38,6 +38,7 @@ class Block(NamedTuple):
     is_shared: bool = False  # by the states
     drops_intercept: bool = False  # which another block has. Categories are still coded against it
     spline: Spline | None = None  # of its one term
+    is_centred: bool = False  # on its terms' means in the first data
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -81,7 +82,7 @@ def blocks_of(text: str) -> tuple[Block, ...]:
 
 def _blocks(side: str) -> tuple[Block, ...]:
     text, shared = _taken_out("shared", side)
-    shared = [f"({each})" if "|" in _RANDOM.sub("", each.strip()) else each.strip() for each in shared]
+    shared = [f"({each})" if "|" in _masked(_RANDOM.sub("", each.strip()))[0] else each.strip() for each in shared]
     parts = [(text.strip(), False), *((each, True) for each in shared)]
     random = [
         _block(terms)._replace(kind="random", label=group.strip("`"), is_shared=is_shared)
@@ -89,11 +90,12 @@ def _blocks(side: str) -> tuple[Block, ...]:
         for terms, group in _RANDOM.findall(part)
     ]
     text, *shared = (_RANDOM.sub("", part).strip().removeprefix("+") for part, _ in parts)
-    if "~" in side or "|" in text + "".join(shared) or len({block.group for block in random}) < len(random):
+    is_stray = "~" in _masked(side)[0] or "|" in _masked(text + "".join(shared))[0]
+    if is_stray or len({block.group for block in random}) < len(random):
         raise ValueError("expected only a right-hand side, with each group once, as in 'x + (1 + x | subject)'.")
     text, offsets = _taken_out("offset", text)
     fixed, penalised = _parametric(text, is_shared=False)
-    blocks = [fixed]
+    blocks, has_intercept = [fixed], fixed.terms.has_intercept
     if shared := list(filter(None, shared)):
         common, more = _parametric(text := " + ".join(shared), is_shared=True)
         penalised += more
@@ -114,22 +116,29 @@ def _blocks(side: str) -> tuple[Block, ...]:
     labels = [block.label for block in blocks + penalised]
     if twice := {label for label in labels if labels.count(label) > 1}:
         raise ValueError(f"two of its parts would both be named {min(twice)!r}. Drop one, or rename its column.")
-    return (*blocks, *penalised)
+    # A penalty on terms that could stand in for the intercept would depend on their origin.
+    return (*blocks, *(own._replace(is_centred=has_intercept and not own.spline) for own in penalised))
 
 
 def _parametric(text: str, *, is_shared: bool) -> tuple[Block, list[Block]]:
     """The terms without a penalty, a spline's straight line among them; and a block for each penalty."""
     text, ridges = _taken_out("ridge", text)
-    text, splines = _taken_out("s", _with_lags_written_out(text))
+    text, splines = _taken_out("s", _spread(_with_lags_written_out(text), _with_its_line))
     text, found = text.strip().removeprefix("+") or "1", []
     for number, terms in enumerate(ridges, 1):
         found.append(_block(terms)._replace(label="ridge" if len(ridges) == 1 else f"ridge{number}"))
     for covariate, spline in map(_read_spline, splines):
         label = "_".join(["s", *re.findall(r"\w+", covariate, re.ASCII)])
         label = label if covariate.isascii() else f"s_{len(found) + 1}"  # not every netCDF reader takes other letters
-        found.append(_block(term := _as_one_term(covariate))._replace(label=label, spline=spline))
-        text += "" if spline.period else f" + {term}"
+        found.append(_block(_as_one_term(covariate))._replace(label=label, spline=spline))
     return _block(text), [_without_intercept(b)._replace(kind="penalised", is_shared=is_shared) for b in found]
+
+
+def _with_its_line(factor: str) -> list[str]:
+    if not (call := re.fullmatch(r"s\s*\((.*)\)", factor, re.DOTALL)):
+        return [factor]
+    covariate, spline = _read_spline(call[1])
+    return [factor] if spline.period else [_as_one_term(covariate), factor]
 
 
 def _read_spline(inside: str) -> tuple[str, Spline]:
@@ -165,11 +174,15 @@ def _block(text: str) -> Block:
             raise ValueError(f"its lag of {name!r} is past the limit of {_LONGEST_LAG:,} steps.")
         return _placeholder(name, lag, reads, shown)
 
-    text = _with_lags_written_out(text.strip())
-    text = _LAG.sub(lambda match: placeholder(match[1].strip("`"), int(match[2] or 1)), text)
-    text = re.sub("`([^`]+)`", lambda match: placeholder(match[1], 0), text)
-    text = re.sub(r"\b(?:np|numpy)\.", "", text)
-    if re.search(r"\blags?\(", text):
+    def replacement(match: re.Match[str]) -> str:
+        if match[1] or match[0][0] == "`":
+            return placeholder((match[1] or match[0]).strip("`"), int(match[2] or 1) if match[1] else 0)
+        return match[0] if match[0][0] in "'\"" else ""
+
+    text = re.sub(
+        rf"{_LAG.pattern}|{_QUOTED.pattern}|\b(?:np|numpy)\.", replacement, _with_lags_written_out(text.strip())
+    )
+    if re.search(r"\blags?\(", _masked(text)[0]):
         raise ValueError(
             "expected lag(column, steps) or lags(column, count), with a column's name and a number of 1 or more. "
             "Put functions outside it, as in log(lag(y))."

@@ -17,8 +17,8 @@ from ppl_hmm.data.symbols import plain, refuse_near_duplicates
 from ppl_hmm.data.syntax import Block
 
 # What was learned from the first data, as plain JSON values: "terms", their "means", "transforms", "levels", "groups",
-# the covariates' "ranges", the "columns" that y stands for, and a "spline"; and where `sequence` is read, how many
-# sequences were "unnamed".
+# the covariates' "ranges", the "columns" that y stands for, a "spline", and the "overlap" of shared terms, which is
+# their regression on the others; and where `sequence` is read, how many sequences were "unnamed".
 Coding = dict[str, Any]
 
 _NUMERAL = re.compile(r"\W*\d[\d\s.,']*(e[+-]?\d+)?\W*", re.IGNORECASE)  # "1,5", "$3" and "12%" too
@@ -52,6 +52,7 @@ def _fault_in(coding: Any, block: Block) -> str:
     if not isinstance(coding, dict):
         return f"{coding!r:.60} is no JSON object"
     needed = {"terms", "means", "levels", *["groups"] * bool(block.group), *["spline"] * bool(block.spline)}
+    needed |= {"overlap"} if block.is_shared and block.kind == "fixed" and block.drops_intercept else set()
     if odd := (coding.keys() - {"transforms", "unnamed", "ranges", "columns"}) ^ needed:
         return f"it {'lacks the' if min(odd) in needed else 'has the unknown'} entry {min(odd)!r:.60}"
     terms, means, levels, states = coding["terms"], coding["means"], coding["levels"], coding.get("transforms", {})
@@ -65,6 +66,12 @@ def _fault_in(coding: Any, block: Block) -> str:
         "groups": not block.group or _are_names(coding["groups"]),
         "ranges": isinstance(ranges, dict) and all(_holds(ends, float) and len(ends) == 2 for ends in ranges.values()),
         "spline": not block.spline or (_holds(terms, str) and block.spline.is_sound(coding["spline"], len(terms))),
+        "overlap": "overlap" not in coding
+        or (
+            _holds(coding["overlap"], list)
+            and _holds(terms, str)
+            and all(_holds(row, float) and len(row) == len(terms) for row in coding["overlap"])
+        ),
         "unnamed": type(coding.get("unnamed", 0)) is int,
         "levels": isinstance(levels, dict)
         and levels.keys() <= widths.keys()
@@ -151,7 +158,7 @@ def design_of(argument: str, block: Block, covariates: Covariates, rows: np.ndar
         matrix = np.concatenate([[coding["means"]], values] if len(values) else [[coding["means"]]])
         matrix = matrix.take(exists.cumsum() * exists, 0)
     if block.group is None:
-        return Design(matrix, exists, None, coding)
+        return Design(matrix - coding["means"] if block.is_centred else matrix, exists, None, coding)
     covariates.check_given(argument, block.group, covariates.read(argument, block.group, 0, rows)[0], rows)
     codes, names = covariates.members(block.group)
     if (members := pd.Index(known := coding.get("groups", [])).get_indexer(names)).min() < 0:
@@ -284,6 +291,7 @@ def _evaluated(
     transforms = json.loads(json.dumps((coding or {}).get("transforms", {})), object_hook=_as_learned)
     encoders = {factor: (Factor.Kind.CATEGORICAL, {"categories": known}) for factor, known in levels.items()}
     spec = ModelSpec(looked_up(block.text), na_action="ignore", output="numpy", encoder_state=encoders)
+    spec = spec.update(ensure_full_rank=block.kind != "penalised")  # a penalty would shrink towards the reference level
     try:
         with np.errstate(all="ignore"):
             frame = pd.DataFrame(columns, range(len(rows)))

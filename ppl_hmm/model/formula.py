@@ -24,6 +24,7 @@ from ppl_hmm.model.priors import is_exactly
 from ppl_hmm.model.scales import Basis, is_ordinary
 
 _IN_LOGS = ("positive", "nonnegative")
+_MOST_ROWS = 20_000  # from which a design's basis is found
 _LINKED = ("real", "angle", "unit", "simplex", *_IN_LOGS)
 
 # The standard deviations of default priors, on the scale of logs or logits.
@@ -145,7 +146,11 @@ class Regression(Link):
 
     def designs(self, covariates: Covariates, rows: np.ndarray) -> list[Design]:
         codings: Any = self._codings or [None] * len(self.blocks)
-        return [design_of(self.name, block, covariates, rows, coding) for block, coding in zip(self.blocks, codings)]
+        found = [design_of(self.name, block, covariates, rows, coding) for block, coding in zip(self.blocks, codings)]
+        if not self._codings and self._follows_shared(f"{self.name}_coef"):
+            root, own = self._joint_root(found), found[0].matrix.shape[1]
+            found[1].coding["overlap"] = np.linalg.solve(root[:own, :own], root[:own, own:]).tolist()
+        return found
 
     @np.errstate(all="ignore")
     def value(self, values: Arrays, designs: list[Design], draws: np.ndarray | None) -> Array:
@@ -221,7 +226,7 @@ class Regression(Link):
                 width = _SPLINE_WIDTH * slope[..., 0] / (np.sqrt(matrix.var(0).sum()) or 1.0)
                 found[scale] = dist.HalfCauchy(torch.tensor(width), validate_args=False)
             elif block.kind == "fixed":
-                basis = self._basis(block, matrix)
+                basis = self._basis(block, matrix, designs)
                 constant = basis.orthonormal(matrix[is_ordinary(matrix)]).mean(0) * (block is has_intercept)
                 slopes = np.where(self._own_lags(block, design, lags), self._lag_width(slope, basis), slope)
                 widths = np.sqrt(np.square(level * constant) + np.square(slopes) * (1 - np.square(constant)).clip(0))
@@ -237,25 +242,28 @@ class Regression(Link):
         """At the middle of the data."""
         return sum(design.coding["means"][0] for block, design in zip(self.blocks, designs) if block.kind == "offset")
 
-    def _basis(self, block: Block, matrix: np.ndarray) -> Basis:
-        """Where the intercept is another block's, the terms are measured from their means."""
+    def _joint_root(self, designs: list[Design]) -> np.ndarray:
+        """Of the states' own terms and then the shared ones, which come next among the blocks."""
+        rows = np.flatnonzero(designs[0].exists & designs[1].exists)
+        rows = evenly_spaced(rows if len(rows) else np.arange(len(designs[0].exists)), _MOST_ROWS)
+        return Basis.of(np.hstack([design.matrix[rows] for design in designs[:2]])).root
+
+    def _basis(self, block: Block, matrix: np.ndarray, designs: list[Design]) -> Basis:
+        """Shared terms are measured by what they add to the states' own."""
         if block.is_shared and block.drops_intercept:
-            return Basis(Basis.of(np.insert(matrix, 0, 1.0, 1)).root[1:, 1:])
+            return Basis(self._joint_root(designs)[-matrix.shape[1] :, -matrix.shape[1] :])
         return Basis.of(matrix)
 
     def _shared_level(self, values: Arrays, root: np.ndarray) -> torch.Tensor:
-        """What the shared terms add at the middle of the data, as coefficients of the others' orthonormal design."""
-        assert self._shared and self._codings
-        own, shared = self._codings[0], self._codings[self.blocks.index(self._shared)]
-        constant = root[:, 0] if own["terms"][0] == "Intercept" else np.linalg.solve(root.T, own["means"])
-        coefficients = values[self._names(self._shared)[0]][0]
-        return (coefficients * like(coefficients, np.array(shared["means"]))).sum(-1, True) * torch.tensor(constant)
+        """What the shared terms add along the states' own, as coefficients of those terms' orthonormal design."""
+        assert self._codings
+        return values[f"{self.name}_shared_coef"][0] @ torch.tensor(root @ self._codings[1]["overlap"]).T
 
     def _follows_shared(self, site: str) -> bool:
         return site == f"{self.name}_coef" and self._shared is not None and self._shared.drops_intercept
 
     def given(self, site: Parameter, values: Arrays) -> Parameter:
-        """The default prior is of the level at the middle of the data, wherever a shared covariate's origin lies."""
+        """The default prior is of what the own and the shared terms do together, wherever a covariate's origin lies."""
         if not self._follows_shared(site.name) or type(prior := site.prior) is not OrthogonalNormal:
             return site
         loc = prior.loc - self._shared_level(values, as_numpy(prior.root))
@@ -273,8 +281,11 @@ class Regression(Link):
         found: Transforms = {}
         for block, design in zip(self.blocks, designs):
             if block.kind == "fixed":
-                site, some = self._names(block)[0], design.matrix[evenly_spaced(np.arange(len(design.matrix)), 20_000)]
-                found[site] = partial(transform, site, self._basis(block, some))
+                site, some = (
+                    self._names(block)[0],
+                    design.matrix[evenly_spaced(np.arange(len(design.matrix)), _MOST_ROWS)],
+                )
+                found[site] = partial(transform, site, self._basis(block, some, designs))
         return found
 
     def _lag_width(self, slope: np.ndarray, basis: Basis) -> np.ndarray:

@@ -40,7 +40,7 @@ def designs_of(model, data):
 @pytest.mark.parametrize("distinct", [200, 5])
 def test_it_is_a_natural_spline_with_a_penalty_on_its_bends(distinct):
     x = np.resize(np.random.default_rng(0).lognormal(0, 1.5, distinct), 200)
-    knots, values = (state := Spline(12).learned("", x)).values()
+    _, knots, values = (state := Spline(12).learned("", x)).values()
     curves, design = make_interp_spline(knots, values, bc_type="natural"), Spline(12).design(x, state)
     assert_allclose(design, curves(x), atol=1e-9)
     penalty = np.trapezoid(curves(knots, 2)[..., None] * curves(knots, 2)[:, None], knots, axis=0)
@@ -91,6 +91,14 @@ def test_the_posterior_of_the_smoothness_matches_quadrature():
     tolerance = 4 * drawn.std() / np.sqrt(500)
     assert drawn.mean() == pytest.approx(softmax(logs + stats.halfnorm.logpdf(scales, 0, 1.5)) @ scales, abs=tolerance)
     assert drawn.mean() != pytest.approx(softmax(logs) @ scales, abs=tolerance)
+
+
+def test_a_ridge_depends_on_no_origin_and_no_reference_level():
+    frame = curved(200, lambda x, state: x + np.arange(200) % 3).assign(site=np.resize(list("abc"), 200))
+    model, other = regression("ridge(x + site)", 1), frame.assign(x=frame.x + 2000, site=frame.site.replace("a", "z"))
+    first, second = (ph.fit(model, read(rows), seed=0) for rows in (frame, other))
+    assert second.log_likelihood == pytest.approx(first.log_likelihood, abs=1e-3)
+    assert second.params["loc_ridge_z"][0, 0] * second.params["loc_ridge_scale"][0] == pytest.approx(1, abs=0.05)
 
 
 def their_basis(folder, name):
@@ -157,6 +165,8 @@ def test_a_slip_is_told_its_remedy(text, message):
 def test_a_damaged_spline_is_refused():
     model = regression("s(x)").resolve(read(curved(50, np.add)))
     coding = json.loads(model.coords()["coding"][0])
+    with pytest.raises(ValueError, match="as it has the spline"):
+        regression("s(x, k=9)").with_coords(model.coords())
     coding["loc"][1]["spline"]["values"].pop()
     with pytest.raises(ValueError, match="the coding of loc does not match its formula, as it has the spline"):
         model.with_coords({"coding": [json.dumps(coding)]})

@@ -74,6 +74,13 @@ def test_each_factor_is_repeated_for_each_column_and_lag(y, text, terms):
     assert terms_of(text, ph.Sequences(frame, columns=["a", "b`+c"])) == terms
 
 
+def test_quoted_text_is_only_text(y):
+    frame = pd.DataFrame({"y": y[:50, 0], "a|b~": y[:50, 1], "lag(y)": y[50:100, 0], "w": ["np.a", "b"] * 25})
+    model = ph.HMM(1, emission=ph.Normal(ph.Formula("`a|b~` + `lag(y)` + I(w == 'np.a')")))
+    design = model.laid_out(model.read(ph.Sequences(frame, columns="y")))[1].emitting["loc"][0].matrix
+    assert_allclose(design[:, 1:], np.c_[frame.iloc[:, 1:3], frame.w == "np.a"])
+
+
 def test_a_column_named_y_is_only_itself(y):
     assert terms_of("lag(y)", pd.DataFrame(y, columns=["x", "y"])) == ["lag(y)"]
 
@@ -125,5 +132,10 @@ def test_a_covariate_that_begins_late_is_conditioned_on():
     for row in frame[:9].to_dict("records"):
         stream.update(row)
     assert stream.log_likelihood == pytest.approx(stats.norm.logpdf(frame.y[2:9], frame.before[2:9]).sum())
+    late = pd.concat([frame] * 3).assign(id=0, before=lambda rows: rows.x.where(np.arange(60) >= 45))
+    with pytest.warns(UserWarning, match="'before' has no value yet at 45 of the 60 steps"):
+        log_likelihood("before", late)
+    with pytest.raises(ValueError, match="'before' is missing"):
+        log_likelihood("before", late.assign(before=np.nan))
     with pytest.raises(ValueError, match=r"sequence 2, step \d .*'before' is missing"):
         log_likelihood("before", frame.assign(before=frame.before[:10]))

@@ -66,6 +66,14 @@ def test_the_origin_and_units_of_a_shared_covariate_change_nothing_else(frame):
     assert first.params["loc_shared_coef"] == pytest.approx([1.5], abs=0.15)
 
 
+@pytest.mark.parametrize("text", ["x + shared(I(x ** 2))", "site + shared(x + x:site)"])
+def test_nor_does_the_origin_where_shared_terms_overlap_the_others(frame, text):
+    bent = frame.assign(y=frame.y + frame.x**2 + frame.x * (frame.site == "b"))
+    first, second = (ph.fit(regression(text), read(bent.assign(x=frame.x + year)), seed=0) for year in (0, 2000))
+    assert second.log_likelihood == pytest.approx(first.log_likelihood, abs=2e-3)
+    assert_allclose(second.params["loc_shared_coef"], first.params["loc_shared_coef"], atol=2e-3)
+
+
 def test_a_shared_term_is_the_same_term_in_every_state_and_move(frame, tmp_path):
     def model(text, **priors):
         return ph.HMM(2, [0.5, 0.5], ph.Formula(text), ph.Normal(ph.Formula(text, **priors), 1))
