@@ -140,6 +140,25 @@ def test_a_program_is_recognised(name, prior):
     assert ph.sample_posterior(program, y, draws=200, seed=0).posterior.attrs["method"] == "gibbs"
 
 
+def test_each_column_may_have_its_own_trials(tmp_path):
+    trials = 1 + np.arange(SIZE)
+    model = ph.HMM(2, PI, A, ph.Independent(ph.Binomial(trials)))
+    y = ph.simulate(model, 600, {"probs": LEVELS}, seed=0).observations
+    expected = by_hand(stats.binom.logpmf(y[:, None], trials, LEVELS).sum(-1))
+    assert ph.log_likelihood(model, y, {"probs": LEVELS}) == pytest.approx(expected)
+    labelled = ph.Sequences(y, labels=np.arange(600) % 2)
+    ph.save(fit := ph.fit(model, labelled, method="mle"), tmp_path / "fit.json")
+    assert_allclose(fit.params["probs"], [y[0::2].mean(0) / trials, y[1::2].mean(0) / trials])
+    assert ph.log_likelihood(ph.load(tmp_path / "fit.json").model, labelled) == pytest.approx(fit.log_likelihood)
+    with pytest.raises(ValueError, match=r"step 0: expected at most the column's total_count of 1, got 2"):
+        ph.fit(model, np.full((5, SIZE), 2))
+    model = ph.HMM(2, PI, A, ph.Independent(ph.Binomial("n")))
+    data = ph.Sequences(pd.DataFrame(y[:, :2], columns=["a", "b"]).assign(n=2 + np.arange(600) % 3), columns=["a", "b"])
+    fit, scores = ph.fit(model, data, restarts=1, seed=0), stats.binom.logpmf
+    expected = by_hand(scores(y[:, None, :2], 2 + np.arange(600)[:, None, None] % 3, fit.params["probs"]).sum(-1))
+    assert fit.log_likelihood == pytest.approx(expected)
+
+
 def test_bad_input_is_refused_by_its_place():
     model = ph.HMM(2, emission=ph.Independent(ph.Bernoulli()))
     with pytest.raises(ValueError, match=r"column 'b', sequence 0, step 1.*got 2"):

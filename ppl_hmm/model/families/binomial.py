@@ -46,11 +46,13 @@ class Binomial(Counted):
         return isinstance(self.total_count, FromColumn)
 
     def trials_of(self, by_row: Any) -> Any:
-        """Of each row, or the most that any state has."""
-        return np.max(self.total_count) if by_row is None else by_row
+        """Of each row; or of each column, if the states share those; or the most that any state has."""
+        if by_row is not None:
+            return by_row
+        return self.total_count if self.parameters["total_count"].shared else np.max(self.total_count)
 
     def observe(self, steps: Steps) -> Observations:
-        return observe_counts(steps) if self._is_by_row else counts_up_to(self.trials_of(None), steps, "Binomial")
+        return observe_counts(steps) if self._is_by_row else counts_up_to(np.max(self.total_count), steps, "Binomial")
 
     def check(self, observations: Observations, designs: Designs, steps: Steps) -> None:
         if "total_count" in designs:
@@ -59,8 +61,11 @@ class Binomial(Counted):
             refuse_illegal(successes, successes <= trials, steps, "Binomial", remedy)
 
     def has_terms(self, rows: np.ndarray) -> bool:
+        if self._is_by_row:
+            return super().has_terms(rows)
         trials = self.total_count
-        return super().has_terms(rows) and (self._is_by_row or (np.ptp(trials) == 0 and super().has_terms(trials)))
+        is_alike = np.ptp(trials) == 0 or (self.parameters["total_count"].shared and rows.ndim > 1)
+        return bool(is_alike) and super().has_terms(rows) and super().has_terms(trials)
 
     def terms(self, rows: np.ndarray, trials: np.ndarray | None) -> Terms:
         return binomial_terms(rows, self.trials_of(trials))
@@ -73,7 +78,8 @@ class Binomial(Counted):
 
     def guess(self, sample: Sample, weights: np.ndarray, rng: np.random.Generator) -> Values:
         sample, weights = seen_in(sample, weights)
-        trials = sample.designs["total_count"][:, 0] if "total_count" in sample.designs else None
+        trials = sample.designs["total_count"] if "total_count" in sample.designs else None
+        trials = trials[:, 0] if trials is not None and sample.numbers.ndim == 1 else trials
         return {"probs": guessed_probs(sample.numbers, self.trials_of(trials), weights, rng)}
 
 
@@ -94,6 +100,6 @@ def binomial_terms(successes: np.ndarray, trials: Any) -> Terms:
 
 def guessed_probs(successes: np.ndarray, trials: Any, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each is drawn a little towards the overall share, so that none starts at 0 or 1."""
-    trials = np.broadcast_to(trials, successes.T.shape).T
+    trials = np.broadcast_to(trials, successes.shape)
     overall, own = (successes.sum(0) + 0.5) / (trials.sum(0) + 1), weights @ successes / (weights @ trials + 1e-300)
     return own + (overall - own) * rng.uniform(0.02, 0.2, own.shape)

@@ -62,11 +62,12 @@ class Counted(Family):
             return self.terms(np.asarray(rows, float), trials).counts(codes, width)
         if codes is None and trials is None:
             rows, codes = _patterns_in(rows)
-            if codes is None and self._support != "simplex":
+            if codes is None and self._support != "simplex" and not np.ndim(self.trials_of(None)):
                 return self._columns(rows)
         count, size = rows.shape
-        flat = self.terms(np.asarray(rows, float).ravel(), None if trials is None else trials.repeat(size))
-        entries, powers, exposures, constants = (each.reshape(count, -1) for each in flat)
+        each = np.broadcast_to(self.trials_of(None if trials is None else trials[:, None]), rows.shape)
+        flat = self.terms(np.asarray(rows, float).ravel(), each.ravel())
+        entries, powers, exposures, constants = (part.reshape(count, -1) for part in flat)
         entries = entries + np.arange(size).repeat(entries.shape[1] // size) * width
         return Terms(entries, powers, exposures, row_sums(constants)).counts(codes, size * width)
 
@@ -125,6 +126,7 @@ class Counted(Family):
         if is_conjugate(given, name):
             return CountBlock(given, name, self._width, lambda observations: self._read(observations, trials))
         is_glm = self.is_discrete and not self.event_dim and (logits or self._support != "simplex")
+        is_glm = is_glm and (trials is not None or not np.ndim(self.trials_of(None)))
         if is_glm and has_newton_step(given.use, given.arguments[name], given.sites, given.designs, logits or 1):
             constants = self._constants(given.observations.rows, trials)
             return NewtonBlock(given, name, logits, self.trials_of(trials), constants)

@@ -42,6 +42,9 @@ class EachColumn(Features, Wrapper):
                 f"Independent: {family!r:.200} cannot be repeated over the columns. For symbols use ph.Categorical(), "
                 "and to share a mixture's parameter give each column its own family, as in Independent(a=..., b=...)."
             )
+        # Whole numbers, such as a Binomial's trials, belong to the column, so one for each needs no row for each state.
+        by_column = [p for p in family.parameters.values() if p.support == "whole" and len(p.given_shape) == 1]
+        family = family._with(parameters=family.parameters | {p.name: p._replace(shared=1) for p in by_column})
         names = next((p.column_names for p in own if len(p.dims) == 1 and p.column_names), ())
         self._set(family=family, parameters={}, columns=tuple(names) or None)
 
@@ -100,7 +103,13 @@ class EachColumn(Features, Wrapper):
 
     def _steps_of(self, steps: Steps) -> Iterator[Steps]:
         for name, values in zip(self._features, self._in_order(steps).T):
-            yield replace(steps, values=values, columns=(name,), stream=name if isinstance(name, str) else str(name))
+            yield replace(steps, values=values, columns=(name,), stream=name)
+
+    @property
+    def _most_trials(self) -> Any:
+        """Of each column, where they are given so; or else None."""
+        trials = self.family.parameters.get("total_count")
+        return trials.values if trials and trials.shared and trials.given_shape == (self.size,) else None
 
     def observe(self, steps: Steps) -> Observations:
         values = self._in_order(steps)
@@ -112,6 +121,12 @@ class EachColumn(Features, Wrapper):
             raise
         if values.dtype.kind not in "biuf" or self.family.column_kinds()[0].symbols:
             values = flat.numbers().reshape(values.shape, order=_order_of(values))
+        if np.ndim(most := self._most_trials) and (values > most).any():
+            step, place = np.argwhere(values > most)[0].tolist()
+            raise ValueError(
+                f"data, {list(self._steps_of(steps))[place].where(step)}: expected at most the column's "
+                f"total_count of {most[place]:g}, got {values[step, place]:g}. NaN marks a missing value."
+            )
         if not self.is_discrete:
             return Observations(np.ascontiguousarray(values, values.dtype if _is_read_in_place(values) else float))
         return Observations(_narrowed(values, np.fmax.reduce(flat.rows, initial=0)))
