@@ -165,7 +165,7 @@ def _log_prob(result: Path | Probabilities) -> float | None:
 
 
 def _sequence(result: Path | Probabilities, number: int) -> Path | Probabilities:
-    return result[number]
+    return result._at(number)
 
 
 def _without_data(result: Any) -> tuple[Any, Any]:
