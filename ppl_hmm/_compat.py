@@ -77,6 +77,11 @@ def viewed_by(tensor: Tensor) -> Tensor:
     return tensor if (whole := tensor._base) is None else whole
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `torch.vmap` has a batch behind it."""
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
 def all_true(flags: Tensor) -> bool:
     """`flags.all()`, which under `torch.vmap` is one answer for the whole batch."""
     return bool(torch._is_all_true(flags))

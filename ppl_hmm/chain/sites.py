@@ -1,5 +1,6 @@
 """hidden_chain: a hidden Markov chain as enumerated Pyro sites."""
 
+import math
 import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,6 +18,7 @@ from torch import distributions as dist
 
 from ppl_hmm.chain.declaration import Declaration, as_tensor, count_states
 from ppl_hmm.chain.observed import Observed, observe, unobserved
+from ppl_hmm.chain.particles import for_each_particle, of_one_particle, own_plates, particles
 from ppl_hmm.chain.running import exact_log_prob, safe_log
 
 
@@ -42,27 +44,34 @@ def hidden_chain(
     """
     pi, A = as_tensor(pi), as_tensor(A)
     states = count_states(pi, A, emission)
+    leading = [of_one_particle(shape) for shape in (pi.shape[:-1], A.shape[:-2], emission.batch_shape[:-1])]
     if obs is not None:
-        if lengths is None and _is_by_sequence(obs, pi, A, emission):
+        if lengths is None and _is_by_sequence(obs, leading, emission):
             lengths = np.full(len(obs), obs.shape[1])
         observed = observe(obs, lengths, len(emission.event_shape), states)
     else:
-        observed = _to_draw(lengths, [A.shape[:-2], emission.batch_shape[:-1]])
-    _is_in_plate(name, observed)  # first, since a stray plate also gives pi and A puzzling shapes
-    replaced = _declare(declaration := Declaration.checked(pi, A, emission, observed, bool(observed.batch)), name)
+        observed = _to_draw(lengths, leading[1:])
+    _is_in_plate(
+        name, observed.steps.count, bool(observed.batch)
+    )  # first, since a stray plate also gives pi and A puzzling shapes
+    if particles():
+        declaration = for_each_particle(pi, A, emission, observed)
+    else:
+        declaration = Declaration.checked(pi, A, emission, observed, bool(observed.batch))
+    replaced = _declare(declaration, name)
     return obs if obs is not None and replaced is declaration.observed.values else replaced
 
 
-def _is_by_sequence(obs: Any, pi: Tensor, A: Tensor, emission: dist.Distribution) -> bool:
+def _is_by_sequence(obs: Any, leading: list[tuple[int, ...]], emission: dist.Distribution) -> bool:
     """A table of scalars is ambiguous, unless a plate or a parameter shows that its rows are sequences."""
     if not isinstance(obs, Tensor | np.ndarray) or obs.ndim != 2 or obs.shape[1] == 1 or emission.event_shape:
         return False
-    has_plate = any(frame.vectorized and frame.size == len(obs) for frame in get_plates())
-    return has_plate or pi.dim() == 2 or A.dim() == 4 or len(emission.batch_shape) == 3
+    has_plate = any(frame.size == len(obs) for frame in own_plates())
+    return has_plate or any(len(shape) == count for shape, count in zip(leading, (1, 2, 2)))
 
 
 @effectful(type="chain_length")
-def _to_draw(lengths: Any, leading: list[torch.Size]) -> Observed:
+def _to_draw(lengths: Any, leading: list[tuple[int, ...]]) -> Observed:
     """An effect, so that `simulate` can supply the length."""
     if lengths is not None:
         return unobserved(lengths)
@@ -75,23 +84,27 @@ def _to_draw(lengths: Any, leading: list[torch.Size]) -> Observed:
     return unobserved(np.full(batch, steps))
 
 
-def _is_in_plate(name: str, observed: Observed) -> bool:
-    """Whether the caller has a plate over the sequences. Any other plate is refused."""
-    around = [frame for frame in get_plates() if frame.vectorized]
-    if around and ([(frame.dim, frame.size) for frame in around] != [(-1, observed.steps.count)] or not observed.batch):
+def _is_in_plate(name: str, count: int, several: bool) -> bool:
+    """Whether the caller has a plate over the sequences. Any other plate of the program's is refused."""
+    if (around := own_plates()) and ([(frame.dim, frame.size) for frame in around] != [(-1, count)] or not several):
         raise ValueError(
-            f"hidden_chain {name!r} has {observed.steps.count} sequence(s), but lies in the plates "
-            f"{ {frame.name: frame.size for frame in around} }. It may lie in one plate, at dim=-1, over its "
-            "sequences. Use parallel=False in Predictive, and vectorize_particles=False in an ELBO."
+            f"hidden_chain {name!r} has {count} sequence(s), but lies in the plates "
+            f"{ {frame.name: frame.size for frame in around} }. It may lie in one plate, at dim=-1, over its sequences."
         )
     return bool(around)
 
 
 def sequence_plate(name: str, observed: Observed) -> AbstractContextManager[Any]:
     """A plate over the sequences, unless there is just one or the caller's plate is that already."""
-    if _is_in_plate(name, observed) or observed.steps.count == 1:
+    if len(observed.batch) < len(particles()) or observed.batch[: len(particles()[:1])] != particles()[:1]:
+        raise ValueError(
+            f"model: the chain {name!r} of an HMM has no dimension for particles. Use parallel=False in Predictive and "
+            "vectorize_particles=False in an ELBO, or write the model as a program with ph.hidden_chain."
+        )
+    count = observed.steps.count // math.prod(particles())
+    if _is_in_plate(name, count, bool(observed.batch)) or count == 1:
         return nullcontext()
-    return pyro.plate(f"{name}_sequences", observed.steps.count, dim=-1)
+    return pyro.plate(f"{name}_sequences", count, dim=-1)
 
 
 class _Emitted(TorchDistribution):
@@ -123,8 +136,9 @@ class _Emitted(TorchDistribution):
 
 
 def _in_state(table: Tensor, state: Tensor, event_dim: int) -> Tensor:
-    """Index a table (K, *event) or (sequences, K, *event) by a state whose last dimension is the sequence."""
-    return table[state] if table.dim() == 1 + event_dim else table[torch.arange(len(table)), state]
+    """Index a table (*batch, K, *event) by a state whose last dimensions are the batch."""
+    batch = table.shape[: -1 - event_dim]
+    return table[(*map(torch.from_numpy, np.indices(batch, sparse=True)), state)]
 
 
 @effectful(type="hidden_chain")

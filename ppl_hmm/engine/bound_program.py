@@ -26,6 +26,7 @@ from ppl_hmm.engine.prior_paths import paths_from
 from ppl_hmm.engine.programs.block_runs import batches_by_block
 from ppl_hmm.engine.programs.declared import bind_declared, changes_by_step
 from ppl_hmm.engine.programs.drawing import emitted_at, observations_from
+from ppl_hmm.engine.programs.feedback import Feedback
 from ppl_hmm.engine.programs.histories import among_present, as_reported
 from ppl_hmm.engine.programs.lags import is_lagged, observes_residuals
 from ppl_hmm.engine.programs.lengthening import joined
@@ -172,9 +173,7 @@ class BoundProgram(BoundModel):
         return are_discrete, ~are_discrete
 
     def is_lagged(self) -> bool:
-        return is_lagged(
-            BoundProgram(self.source, self.data, first_of(self.params), self.name) if self.count > 1 else self
-        )
+        return is_lagged(self)
 
     def require_distributions(self, verb: str) -> None:
         if (loop := loop_of(self.declaration())) is not None:
@@ -220,14 +219,14 @@ class BoundProgram(BoundModel):
             )
         changes = changes_by_step(bound.declaration())
         if steps > 1 and changes and bound.is_lagged():
-            raise ValueError(
-                f"steps: this program reads its own earlier observations, so it can be forecast 1 step ahead, not "
-                f"{steps}. An HMM with Formula('lag(y)') has no such limit."
-            )
+            feedback = Feedback(joined(data, future, steps), past, steps)
+            return Ahead(past, _FedBack(program, params, name, feedback, past.lengths), False)
         if future is None and past.lengths.max() > 2 and not changes:
             return Ahead(past, bound, True)
         longer = cls(program, joined(data, future, steps), params, name)
         longer._check_continues(past.lengths, steps)
+        if longer.is_seen[longer.steps.offsets[1:, None] - np.arange(1, steps + 1)].any():
+            raise ValueError("future: it holds observations, which are what is to be forecast. Put None or NaN there.")
         return Ahead(past, longer, False)
 
     def _check_continues(self, lengths: np.ndarray, steps: int) -> None:
@@ -245,8 +244,6 @@ class BoundProgram(BoundModel):
             raise ValueError(f"future: {advice} The program failed with: {error!s:.200}") from error
         if not np.array_equal(self.steps.lengths, lengths + steps):
             raise ValueError(f"future: the chain should have grown by {steps} steps, but did not. {advice}")
-        if self.is_seen[later].any():
-            raise ValueError("future: it holds observations, which are what is to be forecast. Put None or NaN there.")
 
     def continued(
         self, batch: Batch, first: np.ndarray, rows: np.ndarray, copies: np.ndarray, rng: np.random.Generator
@@ -255,6 +252,27 @@ class BoundProgram(BoundModel):
         which, draws = which[rows.reshape(-1)] if len(which) else which, np.arange(len(copies)).repeat(copies)
         paths = paths_from(first, batch.transitions()[1], batch.targets, which, lengths, draws, rng)
         observations = observations_from(self, partial(emitted_at, rows), paths, batch.numbers, copies, rng)
+        return batch.first.space.path(paths), observations
+
+
+class _FedBack(BoundProgram):
+    """One that reads its own earlier observations, bound to its data and to stand-ins for those to come."""
+
+    def __init__(
+        self, program: Program, params: Params | Draws, name: str | None, feedback: Feedback, lengths: np.ndarray
+    ) -> None:
+        super().__init__(program, feedback.data_with(torch.from_numpy(feedback.stand_ins)), params, name)
+        self._check_continues(lengths, len(feedback.stand_ins))
+        self._feedback = feedback
+
+    def has_lagged_transitions(self) -> bool:
+        return len(self.first.chain.transitions.A) > 1
+
+    def continued(
+        self, batch: Batch, first: np.ndarray, rows: np.ndarray, copies: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        own = np.arange(len(copies)).repeat(copies)
+        paths, observations = self._feedback.continued(self, batch.numbers.start + own, first[own], rows, rng)
         return batch.first.space.path(paths), observations
 
 

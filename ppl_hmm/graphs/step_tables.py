@@ -164,6 +164,8 @@ class Moves:
 class Scores:
     """Any observed sites, as a table of their log densities."""
 
+    sites = None
+
     def __init__(self, tabulator: Tabulator, sites: list[Statement], cause: str) -> None:
         self._product, self._cells, self._cause = tabulator.product, tabulator.cells, cause
         self._groups = tabulator.groups([(site, (site.score,)) for site in sites], [0])
@@ -215,6 +217,10 @@ class Emission:
             members.append((site, tuple(roots)))
         if len(forms) > 1:
             raise OnlyScores("its steps observe different families or shapes")
+        self.sites = None
+        if self._product.size == self._product.current and not any(strand.plates for strand in self._product.strands):
+            names = {cells.of(site).start: site.name for site in sites}
+            self.sites = np.array([names.get(cell) for cell in cells.rows])
         self._form, self._trailing, self._inner, event = forms.pop()
         self._groups = tabulator.groups(members, self._trailing)
         self.observed = self._observed(cells, sites, event)

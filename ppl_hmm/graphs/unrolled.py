@@ -89,7 +89,8 @@ class Unrolled:
             check_probs("pi", normalised(pi))
             check_probs("A", normalised(A))
         rests = [group.tables(values)[0][torch.from_numpy(group.entries.ravel())].sum() for group in self._rest]
-        chain = LoopChain(pi, A, self._emission(values), self._emission.observed, self._moves.which, self._reported)
+        emission, which = self._emission, self._moves.which
+        chain = LoopChain(pi, A, emission(values), emission.observed, which, self._reported, emission.sites)
         return chain, torch.stack(rests).sum() if rests else None
 
     def _check(self, program: Callable[[], Any], values: Values) -> None:

@@ -50,11 +50,6 @@ def test_predictive_leaves_missing_steps_missing_and_simulates_when_unconditione
     assert Predictive(poutine.uncondition(casino), num_samples=40)([1, None])["z_obs_1"].unique().numel() > 2
 
 
-def test_vectorised_particles_are_refused_with_the_remedy():
-    with pytest.raises(ValueError, match="parallel=False"):
-        Predictive(casino, num_samples=3, parallel=True)([1, 2])
-
-
 def test_a_table_in_a_plate_of_sequences_is_not_ambiguous():
     def program(table):
         with pyro.plate("sequences", len(table)):

@@ -99,12 +99,12 @@ def test_programs():
         ph.forecast(cases.regression, data, slopes, steps=2)
 
 
-def test_a_program_that_reads_its_past_is_forecast_only_a_step():
+def test_a_program_that_reads_its_past_reads_its_own_draws():
     def threshold(y):  # a lag that is still to come would pass for a negative one
         ph.hidden_chain("z", PI, A, dist.Normal((y[:-1, None] > 0) * torch.ones(2), 1.0), obs=y[1:])
 
-    with pytest.raises(ValueError, match="1 step ahead, not 2"):
-        ph.forecast(threshold, torch.tensor([1.0, -1.0, 2.0, 3.0]), steps=2)
+    first, second = ph.forecast(threshold, torch.tensor([1.0, -1.0, 2.0, 3.0]), steps=2, seed=0).observations.T
+    assert_allclose([first.mean(), second[first > 0].mean(), second[first < 0].mean()], [1, 1, 0], atol=0.15)
 
 
 def test_a_matrix_for_each_step():

@@ -15,12 +15,13 @@ from ppl_hmm.data.sequences import Data
 from ppl_hmm.engine.params import first_of
 from ppl_hmm.engine.programs.declared import changes_by_step
 from ppl_hmm.engine.programs.loops import AsAtFirst, loop_of
+from ppl_hmm.graphs.loop_chain import LoopChain
 
 _MOST_PARTS = 64
 
 
 def is_lagged(bound: Any) -> bool:
-    """A `BoundProgram` at one draw is put to the test: it is lagged if shuffling one part of its data changes both what
+    """A `BoundProgram` is put to the test: it is lagged if shuffling one part of its data changes both what
     the chain observes and what it expects. A lag that the user computed beforehand looks like any other covariate."""
     if observes_residuals(bound):
         return True
@@ -31,7 +32,7 @@ def is_lagged(bound: Any) -> bool:
     expected = _expectations(bound, bound)
     for altered in _each_part_shifted(bound.data):
         with suppress(ValueError, IndexError, RuntimeError):  # lengths, say, cannot be shuffled
-            other = bound.of(bound.source, altered, bound.params, bound.name)
+            other = bound.of(bound.source, altered, first_of(bound.params), bound.name)
             is_changed = np.array_equal(other.steps.offsets, bound.steps.offsets) and not _same(
                 other.numbers, bound.numbers
             )
@@ -43,7 +44,7 @@ def is_lagged(bound: Any) -> bool:
 def _is_loop_lagged(given: Any, as_at_first: AsAtFirst) -> bool:
     def bound_to(data: Data) -> tuple[Any, tuple[np.ndarray, ...]]:
         as_at_first.own.clear()
-        bound = given.of(as_at_first(given.source), data, given.params, None)
+        bound = given.of(as_at_first(given.source), data, first_of(given.params), None)
         return bound, _expectations(bound, bound)
 
     bound, (transitions, log_probs) = bound_to(given.data)
@@ -59,6 +60,8 @@ def _is_loop_lagged(given: Any, as_at_first: AsAtFirst) -> bool:
 
 def observes_residuals(bound: Any) -> bool:
     """Whether the observations depend on the parameters, as `obs=y[1:] - slope * y[:-1]` does."""
+    if isinstance(declaration := bound.declaration(), LoopChain) and loop_of(declaration) is None:
+        return False  # its trace shows that they are constant
     values = first_of(bound.params)
 
     def is_moved_by(names: list[str]) -> bool:
