@@ -23,6 +23,7 @@ from ppl_hmm.inference.lbfgs import checked
 from ppl_hmm.inference.multistart import MOST_RIVALS, RACE_TOL
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.inference.starts import HMMStarts
+from ppl_hmm.inference.walk import Walk
 from ppl_hmm.kernels.dirichlet import TINY
 from ppl_hmm.model.arrays import Values
 from ppl_hmm.model.as_program import sample_sites
@@ -37,6 +38,7 @@ _LEAST_OVERLAP = 25  # points
 _GOOD_R_HAT = 1.05
 # In logs, how far a mode's ratio of density to proposal passes the best's if the draws seldom reach it, or never.
 _MISSED, _UNREACHED = 3.0, 12.0
+_SAME_DENSITY = 0.02  # in logs, from draw to draw
 _NEGLIGIBLE = 5.0  # in logs, a mode so far below the best
 
 
@@ -97,6 +99,32 @@ def log_mass(problem: Problem, values: Values, chains: int, rng: np.random.Gener
     if isinstance(problem, HMMProblem):
         parts += [_recoded(problem, folded.values, lp, rng), *_cut_from_the_priors(problem, rng)]
     return Measured(sum(p.log for p in parts), sum(p.variance for p in parts), sum((p.troubles for p in parts), ()))
+
+
+def is_drawn_from(problem: Problem, values: Values, lp: np.ndarray, rng: np.random.Generator) -> bool:
+    """Whether the log densities that a sampler recorded rise and fall with this one's, where that can be told.
+
+    NUTS records them with the Jacobian of its coordinates, and Gibbs as a rule without.
+    """
+    density = problem.density
+    has_spare_entries = any("used" in site["infer"] for site in density.survey.priors.values())
+    if has_spare_entries or problem.random_effects().size or _has_logits(problem):
+        return True
+    some = np.arange(0, len(lp), len(lp) // 20)
+    points = _points_of(problem, {name: value[some] for name, value in values.items()}, rng)
+
+    def log_jacobian(walk: Walk) -> float:
+        return sum(float(own.log_abs_det_jacobian(free, own(free)).sum()) for free, own in walk.free_values.values())
+
+    gaps = _heights(problem, points) - lp[some]
+    each = gaps, gaps - [density.walk(point, log_jacobian) for point in points]
+    return any(not np.median(np.abs(own - np.median(own))) > _SAME_DENSITY for own in each)
+
+
+def _has_logits(problem: Problem) -> bool:
+    """Against a reference state, which relabelling changes."""
+    sites = problem.model.parameters.values() if isinstance(problem, HMMProblem) else ()
+    return any(dim.endswith("state_logit") for site in sites for dim in site.dims)
 
 
 def _heights(problem: Problem, points: np.ndarray) -> np.ndarray:
@@ -173,7 +201,7 @@ def _other_labellings(
 def _recoded(problem: HMMProblem, values: Values, lp: np.ndarray, rng: np.random.Generator) -> Measured:
     """A prior on logits may change a little with their reference state, and so differ between the labellings."""
     some = np.arange(0, len(lp), len(lp) // 500 + 1)
-    if not any(dim.endswith(("logit", "move")) for site in problem.model.parameters.values() for dim in site.dims):
+    if not _has_logits(problem):
         return Measured(0.0, 0.0)
     drawn = {name: own[some] for name, own in values.items() if len(own) > 1}
     shuffled = _points_of(problem, problem.relabeller.shuffled(drawn, rng), rng)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from ppl_hmm.engine.params import Draws, foreign
 from ppl_hmm.inference.chain_blocks import has_hdp
 from ppl_hmm.inference.diagnostics import ConvergenceWarning, warn
 from ppl_hmm.inference.dispatch import problem_for
-from ppl_hmm.inference.evidence import log_mass
+from ppl_hmm.inference.evidence import is_drawn_from, log_mass
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.problem import Problem
 from ppl_hmm.verbs.groups import draws_in, groups_of
@@ -60,6 +61,12 @@ def marginal_likelihood(model: Model, data: Data, posterior: Any, *, seed: Seed 
         pass
     found = log_mass(problem, values, chains, rng)
     troubles = [*_troubles_of(problem, draws), *found.troubles]
+    lp = np.ravel(groups.get("sample_stats", {}).get("lp", ()))
+    if len(lp) == draws.count and not is_drawn_from(problem, values, lp, rng):
+        troubles.append(
+            "the posterior's log densities are not this model's, so it was drawn under other covariates or fixed "
+            "values. Sample it again for this model and these data"
+        )
     warning = f"This marginal likelihood is not reliable: {'. Also, '.join(troubles)}." if troubles else ""
     if warning:
         warn(warning, ConvergenceWarning)
@@ -98,7 +105,7 @@ def _troubles_of(problem: Problem, draws: Draws) -> list[str]:
         found.append(f'the draws of method="{record["method"]}" are only approximate. Use Gibbs or NUTS')
     if record.get("divergences", 0) > draws.count / 100:
         found.append(f"{record['divergences']} draws diverged, so NUTS may have missed some mass. Raise target_accept")
-    if "mode" in record.get("warning", ""):
+    if re.search(r"\bmodes?\b", record.get("warning", "")):
         found.append("the posterior has modes that its chains could not weigh, as its own warning says")
     for name, site in problem.density.survey.priors.items():
         is_masked = site["mask"] is False or getattr(site["fn"], "_mask", None) is False

@@ -131,6 +131,15 @@ def test_it_says_when_it_cannot_be_trusted():
         measured(poisson(2), APART, method="laplace")
 
 
+@pytest.mark.parametrize("method", ["gibbs", "nuts"])
+def test_a_posterior_under_other_fixed_values_is_noticed(method):
+    narrow, wide = (ph.HMM(1, emission=ph.Normal(dist.Normal(20.0, 10.0), scale)) for scale in (9.0, 18.0))
+    posterior = quick_posterior(narrow, COUNTS, method=method, draws=200, warmup=100)
+    assert not ph.marginal_likelihood(narrow, COUNTS, posterior, seed=0).warning
+    with pytest.warns(ph.ConvergenceWarning, match="other covariates or fixed values"):
+        ph.marginal_likelihood(wide, COUNTS, posterior, seed=0)
+
+
 def test_any_other_posterior_is_refused():
     model = poisson(2)
     posterior = quick_posterior(model, COUNTS)
