@@ -1,6 +1,6 @@
 """The uncertainty of a point estimate, from the curvature of its objective."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +84,7 @@ def uncertainty_of(problem: Problem, params: Params, log_likelihood: float) -> U
     moves, on_boundary = gradients.any(1), ~is_real & (np.abs(curvature.diagonal()) <= _FLAT)
     is_used, is_scale = moves & ~on_boundary, _of_scales(problem)[evaluate.is_outer]
     root, open_directions = _settled(evaluate, point, (curvature + curvature.T) / 2, is_used, is_scale)
+    open_directions = np.column_stack([open_directions, *_runaways(problem, evaluate, point)])
     spread, sizes = scipy.sparse.csr_array(gradients.T @ root), np.abs(flat(whole))
     is_effect = np.zeros(len(sizes), bool)
     if len(point) < len(whole):  # random effects also vary given the rest, even if their scale is on its boundary
@@ -116,6 +117,21 @@ def _of_scales(problem: Problem) -> np.ndarray:
     for name, unknown in problem.density.unknowns.items():
         found[unknown.place] = name.removesuffix("_free") in scales
     return found
+
+
+def _runaways(problem: Problem, evaluate: Integrated, point: np.ndarray) -> Iterator[np.ndarray]:
+    """A long step for each predictor whose coefficients cannot be dropped, yet can be doubled at no cost.
+
+    Where a covariate separates the data, they run away along a ray whose walls are too close to measure it.
+    """
+    top = checked(evaluate, point)[0]
+    for name, unknown in problem.density.unknowns.items():
+        if not (name.endswith("_coef") and unknown.kind == "real" and unknown.free_shape):
+            continue
+        for row in np.arange(unknown.place.start, unknown.place.stop).reshape(-1, unknown.free_shape[-1]):
+            ray = point * np.isin(np.flatnonzero(evaluate.is_outer), row)
+            if checked(evaluate, point + ray)[0] > top - _LEAST_FALL and checked(evaluate, point - ray)[0] < top - 5:
+                yield 100 * ray
 
 
 def _own_widths(evaluate: Evaluator, point: np.ndarray, widths: np.ndarray) -> np.ndarray:

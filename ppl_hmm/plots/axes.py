@@ -42,7 +42,7 @@ def label(axis: Any, name: Any) -> None:
 
 def name_ticks(axis: Any, names: Sequence[Any], places: np.ndarray | None = None) -> None:
     shown = np.arange(0, len(names), -(-len(names) // MOST_NAMED))
-    texts = [str(names[number]) for number in shown.tolist()]
+    texts = [str(names[number]).removesuffix(" 00:00:00") for number in shown.tolist()]
     is_crowded = axis.axis_name == "x" and len(texts) * (1 + max(map(len, texts))) > 10 * inches(axis.axes)
     axis.set_ticks(shown if places is None else places[shown], texts, rotation=90 * is_crowded, **_PLAIN)
 

@@ -95,6 +95,8 @@ def check_is_hmm(model: Any) -> None:
 
 
 def _as_frame(at: Any) -> pd.DataFrame:
+    if isinstance(at, pd.Series) and at.index.inferred_type == "string" and not isinstance(at.name, str):
+        at = at.to_dict()  # a row of a table
     if isinstance(at, dict) and not any(map(np.ndim, at.values())):
         at = pd.DataFrame(at, [0])
     if not (at is None or isinstance(at, pd.DataFrame | pd.Series | dict)):

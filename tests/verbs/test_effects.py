@@ -173,14 +173,21 @@ def test_subjects_who_barely_differ_leave_nothing_unidentified():
 
 
 def test_a_random_effect_that_the_states_share():
-    frame = subjects_fit()[1]
-    model = ph.HMM(1, emission=ph.Normal(ph.Formula("1 + shared(1 | id)")))
-    fit = ph.fit(model, ph.Sequences(frame, by="id"), method="mle", seed=0)
-    found, expected = (
-        ph.parameters_at(own.resolved, {"id": ["c", None]}, own, seed=0) for own in (fit, subjects_fit()[2])
-    )
-    assert_allclose(found.upper["loc"], expected.upper["loc"], atol=0.15)
+    frame = subjects_fit()[1].assign(z=np.arange(320) // 10 % 2).eval("y = y + 4 * z")
+    model = ph.HMM(2, PI, A, ph.Normal(ph.Formula("1 + shared(1 | id)"), 1))
+    fit = ph.fit(model, ph.Sequences(frame, by="id", labels="z"), method="mle", seed=0)
+    loc = ph.parameters_at(model, {"id": ["c", None, "new"]}, fit, seed=0).draws["loc"].to_numpy()
+    assert_allclose(np.ptp(np.diff(loc), axis=1), 0, atol=1e-9)
+    assert_allclose(loc[:, 0].mean(-1).std(), 40**-0.5, 0.05)
     assert "over 8 values of id" in repr(fit)
+
+
+@pytest.mark.parametrize("seed", [2, 3, 6])
+def test_a_covariate_that_separates_the_data_has_no_interval(seed):
+    x = np.random.default_rng(seed).normal(size=400)
+    data = ph.Sequences(pd.DataFrame({"x": x, "y": 1.0 * (x > 0)}), columns="y")
+    fit = ph.fit(ph.HMM(1, emission=ph.Bernoulli(ph.Formula("x"))), data, method="mle", seed=0)
+    assert fit.summary().loc["probs_coef[0, x]", "note"] == "not identified"
 
 
 def test_moves_that_were_never_seen_do_not_bend_the_others_bands():
@@ -252,6 +259,11 @@ def test_bad_rows_are_named():
             ph.parameters_at(model, at, params)
     with pytest.raises(TypeError, match="the fit as params"):
         ph.parameters_at(fit, AT)
+
+
+def test_a_series_is_a_row_or_a_column():
+    values = {"A_coef": COEFFICIENTS}
+    assert [ph.parameters_at(MOVING, at, values).estimate.sizes["row"] for at in (AT.iloc[0], AT["x"])] == [1, 3]
 
 
 def test_columns_of_at_never_hide_a_dimension():
