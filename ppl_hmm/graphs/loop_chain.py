@@ -13,6 +13,7 @@ from ppl_hmm.chain.declaration import Declaration
 from ppl_hmm.data.symbols import Alphabet
 
 CHAIN = "markov_chain"
+_MOST_TRACED = 2**20  # moves and scores. Compiling takes about 1 kB for each
 
 
 class Scored(TorchDistribution):
@@ -58,6 +59,11 @@ class LoopChain(Declaration):
 
     def _laid_out(self) -> tuple[Tensor, Tensor, np.ndarray]:
         return self.pi.reshape(-1, self.states), self.A.reshape(-1, self.states, self.states), self.which
+
+    @property
+    def is_too_large_to_trace(self) -> bool:
+        scores = self.emission.table.numel() if isinstance(self.emission, Scored) else 0
+        return scores + self.A.numel() > _MOST_TRACED or super().is_too_large_to_trace
 
     def log_probs(self) -> tuple[Tensor, np.ndarray | None]:
         return (self.emission.table, None) if isinstance(self.emission, Scored) else super().log_probs()

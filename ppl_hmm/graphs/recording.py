@@ -23,6 +23,7 @@ from ppl_hmm.graphs.dependence import BLIND, SHAPED_BY_VALUES, tensors_in
 from ppl_hmm.graphs.expressions import Built, Expressions, Node
 from ppl_hmm.graphs.site_scores import is_whole_plate, log_probs_of_states, states_of
 
+_SCATTERS = {"scatter_", "scatter_add_", "index_add_", "index_copy_", "index_fill_", "masked_fill_"}
 _PLAIN = (Node, Built, bool, int, float, type(None))
 
 
@@ -140,6 +141,8 @@ class _Recorder(TorchFunctionMode):
         args, kwargs = given
         if "out" in kwargs:
             return self.expressions.call(target.shape, func, args, {k: v for k, v in kwargs.items() if k != "out"})
+        if func.__name__ in _SCATTERS:  # vmap has rules only for their twins that make a copy
+            return self.expressions.call(target.shape, getattr(Tensor, func.__name__[:-1]), args, kwargs)
         return self.expressions.call(target.shape, _on_a_copy, (func, *args), kwargs)
 
     def _write(self, target: Tensor, before: Node | None, changed: Node) -> None:

@@ -99,7 +99,8 @@ class Feedback:
         self, bound: Any, draws: np.ndarray, first: np.ndarray, rows: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """A path and observations for each of these draws of a `BoundProgram`, from the states' probabilities."""
-        declaration, states = bound.declaration(), draw_categories(first.reshape(-1, first.shape[-1]), rng).reshape(first.shape[:2])
+        declaration = bound.declaration()
+        states = draw_categories(first.reshape(-1, first.shape[-1]), rng).reshape(first.shape[:2])
         numbers, paths = np.tile(self.stand_ins, (len(draws), 1, 1)), []
         values = {name: each[draws] for name, each in bound.drawn.items()}
         own = "_" * (1 + max(map(len, values), default=0))  # a name that no site has
