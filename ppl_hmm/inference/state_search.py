@@ -52,10 +52,10 @@ class StateSearch(EM):
     def optima(self, restarts: int | None, rng: np.random.Generator) -> Optima[Run]:
         """Starts with every state in use take turns with starts from one. Long data are searched on a sample."""
         track = Track(self._problem, rng)
-        search, thetas = _Search(track.problem), self.starts(restarts or _STARTS, rng)
+        search, starts = _Search(track.problem), self.starts(restarts or _STARTS, rng)
         runs = [
             search.from_start(run.theta, own, from_one=number % 3 == 1)
-            for number, (run, own) in enumerate(zip(thetas, rng.spawn(len(thetas))))
+            for number, (run, own) in enumerate(zip(starts, rng.spawn(len(starts))))
         ]
         runs.sort(key=lambda run: -run.evidence)
         times = sum(run.used == runs[0].used and run.evidence > runs[0].evidence - 1 for run in runs)
@@ -152,9 +152,10 @@ class _Search:
         if found.log_likelihood == -np.inf:
             return Sized(run.theta, found.history)
         counts, theta = self._blocks.counts(run.theta), run.theta
-        visits, states = counts.sum(0), self._blocks.states
-        is_used = visits >= min(_EMPTY, visits.max())
+        states = self._blocks.states
         given = xlogy(counts, np.vstack([theta[:, 0], theta[:, 1 : 1 + states]]))[1 - self._chain.prior.has_pi :].sum()
+        visits = (counts := _with_light_states_pooled(counts)).sum(0)
+        is_used = visits >= min(_EMPTY, visits.max())
         evidence = found.log_likelihood - given + self._settle(theta, counts * is_used)
         evidence -= self._unknowns / 2 * np.log(np.minimum(_PRIOR_WIDTH * visits[is_used], visits.sum())).sum()
         return Sized(theta, found.history, found.log_likelihood, found.converged, 0.0, evidence, int(is_used.sum()))
@@ -185,6 +186,14 @@ class _Search:
             probs[:] = np.where(is_used, probs + 1e-15, 0.0)
             probs[:] = np.maximum(probs / probs.sum(-1, keepdims=True), LEAST_TRANSITION)
         return log_probability
+
+
+def _with_light_states_pooled(counts: np.ndarray) -> np.ndarray:
+    """Unused states are twins, and share out a wild step that none of the others explains. One is to hold it."""
+    visits = counts.sum(0)
+    is_light = visits < _EMPTY
+    heirs = np.eye(len(visits))[np.where(is_light, np.argmax(visits * is_light), np.arange(len(visits)))]
+    return np.vstack([counts[0], heirs.T @ counts[1:]]) @ heirs if visits[is_light].sum() >= _EMPTY else counts
 
 
 def _highest(height: Callable[[np.ndarray], float], point: np.ndarray, directions: list[np.ndarray]) -> np.ndarray:

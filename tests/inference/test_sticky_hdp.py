@@ -120,6 +120,14 @@ def test_passes_over_the_open_states_equal_those_over_all():
             assert_allclose(found, expected, atol=1e-6)
 
 
+def test_a_wild_step_gets_one_state_which_is_counted():
+    data = clear(2, 600).observations.copy()
+    data[100] = 60
+    fit = ph.fit(hdp(), data, seed=0)
+    assert fit.free_parameters == 2 * 4 + 2 * 3
+    assert ph.smooth(hdp(), data, fit).probs[100, 2] > 0.99 and fit.params["A"][:3, 3:].max() < 1e-20
+
+
 def test_a_limit_that_binds_is_told():
     with pytest.warns(ph.ConvergenceWarning, match=r"use all 3 states.*HMM\(6"):
         ph.sample_posterior(hdp(3), clear(5).observations, draws=50, seed=0)
