@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -174,6 +175,13 @@ def _over_observations(
 ) -> tuple[Block, Covariates, Coding]:
     """Where y stands for several columns: the block written out for them, those under its names, and the names."""
     is_vector = any(len(covariates.observation_named(*read) or ()) > 1 for read in block.reads.values())
+    lagged = {name for name, _ in block.reads.values() if name in covariates.observed}
+    if not coding and lagged == {"y"} and len(covariates.observed) > 1 and not argument.startswith("y_"):
+        warnings.warn(
+            f"{argument}: one of the observed columns is named 'y', so its lags are that column's alone. For all of "
+            f"{covariates.observed_names!r:.200}, name each, or rename that column.",
+            stacklevel=2,
+        )
     if not (names := (coding or {}).get("columns") or covariates.observed_names * is_vector):
         return block, covariates, {}
     try:

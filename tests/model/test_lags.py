@@ -82,7 +82,8 @@ def test_quoted_text_is_only_text(y):
 
 
 def test_a_column_named_y_is_only_itself(y):
-    assert terms_of("lag(y)", pd.DataFrame(y, columns=["x", "y"])) == ["lag(y)"]
+    with pytest.warns(UserWarning, match="its lags are that column's alone"):
+        assert terms_of("lag(y)", pd.DataFrame(y, columns=["x", "y"])) == ["lag(y)"]
 
 
 def test_columns_are_matched_by_name_or_else_in_order(y, tmp_path):
