@@ -11,7 +11,7 @@ from ppl_hmm.inference.em import EM
 from ppl_hmm.inference.gradient_search import FIT_ERROR, GradientSearch, Starts, refuse_impossible
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.lbfgs import LBFGS
-from ppl_hmm.inference.multistart import RACE_TOL, distinct, rank
+from ppl_hmm.inference.multistart import MODE_GAP, RACE_TOL, distinct, rank
 from ppl_hmm.inference.output import Estimate, Ordered
 from ppl_hmm.inference.problem import NoClosedForm, Problem
 from ppl_hmm.inference.random_effects import Integrated, scales_of_effects
@@ -109,12 +109,25 @@ def _by_laplace(problem: HMMProblem, goal: Goal) -> Estimate:
     while problem.enlarge(problem.values_at(points[0][None]), FIT_ERROR):
         pass
 
-    def climbed(x: np.ndarray, tol: float) -> tuple[LBFGS, Integrated]:
+    if goal.init is None:  # a probability near zero has almost no gradient, and would never come back
+        points = [np.where(problem.density.of_kind("simplex"), x.clip(-4, 4), x) for x in points]
+
+    def climbed(x: np.ndarray, tol: float, retries: int = 2) -> tuple[LBFGS, Integrated]:
         scales = scales_of_effects(problem.model, problem.density)
         integrated = Integrated(problem.density, problem.random_effects(), x, scales=scales)
         outer = x[integrated.is_outer]
         run = LBFGS(integrated, outer, measures_curvature=len(outer) <= 300, guide=integrated.roughly)
-        return _unless_creeping(run, goal.max_iter, tol), integrated
+        _unless_creeping(run, goal.max_iter, tol)
+        if (
+            retries
+            and run.value > -np.inf
+            and not (run.converged or run.fallen().any() or run.history[goal.max_iter :])
+        ):
+            # It has stalled where its mode of the effects vanishes, so it goes on from the mode beyond.
+            beyond = integrated.whole(run.x + (run.slope * run.widths).clip(-1, 1) * run.widths.clip(max=0.3))
+            if (other := climbed(beyond, tol, retries - 1))[0].converged and other[0].value > run.value - MODE_GAP:
+                return other
+        return run, integrated
 
     each = [climbed(x, rough := max(goal.tol, RACE_TOL)) for x in points]
     run, integrated = min(each, key=lambda own: rank(own[0]))

@@ -69,6 +69,7 @@ class LBFGS:
         self, evaluate: Evaluator, x: np.ndarray, *, measures_curvature: bool, guide: Evaluator | None = None
     ) -> None:
         self._evaluate, self._measures, self._guide = evaluate, measures_curvature, guide
+        self._least_share = 1e-4 if guide else 0.0  # of a step that is worth trying. What needs a guide is dear
         self.start = self.x = x
         self.value, self.slope = checked(evaluate, x)
         self.history, self.converged, self.collapsed = [self.value], False, ""
@@ -148,7 +149,7 @@ class LBFGS:
         """A line search to Wolfe's weak conditions. Return whether it rose."""
         rise, low, high, size, best = self.slope @ direction, 0.0, np.inf, 1.0, None
         for _ in range(40):
-            if not size * rise > 1e-15 * abs(self.value):
+            if not size * rise > max(1e-15 * abs(self.value), self._least_share * min(rise, 1)):
                 break
             value, slope = checked(self._evaluate, x := self.x + size * direction)
             if value > self.value + 1e-4 * size * rise:

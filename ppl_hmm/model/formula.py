@@ -30,6 +30,7 @@ _LINKED = ("real", "angle", "unit", "simplex", *_IN_LOGS)
 # The standard deviations of default priors, on the scale of logs or logits.
 _LEVEL_WIDTH = 5.0  # of the value at the middle of the data
 _SLOPE_WIDTH = 2.5  # of the effect of one standard deviation of a term
+_CHOICE_WIDTH = 10.0  # the same on the chance of an observation, as a psychometric curve can be that steep
 _SPLINE_WIDTH = 4  # of a spline's scale, in those. One with several turns is far below its scale
 
 
@@ -214,6 +215,8 @@ class Regression(Link):
         """Over the data, each term may move the argument about as far as the argument's own default prior would."""
         centre, level, slope = (np.asarray(each)[..., None] for each in self._level(prior, typical))
         found: dict[str, Distribution] = {}
+        is_choice = self.argument.support in ("unit", "simplex") and self.name not in ("pi", "A")
+        steep = np.array(_CHOICE_WIDTH) if is_choice else slope
         has_intercept = self._shared if self.blocks[0].drops_intercept else self.blocks[0]
         for block, design in zip(self.blocks, designs):
             name, scale, _ = self._names(block)
@@ -228,7 +231,7 @@ class Regression(Link):
             elif block.kind == "fixed":
                 basis = self._basis(block, matrix, designs)
                 constant = basis.orthonormal(matrix[is_ordinary(matrix)]).mean(0) * (block is has_intercept)
-                slopes = np.where(self._own_lags(block, design, lags), self._lag_width(slope, basis), slope)
+                slopes = np.where(self._own_lags(block, design, lags), self._lag_width(slope, basis), steep)
                 widths = np.sqrt(np.square(level * constant) + np.square(slopes) * (1 - np.square(constant)).clip(0))
                 means = (centre - self._offset(designs)) * constant
                 found[name] = OrthogonalNormal(means, widths, basis.root, validate_args=False)

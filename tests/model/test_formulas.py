@@ -188,6 +188,15 @@ def test_each_column_has_a_default_prior_in_its_own_units(frame):
     assert_allclose(second.loc - first.loc, [[0, 0], [np.log(1e8), 0]], atol=1e-6)
 
 
+def test_the_default_prior_allows_a_steep_logistic_curve():
+    rng, model = np.random.default_rng(0), ph.HMM(1, emission=ph.Bernoulli(ph.Formula("x")))
+    x = rng.normal(size=400)
+    data = ph.Sequences(pd.DataFrame({"x": x, "y": 1 * (rng.logistic(size=400) < 10 * x)}), columns="y")
+    default, best = (ph.fit(model, data, method=method, seed=0) for method in ("map", "mle"))
+    moved = (default.params["probs_coef"] - best.params["probs_coef"]) / best.standard_errors["probs_coef"]
+    assert np.abs(moved).max() < 0.25
+
+
 def test_a_sequence_keeps_its_group_over_a_gap(frame):
     timed = frame.assign(t=np.arange(240) % 60)
     model = ph.HMM(2, [0.5, 0.5], ph.Formula("1 + (1 | id)"), ph.Normal([5, 10], 1))
