@@ -18,7 +18,7 @@ from ppl_hmm.chain.observed import Observed, from_steps
 from ppl_hmm.graphs.cells import Cells, by_element
 from ppl_hmm.graphs.expressions import Built, Expressions, Node, Routine, Stacking, filled, form_of, mapped
 from ppl_hmm.graphs.loop_chain import Scored
-from ppl_hmm.graphs.product import Product, Role
+from ppl_hmm.graphs.product import Product, Role, plate_sizes
 from ppl_hmm.graphs.recording import NotOneChain, Statement
 from ppl_hmm.graphs.site_scores import MAX_LOG_PROBS
 from ppl_hmm.kernels.transitions import SAME_MATRIX
@@ -210,6 +210,8 @@ class Emission:
                     f"site {site.name!r} reads an earlier state, observes what depends on an unknown, or has a "
                     "distribution that is not one of Pyro's own as it was constructed"
                 )
+            if math.prod(site.batch) > math.prod(plate_sizes(site).values()):
+                raise OnlyScores(f"site {site.name!r} observes several values that no pyro.plate declares")
             roots: list[Node] = []
             dims = {dim for dim, _ in cells.lanes(site)}
             others = tuple([size for dim, size in enumerate(site.batch, -len(site.batch)) if dim not in dims])

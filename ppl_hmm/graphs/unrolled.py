@@ -98,7 +98,7 @@ class Unrolled:
         cells, rng = self._cells, np.random.default_rng(0)
         hidden = [site for site in self._sites.values() if site.states]
         counts = np.repeat([site.states for site in hidden], [np.prod(site.batch, dtype=int) for site in hidden])
-        paths = rng.integers(counts, size=(PROBES if len(counts) < 1000 else 1, len(counts)))  # a long one tells enough
+        paths = rng.integers(counts, size=(PROBES if len(counts) < 200 else 1, len(counts)))  # a long one tells enough
         if self._escapes:  # after its last site, a state reaches Python. Any pair of them might lead to more sites
             is_odd = np.repeat(np.arange(len(hidden)) % 2, [np.prod(site.batch, dtype=int) for site in hidden])
             pairs = each_of(range(counts.max()), repeat=2)
