@@ -126,7 +126,7 @@ def _by_name(model: Structure, values: Values) -> np.ndarray | None:
         return None
     if None in (own := [Alphabet(model.dimensions["symbol"]).number_of(name) for name in model.states]):
         return None
-    return scipy.optimize.linear_sum_assignment(np.median(values["B"], 0)[:, own], maximize=True)[1]
+    return scipy.optimize.linear_sum_assignment(np.median(values["B"], 0)[:, np.array(own)], maximize=True)[1]
 
 
 def _typical(features: np.ndarray, orders: np.ndarray) -> np.ndarray:
