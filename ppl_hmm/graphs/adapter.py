@@ -31,17 +31,19 @@ class WithChain:
     A program that declares a chain of its own, or has no such sites, runs as it is. Discrete sites named in `given`
     are parameters. With `total_only`, sites that form no chain are summed out as a factor graph. The loop is
     read in the first call and kept while the data are the same object, so later calls stop at the last unknown. If the
-    program branches on an unknown, it is read again in every call.
+    program branches on an unknown, it is read again in every call. Run it inside `isolated`.
 
     >>> import pyro.distributions as dist
     >>> from ppl_hmm import marginalize
+    >>> from ppl_hmm.chain.running import isolated
     >>> def coins(flips):
     ...     heads = pyro.sample("heads", dist.Uniform(0, 1))
     ...     z = 0
     ...     for t in pyro.markov(range(len(flips))):
     ...         z = pyro.sample(f"z_{t}", dist.Bernoulli(0.1 + 0.8 * z))
     ...         pyro.sample(f"flip_{t}", dist.Bernoulli(heads * z), obs=flips[t])
-    >>> trace = poutine.trace(marginalize(WithChain(coins))).get_trace(torch.ones(3))
+    >>> with isolated():
+    ...     trace = poutine.trace(marginalize(WithChain(coins))).get_trace(torch.ones(3))
     >>> trace.stochastic_nodes, trace.observation_nodes
     (['heads'], ['markov_chain'])
     """
