@@ -216,7 +216,7 @@ def main(quick, wanted):
         runs[f"Gibbs, {name}"] = lambda name=name: structured(name, few if name in COMPILED else fewest)
     runs["NUTS, Normal"] = lambda: nuts(few, together=60 if quick else 20)
     runs["NUTS, continuous time"] = lambda: continuous_time(few // 2)
-    runs["wrong: NUTS, continuous time, data counted four times"] = lambda: continuous_time(fewest, 4)
+    runs["wrong: NUTS, continuous time, data counted four times"] = lambda: continuous_time(few // 2, 4)
     runs["wrong: Gibbs, data counted more than once"] = lambda: gibbs("Normal", few, 4 if quick else 2)
     runs["wrong: NUTS, data counted more than once"] = lambda: nuts(few, 4 if quick else 2, 60 if quick else 20)
     runs["wrong: Gibbs, ZeroInflated, data counted four times"] = lambda: structured("ZeroInflated", fewest, 4)

@@ -164,7 +164,7 @@ def _back_to_powers(work: _Work, side: int, terms: int, squarings: int, upstream
     _clear(area, gradient)
     _copy(work.size, upstream, work.size, gradient, side)
     for level in range(squarings, -1, -1):
-        if work.are_generators:
+        if work.are_generators and squarings:  # without any, there is no error to hold down
             _centre(work.size, side, at(work.squares, level * area), gradient)
         if level:
             root = at(work.squares, (level - 1) * area)
@@ -211,7 +211,8 @@ def _each_matrix(work: _Work, side: int, values: Pointer, out: Pointer, integers
                 _clear(area, at(work.slopes, term * area))
                 _add_product(side, at(power, -area), 1, side, at(work.powers, area), power)
             known = max(known, terms)
-            _exponential(work, side, terms, squarings)
+            if squarings or not is_adjoint:
+                _exponential(work, side, terms, squarings)
             if is_adjoint:
                 _back_to_powers(work, side, terms, squarings, at(times, rows + row * size * size))
             else:
