@@ -24,6 +24,7 @@ from ppl_hmm.graphs.expressions import Built, Expressions, Node
 from ppl_hmm.graphs.site_scores import is_whole_plate, log_probs_of_states, states_of
 
 _SCATTERS = {"scatter_", "scatter_add_", "index_add_", "index_copy_", "index_fill_", "masked_fill_"}
+_RESIZES = {"expand", "narrow", "new_ones", "new_zeros", "repeat", "repeat_interleave", "split", "tile", "topk"}
 _PLAIN = (Node, Built, bool, int, float, type(None))
 
 
@@ -120,10 +121,7 @@ class _Recorder(TorchFunctionMode):
                 self._write(inputs[written[0]], whole, self._changed(func, given, before[written[0]][1]))
             elif not outputs or name in SHAPED_BY_VALUES:
                 self._escape(inputs, name)
-            if name == "__getitem__":
-                indices = args[1] if isinstance(args[1], tuple) else args[1:]
-                sizing = [own for own in indices if type(own) is slice or getattr(own, "dtype", None) == torch.bool]
-                self._escape(tensors_in(sizing), "a slice or a boolean index")
+            self._escape(tensors_in(_sizing(name, args, kwargs)), name)
             for part, output in enumerate(outputs):
                 if not any(output is tensor for tensor in inputs):  # `constant.type_as(z)` is the constant itself
                     self._note(output, func, given, None if output is result else part)
@@ -160,6 +158,17 @@ class _Recorder(TorchFunctionMode):
 
 def _may_write(name: str) -> bool:
     return name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+
+
+def _sizing(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The arguments whose values decide a shape or the ends of a slice, which an expression holds as they were."""
+    if name in ("__getitem__", "__setitem__"):
+        indices = args[1] if isinstance(args[1], tuple) else args[1:2]
+        selects = [own for own in indices if name == "__getitem__" and getattr(own, "dtype", None) == torch.bool]
+        return [*selects, *[own for own in indices if type(own) is slice]]
+    if name in ("full", "unique_consecutive") or (name == "where" and len(args) + len(kwargs) == 1):
+        return args[:1]
+    return (*args[1:], *kwargs.values()) if name in _RESIZES else ()
 
 
 def _places(view: Tensor, whole: Tensor) -> Tensor:
@@ -355,6 +364,7 @@ class Recording(ParamSetter):
 
 
 _ESCAPES = {"__bool__": "`if`", "item": "`.item()`", "__int__": "`int()`", "__index__": "indexing a list"}
+_ESCAPES |= {"__getitem__": "a slice or a boolean index", "__setitem__": "a slice"}
 
 
 def _fields(fn: Any) -> dict[str, Any]:

@@ -76,7 +76,8 @@ class Unrolled:
         with torch.no_grad():
             if not self.branches_on_values:
                 with suppress(ValueError, RuntimeError):
-                    self._check(program, {k: v if k in given else _nudged(v) for k, v in values.items()})
+                    rng = np.random.default_rng(0)
+                    self._check(program, {k: v if k in given else _nudged(v, rng) for k, v in values.items()})
                     return
             self._check(program, values)
         self.branches_on_values = True
@@ -197,11 +198,13 @@ _UNSUMMED = "has probabilities that do not sum to one. Mask a hidden site with p
 _RARE = "has a move whose chance is too small for a float, yet not zero"
 
 
-def _nudged(value: Tensor) -> Tensor:
+def _nudged(value: Tensor, rng: np.random.Generator) -> Tensor:
+    """Each entry by its own share, so that no ratio or difference of two stays as it was."""
     value = as_given(value).detach()
     if not value.is_floating_point():
         return value
-    return value * (1 - _NUDGE) if _compat.any_true(value != 0) else value + _NUDGE
+    shares = torch.as_tensor(rng.uniform(_NUDGE / 10, _NUDGE, tuple(value.shape)), device=value.device)
+    return value * (1 - shares) if _compat.any_true(value != 0) else value + shares
 
 
 class _Gaps(Messenger):

@@ -227,3 +227,47 @@ def test_a_reading_holds_at_other_values(weights):
     value, slope = Density(WithChain(program), LEVELS[0], "mle").new_evaluator()(np.log([0.25]))
     assert value == pytest.approx(exact(0.2))
     assert slope[0] == pytest.approx((exact(0.2 + 1e-7) - exact(0.2)) / 1e-7 * 0.16, rel=1e-4)
+
+
+def up_to_a_change(p):
+    shifts = torch.zeros(4)
+    shifts[: (4 * p[0]).long()] = 1
+    return shifts.sum()
+
+
+def share_in_own_code(p):
+    with torch._C.DisableTorchFunction():
+        return p[0] / p.sum()
+
+
+def difference_through_data(p):
+    (shift := torch.zeros(1)).data[0] = p[0] - p[1]
+    return shift[0]
+
+
+@pytest.mark.parametrize(
+    ("shift_of", "shift"),
+    [
+        (up_to_a_change, 3),
+        (share_in_own_code, 0.8),
+        (difference_through_data, 0.6),
+        (lambda p: len(torch.where(p > 0.5)[0]), 1),
+        (lambda p: len(torch.full(((4 * p[0]).long(),), 1.0)), 3),
+        (lambda p: len(torch.ones(2).repeat_interleave((4 * p).long())), 3),
+    ],
+)
+def test_an_unknown_that_acts_outside_the_trace_is_not_held_at_its_first_value(shift_of, shift):
+    A = np.array(VALUES["moves"][0])
+
+    @WithChain
+    def program(levels):
+        moved, x = shift_of(pyro.sample("p", dist.Uniform(torch.zeros(2), 1.0).to_event(1))), 0
+        for t in pyro.markov(range(len(levels))):
+            x = pyro.sample(f"x_{t}", dist.Categorical(tensor(A)[x]))
+            pyro.sample(f"y_{t}", dist.Normal(x.double() + moved, 1.0), obs=levels[t])
+
+    levels = LEVELS[0]
+    BoundProgram(program, levels, Params({"p": np.array([0.3, 0.3])}), None).chain()
+    bound = BoundProgram(program, levels, Params({"p": np.array([0.8, 0.2])}), None)
+    expected = ph.log_likelihood(ph.HMM(2, A[0], A, ph.Normal([shift, shift + 1], [1, 1])), levels.numpy())
+    assert bound.first.log_likelihoods().sum() == pytest.approx(expected)
