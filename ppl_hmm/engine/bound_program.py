@@ -1,6 +1,7 @@
 """A Pyro program as a `BoundModel`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Self
@@ -29,7 +30,7 @@ from ppl_hmm.engine.programs.drawing import emitted_at, observations_from
 from ppl_hmm.engine.programs.feedback import Feedback
 from ppl_hmm.engine.programs.histories import among_present, as_reported
 from ppl_hmm.engine.programs.lags import is_lagged, observes_residuals
-from ppl_hmm.engine.programs.lengthening import joined
+from ppl_hmm.engine.programs.lengthening import joined, lengths_in
 from ppl_hmm.engine.programs.loops import kinds_observed, loop_of
 from ppl_hmm.engine.results import Simulated
 from ppl_hmm.graphs.adapter import WithChain
@@ -217,9 +218,11 @@ class BoundProgram(BoundModel):
                 "model: what its chain observes depends on the parameters, as residuals do, so the data cannot be "
                 "forecast. Pass the data themselves as obs=, and move the rest into the emission."
             )
-        changes = changes_by_step(bound.declaration())
-        if steps > 1 and changes and bound.is_lagged():
-            feedback = Feedback(joined(data, future, steps), past, steps)
+        bound._require_no_extra_step()
+        probe, feedback = bound.probed(future, steps)
+        changes = changes_by_step(probe.declaration())
+        if steps > 1 and changes and probe.is_lagged():
+            feedback = feedback or Feedback(joined(data, future, steps), past, steps)
             return Ahead(past, _FedBack(program, params, name, feedback, past.lengths), False)
         if future is None and past.lengths.max() > 2 and not changes:
             return Ahead(past, bound, True)
@@ -228,6 +231,30 @@ class BoundProgram(BoundModel):
         if longer.is_seen[longer.steps.offsets[1:, None] - np.arange(1, steps + 1)].any():
             raise ValueError("future: it holds observations, which are what is to be forecast. Put None or NaN there.")
         return Ahead(past, longer, False)
+
+    def _require_no_extra_step(self) -> None:
+        """A last step with no observed site is a skipped one only if the data have a place for it."""
+        if isinstance(loop := self.declaration(), LoopChain) and loop.open_ends - lengths_in(self.data):
+            raise ValueError(
+                "model: this loop draws a state after its last observed site, so the forecast would begin a step late. "
+                "Draw each step's state before its observation, and mask a missing one instead of skipping it."
+            )
+
+    def probed(self, future: Data, steps: int) -> tuple["BoundProgram", Feedback | None]:
+        """A loop's steps may be alike only so far, as before a branch on t. It is then tried on made-up steps."""
+        if not isinstance(self.declaration(), LoopChain) or changes_by_step(self.declaration()):
+            return self, None
+        failures = (ValueError, TypeError, RuntimeError, IndexError)  # not all data can be lengthened
+        with suppress(*failures):
+            feedback = Feedback(joined(self.data, future, steps), self.steps, steps)
+            # Values other than the last show a lag too, if the emission allows them.
+            for stand_ins in (1.0 * (feedback.stand_ins == 0), feedback.stand_ins):
+                feedback.stand_ins = stand_ins
+                with suppress(*failures):
+                    data = feedback.data_with(torch.from_numpy(stand_ins))
+                    probe = self.of(self.source, data, first_of(self.params), self.name)
+                    return (probe, feedback) if changes_by_step(probe.declaration()) else (self, None)
+        return self, None
 
     def _check_continues(self, lengths: np.ndarray, steps: int) -> None:
         advice = (

@@ -56,6 +56,7 @@ class LoopChain(Declaration):
     which: np.ndarray
     reported: Alphabet  # the states without their history. State i has the present of state i % len(reported)
     emitters: np.ndarray | None = None  # the site that each step observes, in a loop with no plate and no history
+    open_ends: frozenset[int] = frozenset()  # the lengths of the sequences whose last step has no observed site
 
     def _laid_out(self) -> tuple[Tensor, Tensor, np.ndarray]:
         return self.pi.reshape(-1, self.states), self.A.reshape(-1, self.states, self.states), self.which

@@ -66,6 +66,10 @@ class Unrolled:
                 self._emission = Scores(tabulator, emitters, str(cause))
             self._free = [site for site in sites.values() if site.name not in product.places]
             self._rest = tabulator.groups([(site, (site.score,)) for site in self._free], [0])
+        observed = {product.places[site.name] for site in emitters}
+        self._open_ends = frozenset(
+            strand.steps for number, strand in enumerate(product.strands) if (number, strand.steps - 1) not in observed
+        )
         is_joint = len(product.sizes) > 1
         self._reported = (
             JointStates(each_of(*map(range, product.sizes))) if is_joint else Alphabet(range(product.current))
@@ -91,7 +95,9 @@ class Unrolled:
             check_probs("A", normalised(A))
         rests = [group.tables(values)[0][torch.from_numpy(group.entries.ravel())].sum() for group in self._rest]
         emission, which = self._emission, self._moves.which
-        chain = LoopChain(pi, A, emission(values), emission.observed, which, self._reported, emission.sites)
+        chain = LoopChain(
+            pi, A, emission(values), emission.observed, which, self._reported, emission.sites, self._open_ends
+        )
         return chain, torch.stack(rests).sum() if rests else None
 
     def _check(self, program: Callable[[], Any], values: Values) -> None:

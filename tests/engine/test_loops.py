@@ -120,3 +120,48 @@ def test_what_needs_the_emission_itself_names_a_loop_that_has_none(verb):
 def test_a_uniform_loop_is_its_chain(verb, gaps):
     y = Y.index_fill(0, torch.tensor(2), torch.nan)
     assert_allclose(verb(loop(gaps), y), verb(chained, y))
+
+
+def test_a_forecast_follows_a_branch_that_the_data_do_not_reach():
+    later, same = loop(shift=lambda y, t, last: 50 * (t > len(Y))), loop()
+    ours, theirs = (ph.forecast(model, Y, POSTERIOR, steps=3, draws=400, seed=0) for model in (later, same))
+    assert_allclose(ours.probs, theirs.probs)
+    assert_allclose(np.ravel(ours.mean - theirs.mean), [0, 50, 50], atol=0.5)
+
+
+def test_a_forecast_follows_a_lag_that_the_data_keep_constant():
+    def program(y):
+        z, before = 0, torch.cat([torch.zeros(1), y[:-1]])
+        for t in pyro.markov(range(len(y))):
+            z = pyro.sample(f"z_{t}", dist.Categorical(PI.expand(2, 2)[z]))
+            pyro.sample(f"y_{t}", dist.Bernoulli(torch.tensor([[0.3, 1.0]] * 2)[z, before[t].long()]), obs=y[t])
+
+    ahead = ph.forecast(program, torch.zeros(4), steps=3, draws=2000, seed=0)
+    assert_allclose(np.ravel(ahead.mean), 1 - 0.7 ** np.arange(1, 4), atol=0.04)
+
+
+def moves_last(y):
+    (A, loc), z = unknowns(), pyro.sample("z_0", dist.Categorical(PI))
+    for t in pyro.markov(range(len(y))):
+        pyro.sample(f"y_{t}", dist.Normal(loc[z], 1), obs=y[t])
+        z = pyro.sample(f"z_{t + 1}", dist.Categorical(A[z]))
+
+
+def test_a_state_past_the_data_is_not_taken_for_a_missing_step():
+    with pytest.raises(ValueError, match="after its last observed site"):
+        ph.forecast(moves_last, Y, POSTERIOR, steps=2)
+    y = Y.index_fill(0, torch.tensor(len(Y) - 1), torch.nan)
+    assert_allclose(*[ph.forecast(model, y, POSTERIOR, steps=2).probs for model in (loop("skip"), chained)])
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        loop(shift=lambda y, t, last: 50 * (t % 7 == 6)),
+        loop(moves=lambda A, y, t: A if y[t - 1] > 1 else A.flip(1)),
+    ],
+)
+def test_a_stream_refuses_a_loop_whose_steps_only_look_alike_one_at_a_time(program):
+    stream = ph.Stream(program, POSTERIOR)
+    with pytest.raises(ValueError, match="treats every step alike"):
+        list(map(stream.update, Y.tolist()))

@@ -38,6 +38,15 @@ def joined(data: Any, future: Any, count: int) -> Any:
     return data
 
 
+def lengths_in(data: Any) -> set[int]:
+    """Of all its arrays, along each dimension."""
+    if isinstance(data, dict):
+        return set().union(*map(lengths_in, data.values()))
+    if isinstance(data, list | tuple):
+        return {len(data)}.union(*map(lengths_in, data))
+    return set(getattr(data, "shape", ()))
+
+
 def _joined_arrays(data: Any, future: Any, count: int) -> Any:
     tail = np.full((count, *data.shape[1:]), np.nan) if future is None else np.asarray(future)
     if tail.shape[1:] != data.shape[1:] or tail.ndim != data.ndim:

@@ -17,6 +17,8 @@ from ppl_hmm.engine.programs.declared import changes_by_step
 from ppl_hmm.engine.sources.base import ONE, Block, Source, check_follows, one_sequence, seen
 from ppl_hmm.model.parameters import Params
 
+_PROBED_STEPS = 64  # every block starts at t = 0, so a loop's later branches must be sought
+
 
 class ProgramSource(Source):
     """Runs the program on each block, as a tensor. It must treat every step alike."""
@@ -41,9 +43,12 @@ class ProgramSource(Source):
     def blocks(self, data: Any) -> Iterator[Block]:
         values = _numbers(data)
         padded = np.concatenate([values[:1], values[:1], values])  # so that even one step shows whether steps differ
+        if (last := self.context) is not None and (last.shape[1:], last.dtype) == (values.shape[1:], values.dtype):
+            padded[1:2] = np.where(pd.isna(last), values[:1], last)  # and whether a loop reads the step before
         (bound := self._bound_to(padded)).require_distributions("Stream")
         batches = list(bound.batches())
-        if changes_by_step(bound.declaration()) or len(one_sequence(bound.steps).values) != len(padded):
+        probe = bound.probed(None, _PROBED_STEPS)[0] if last is None else bound
+        if changes_by_step(probe.declaration()) or len(one_sequence(bound.steps).values) != len(padded):
             raise ValueError(
                 "model: a stream needs a program that takes the observations alone and treats every step alike, but "
                 "this one's moves or emissions change by step. Use an HMM with a Formula, or ph.filter on all the data."
