@@ -30,6 +30,7 @@ from ppl_hmm.model.as_program import sample_sites
 from ppl_hmm.model.default_priors import HalfStudentT, MatrixF
 from ppl_hmm.model.resolution import Ceiling
 from ppl_hmm.process import serial_blas
+from ppl_hmm.progress import tick
 
 _SECONDS = 2.0  # of evaluations, roughly, unless the least numbers of points take longer
 _POINTS = 2000, 16_000  # the least and the most, of draws and of proposals
@@ -128,8 +129,11 @@ def _has_logits(problem: Problem) -> bool:
 
 
 def _heights(problem: Problem, points: np.ndarray) -> np.ndarray:
-    evaluate = problem.density.new_evaluator()
-    return np.array([checked(evaluate, point)[0] for point in points])
+    evaluate, heights = problem.density.new_evaluator(), np.empty(len(points))
+    for number, point in enumerate(points):
+        heights[number] = checked(evaluate, point)[0]
+        tick()
+    return heights
 
 
 def _points_of(problem: Problem, values: Values, rng: np.random.Generator) -> np.ndarray:

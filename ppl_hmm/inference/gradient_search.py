@@ -139,8 +139,7 @@ class GradientSearch:
         """It notes the site of any scale that is falling to zero, where the density has no bound."""
         run.using(self._evaluate).climb(updates, tol)
         tick()
-        # A rate that tends to zero gains ever less. A collapsing scale does not.
-        fallen = self._is_positive & (run.x - run.start < -7) & (np.abs(run.slope) > 0.1)
+        fallen = self._is_positive & run.fallen()
         can_tell = not run.converged and not self._max_iter < len(run.history) < 50
         run.collapsed = next(
             (n for n, unknown in self._density.unknowns.items() if can_tell and fallen[unknown.place].any()), ""

@@ -24,6 +24,7 @@ from ppl_hmm.model.parameters import Params
 from ppl_hmm.model.tables import count_draws
 
 _FIRST_UPDATES = 4  # by EM, before L-BFGS takes over a start
+_TOO_STEEP, _TOO_DEEP = 1e8, 20  # a slope, and the log of a scale below its prior's centre, for a sampler to start at
 _MOST_NESTED = 3  # optima of a simpler model that become starts
 
 
@@ -108,6 +109,10 @@ def modes_of(
     def around(run: LBFGS) -> Gaussian:
         # The neck of a funnel is the highest point, but holds no mass.
         x, widths = (run.start, np.ones(len(run.x))) if run.collapsed else (run.x, run.widths)
+        if np.abs(evaluate(x)[1]).max(initial=0) > _TOO_STEEP:  # a scale's prior may stop it, deep in the neck
+            centre = problem.density.survey.centre
+            if (is_deep := problem.density.of_kind("positive") & (x < centre - _TOO_DEEP)).any():
+                x, widths = np.where(is_deep, centre, x), np.ones(len(x))
         return Gaussian(x, covariance_root(evaluate, x, widths) if len(x) <= MOST_DENSE else np.zeros(0))
 
     return [around(run) for run in rivals(optima) if run is optima[0] or run.converged]

@@ -174,7 +174,7 @@ def _tally(
                 _predict(lanes, data, at(table, group * slopes * stride + j), stride, first, steps, room)
                 # The predictors' own tables now take each step's slope, and `means` are for one trial.
                 for step in range(steps):
-                    value, place = data.values[first + step, group], step * width
+                    value, place = data.values[first + step, group], step * len(lanes)
                     weight = load(lanes, probs, (first - start + step) * stride + j) * (1.0 * (value == value))
                     tried = weight * data.trials[first + step] if is_logit else weight
                     scale = 1.0 / _total(lanes, predictors, size, room, place) if is_logit else splat(lanes, 1.0)

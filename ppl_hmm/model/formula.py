@@ -66,8 +66,9 @@ class Formula(Form):
         self._set(text=text, prior=prior, scale_prior=scale_prior, shared_prior=shared_prior)
 
     def link(self, argument: Parameter, coords: Coords, codings: list[Coding] | None) -> Link:
-        kind = TransitionRegression if argument.dims == ("state", "to_state") and not argument.shared else Regression
-        return kind(argument, coords, codings)
+        if argument.dims == ("state", "to_state") and not argument.shared:
+            return TransitionRegression(argument, coords, codings)
+        return (Regression if argument.values is None else RegressionWithZeros)(argument, coords, codings)
 
     def __repr__(self) -> str:
         return f"Formula({self.text!r})"
@@ -95,8 +96,8 @@ class Regression(Link):
 
     def _predictors(self, coords: Coords) -> tuple[tuple[str, ...], Coords]:
         """The dimensions of the linear predictor, and the names along any that are new."""
-        if self.argument.support not in _LINKED or self.argument.values is not None:
-            raise ValueError(f"{self.name}: it cannot take this Formula. Only A can have fixed entries beside one.")
+        if self.argument.support not in _LINKED:
+            raise ValueError(f"{self.name}: it cannot take this Formula.")
         if self.argument.support != "simplex":
             return self.dims, {}
         logits = f"{self.dims[-1]}_logit"
@@ -326,6 +327,36 @@ def _constant(design: np.ndarray) -> np.ndarray:
     """The coefficients that come nearest to a predictor of one."""
     basis = Basis.of(design)
     return basis.inverse @ basis.orthonormal(design[is_ordinary(design)]).mean(0)
+
+
+class RegressionWithZeros(Regression):
+    """A chance or a rate with entries that are always zero, such as the chance of catching the dead."""
+
+    def _predictors(self, coords: Coords) -> tuple[tuple[str, ...], Coords]:
+        given, states = np.asarray(self.argument.values), len(coords["state"])
+        can_be_zero = self.argument.support in ("unit", "nonnegative") and not self.argument.shared
+        if not can_be_zero or (given > 0).any() or given.shape[:1] != (states,) or given.ndim != len(self.dims):
+            raise ValueError(
+                f"{self.name}: beside a Formula, only A, a chance or a rate can have fixed entries. Expected 0 or None "
+                f"for each entry over {self.dims}, got {given.tolist()}. Fix coefficients with Formula(prior=)."
+            )
+        self._is_zero = (given == 0)[..., None]
+        return super()._predictors(coords)
+
+    def sites(self) -> dict[str, Parameter]:
+        """The coefficients of those entries are not unknowns."""
+        found = super().sites()
+        if self._codings:
+            site, shape = found[f"{self.name}_coef"], (*self._is_zero.shape[:-1], len(self._codings[0]["terms"]))
+            given = np.full(shape, np.nan) if site.values is None else site.values
+            found[site.name] = site._replace(values=np.where(self._is_zero, 0.0, given))
+        return found
+
+    def _linked(self, linear: Array) -> Array:
+        return library_of(linear).where(like(linear, self._is_zero), 0.0, super()._linked(linear))
+
+    def _unlinked(self, value: np.ndarray) -> np.ndarray:
+        return super()._unlinked(np.where(self._is_zero[..., 0], value.mean(), value))
 
 
 class TransitionRegression(Regression):

@@ -20,6 +20,7 @@ from ppl_hmm.inference.dispatch import problem_for
 from ppl_hmm.inference.evidence import is_drawn_from, log_mass
 from ppl_hmm.inference.hmm_problem import HMMProblem
 from ppl_hmm.inference.problem import Problem
+from ppl_hmm.progress import counting, obeying_progress
 from ppl_hmm.verbs.groups import draws_in, groups_of
 
 MOST_UNKNOWNS = 2000
@@ -37,7 +38,10 @@ class MarginalLikelihood:
         return f"log marginal likelihood {self.log:.3f} (se {self.se:.2g})\n{self.warning}".strip()
 
 
-def marginal_likelihood(model: Model, data: Data, posterior: Any, *, seed: Seed = None) -> MarginalLikelihood:
+@obeying_progress
+def marginal_likelihood(
+    model: Model, data: Data, posterior: Any, *, seed: Seed = None, progress: bool | None = None
+) -> MarginalLikelihood:
     """log p(data) under the model's priors, over all the labellings of its states, by bridge sampling.
 
     `posterior` is what `sample_posterior` gave for this model and these data. The difference between two models' `.log`
@@ -59,7 +63,8 @@ def marginal_likelihood(model: Model, data: Data, posterior: Any, *, seed: Seed 
     values = _values_for(problem, draws, groups)
     while problem.enlarge(values, _SPACE_ERROR):
         pass
-    found = log_mass(problem, values, chains, rng)
+    with counting("Bridge sampling", "point"):
+        found = log_mass(problem, values, chains, rng)
     troubles = [*_troubles_of(problem, draws), *found.troubles]
     lp = np.ravel(groups.get("sample_stats", {}).get("lp", ()))
     if len(lp) == draws.count and not is_drawn_from(problem, values, lp, rng):

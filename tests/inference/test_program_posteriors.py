@@ -100,14 +100,14 @@ def variant(change):
     return program
 
 
-@pytest.mark.parametrize("change", ["", "logits"])
+@pytest.mark.parametrize("change", ["", "logits", "tied"])
 def test_a_plain_program_gets_gibbs_under_its_own_names(change):
     posterior = quick(variant(change), SEEN).posterior
     assert posterior.attrs["method"] == "gibbs" and list(posterior.data_vars) == ["moves", "emits", "stay"]
     np.testing.assert_allclose(posterior["stay"], posterior["moves"].values.diagonal(0, -2, -1))
 
 
-@pytest.mark.parametrize("change", ["hyperprior", "scale", "factor", "spare", "flipped", "mixed", "softmax", "tied"])
+@pytest.mark.parametrize("change", ["hyperprior", "scale", "factor", "spare", "flipped", "mixed", "softmax"])
 def test_anything_more_is_not_taken_for_plain(change):
     with pytest.raises(ValueError, match=r"Gibbs need.*nuts"):
         quick(variant(change), SEEN, method="gibbs")
@@ -205,11 +205,11 @@ def test_labels_are_aligned_only_under_a_true_symmetry(means, is_symmetric):
     for order in (rng.permutation(3) for _ in range(12)):
         values = {name: value[order] for name, value in truth.items()} | {"logits": truth["logits"][order][:, order]}
         points.append(density.locate(values)[0] + rng.normal(0, 1e-3, density.dimension))
-    moved = relabelled(density, np.array(points), 0, "sorted")[0]
+    moved = relabelled(density, np.array(points), 0, "sorted").values
     if not is_symmetric:
-        np.testing.assert_array_equal(moved, points)
+        np.testing.assert_equal(moved, density.values(np.array(points)))
     for name, value in (truth | {"loc": [2, 4, 8]}).items() if is_symmetric else ():
-        assert np.abs(density.values(moved)[name] - value).max() < 0.02
+        assert np.abs(moved[name] - value).max() < 0.02
 
 
 def test_divergences_are_reported():

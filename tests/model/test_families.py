@@ -194,7 +194,7 @@ def gammas(y, family=None):
         (lambda: ph.HMM(2, "stationary", np.eye(2)), r"no unique stationary.*\[\[0\], \[1\]\]"),
         (lambda: ph.HMM(3, "stationary", [[None] * 3, [0, 1, 0], [0, 0, 1]]), "no unique stationary"),
         (lambda: ph.smooth(ph.HMM(2, "stationary"), [0, 1], {"A": np.eye(2), "B": np.eye(2)}), "no unique stationary"),
-        (lambda: ph.HMM(2, "steady"), 'or "stationary"'),
+        (lambda: ph.HMM(2, "steady"), '"stationary" or "conditional"'),
         (lambda: ph.HMM(3, "stationary", [[0.7, 0.6, None]] * 3), r"A\[0\]: the fixed entries sum to 1.3"),
         (lambda: ph.HMM(2, A=[[0.9, 0.1], [0.1, 0.9]], durations=ph.Poisson()), "zeros on the diagonal"),
         (lambda: ph.HMM(2, durations=ph.Normal()), "family of counts"),

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import ppl_hmm as ph
@@ -106,3 +107,23 @@ def test_dippers(published, survival, capture, deviance):
         assert_allclose(
             found, [[0.560243, 0.025133, 0.510549, 0.608758], [0.902584, 0.028586, 0.830483, 0.946011]], atol=1e-4
         )
+
+
+@pytest.mark.parametrize("text", ["x", "shared(x)"])
+def test_a_rate_keeps_its_zero_beside_a_formula(text, tmp_path):
+    rng = np.random.default_rng(0)
+    x, state = rng.normal(size=300), np.arange(300) // 50 % 2
+    frame = pd.DataFrame({"x": x, "y": rng.poisson(np.exp(1 + x / 2)) * state})
+    model = ph.HMM(2, emission=ph.Poisson(ph.Partial([0, N], ph.Formula(text))))
+    data = ph.Sequences(frame, columns="y", labels=state)
+    fit = ph.fit(model, data, method="mle", seed=0)
+    glm = sm.GLM(frame.y[state == 1], sm.add_constant(x[state == 1]), sm.families.Poisson()).fit()
+    ph.save(fit, tmp_path / "fit.json")
+    for own in (fit, ph.load(tmp_path / "fit.json")):
+        rates = ph.parameters_at(own.model, {"x": [0, 1]}, own, seed=0).estimate["rate"]
+        assert_allclose(rates, np.outer(glm.predict([[1, 0], [1, 1]]), [0, 1]), 1e-4)
+    drawn = ph.sample_posterior(model, data, draws=500, seed=0)
+    assert_allclose(ph.parameters_at(model, {"x": [0, 1]}, drawn).estimate["rate"], rates, 0.03)
+    for wrong in (ph.Poisson(ph.Partial([2, N], ph.Formula(text))), ph.Normal(ph.Partial([0, N], ph.Formula(text)))):
+        with pytest.raises(ValueError, match="Expected 0 or None"):
+            ph.fit(ph.HMM(2, emission=wrong), data)

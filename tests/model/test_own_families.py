@@ -28,7 +28,7 @@ def test_the_manuals_family_has_its_closed_form_given_the_states():
     successes, failures = 2 * np.array([5, 4]), 2 * np.array([3, 35])
     assert_allclose(ph.fit(model, data, method="mle").params["probs"], successes / (successes + failures))
     assert_allclose(ph.fit(model, data).params["probs"], (successes + 1) / (successes + failures + 3))
-    drawn = draws_of(quick_posterior(model, data, draws=150, chains=1), "probs")[0]
+    drawn = draws_of(quick_posterior(model, data, draws=600, chains=1), "probs")[0]
     assert stats.kstest(stats.beta.cdf(drawn, 2 + successes, 3 + failures), "uniform").pvalue.min() > 0.001
     assert stats.kstest(stats.beta.cdf(drawn, 2 + successes / 2, 3 + failures), "uniform").pvalue.max() < 0.001
 

@@ -25,11 +25,11 @@ def test_every_import_is_declared_and_every_dependency_is_used():
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 imported |= {name.partition(".")[0] for name in names}
-    providers = {"pyro": "pyro-ppl", "distributed": "dask"}
+    providers = {"pyro": "pyro-ppl", "distributed": "dask", "sklearn": "scikit-learn"}
     needed = {providers.get(name, name) for name in imported - sys.stdlib_module_names - {"ppl_hmm"}}
     required, optional = (
         {Requirement(line).name for line in lines}
-        for lines in (PROJECT["dependencies"], EXTRAS["dask"] + EXTRAS["gpu"])
+        for lines in (PROJECT["dependencies"], EXTRAS["dask"] + EXTRAS["gpu"] + EXTRAS["sklearn"])
     )
     assert needed - optional == required - {"h5netcdf"}
 

@@ -38,4 +38,4 @@ def test_a_quick_fit_shows_nothing(capsys, monkeypatch):
 def test_every_verb_takes_it():
     verbs = [getattr(ph, name) for name in ph.__all__ if name.islower() and not name.startswith(("plot_", "_"))]
     lacking = {verb.__name__ for verb in verbs if "progress" not in inspect.signature(verb).parameters}
-    assert lacking == {"hidden_chain", "load", "marginalize", "save"}
+    assert lacking == {"hidden_chain", "load", "marginalize", "parameters_at", "save"}

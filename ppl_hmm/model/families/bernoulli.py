@@ -35,8 +35,9 @@ class Bernoulli(Counted):
     def terms(self, rows: np.ndarray, trials: np.ndarray | None) -> Terms:
         return binomial_terms(rows, 1)
 
+    @np.errstate(divide="ignore")
     def log_probs(self, arguments: Arrays, numbers: np.ndarray, depth: int) -> Array:
-        """A regression's chances are never 0 or 1, so one log a step is enough. A missing step's is that of 1."""
+        """A regression's chances differ at every step, so each takes one log. A missing step's is that of 1."""
         if not (self.defines("terms") and self.parameters["probs"].formula) or (numbers > 1).any():
             return super().log_probs(arguments, numbers, depth)
         probs, y = arguments["probs"], numbers.reshape(*numbers.shape[:1], *[1] * depth, *numbers.shape[1:])
