@@ -21,7 +21,7 @@ from ppl_hmm.chain.fixing import ParamSetter
 from ppl_hmm.chain.running import Message, base_of, bounded_log_prob, has_custom_log_prob, support_of
 from ppl_hmm.graphs.dependence import BLIND, SHAPED_BY_VALUES, tensors_in
 from ppl_hmm.graphs.expressions import Built, Expressions, Node
-from ppl_hmm.graphs.site_scores import is_whole_plate, log_probs_of_states, states_of
+from ppl_hmm.graphs.site_scores import is_new_variable, log_probs_of_states, states_of
 
 _SCATTERS = {"scatter_", "scatter_add_", "index_add_", "index_copy_", "index_fill_", "masked_fill_"}
 _RESIZES = {"expand", "narrow", "new_ones", "new_zeros", "repeat", "repeat_interleave", "split", "tile", "topk"}
@@ -274,10 +274,8 @@ class Recording(ParamSetter):
 
     def _pyro_sample(self, site: Message) -> None:
         name = site["name"]
-        if is_whole_plate(site) or _compat.is_deterministic(site):
+        if not is_new_variable(site, self.statements):
             return
-        if name in self.statements:
-            raise ValueError(f"The program has two sites named {name!r}. In a loop, name them as in f'{name}_{{t}}'.")
         site["done"] = True
         if name in self._values:
             site["value"] = self._unknown(name)

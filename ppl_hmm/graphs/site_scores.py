@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
@@ -100,6 +100,15 @@ def batched(function: Callable[..., Any], batch: torch.Tensor, **options: Any) -
         return torch.vmap(function, **options)(batch)
 
 
+def is_new_variable(site: Message, seen: Container[str]) -> bool:
+    """False for a plate or a deterministic site. A name among those `seen` is refused."""
+    if is_whole_plate(site) or _compat.is_deterministic(site):
+        return False
+    if (name := site["name"]) in seen:
+        raise ValueError(f"The program has two sites named {name!r}. In a loop, name them as in f'{name}_{{t}}'.")
+    return True
+
+
 def is_whole_plate(site: Message) -> bool:
     """Return whether the site holds a plate's indices, and refuse a random subsample of them."""
     if not site_is_subsample(site):
@@ -150,10 +159,8 @@ class _Scorer(ParamSetter):
 
     def _pyro_sample(self, msg: Message) -> None:
         name = msg["name"]
-        if is_whole_plate(msg) or _compat.is_deterministic(msg):
+        if not is_new_variable(msg, self.sites):
             return
-        if name in self.sites:
-            raise ValueError(f"The program has two sites named {name!r}. In a loop, name them as in f'{name}_{{t}}'.")
         self.names[name] = None
         escaped = self.dependence.escaped if self.dependence else NO_SITES
         inputs = _plain_inputs(msg) if name not in self.params else []
